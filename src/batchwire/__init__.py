@@ -1,0 +1,67 @@
+"""TensorDicts from disk to device to the other ranks."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from batchwire.errors import BatchwireError, FormatError, MismatchError, PlanError, SchemaError, StageError
+
+if TYPE_CHECKING:
+    from batchwire import fields, stages
+    from batchwire.collectives import (
+        td_all_gather,
+        td_all_reduce,
+        td_all_to_all,
+        td_broadcast,
+        td_gather,
+        td_reduce,
+        td_reduce_scatter,
+        td_scatter,
+    )
+    from batchwire.data.opening import open
+    from batchwire.data.writer import write
+    from batchwire.loading.loader import Loader
+
+__all__ = [
+    "BatchwireError",
+    "FormatError",
+    "Loader",
+    "MismatchError",
+    "PlanError",
+    "SchemaError",
+    "StageError",
+    "fields",
+    "open",
+    "stages",
+    "td_all_gather",
+    "td_all_reduce",
+    "td_all_to_all",
+    "td_broadcast",
+    "td_gather",
+    "td_reduce",
+    "td_reduce_scatter",
+    "td_scatter",
+    "write",
+]
+
+# Names load on first use, so that a program which only gathers imports neither numba nor pyarrow.
+_SUBMODULES = ("fields", "stages")
+_HOMES = {
+    "Loader": "loading.loader",
+    "open": "data.opening",
+    "write": "data.writer",
+    **{name: "collectives" for name in __all__ if name.startswith("td_")},
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"batchwire.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'batchwire' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"batchwire.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__

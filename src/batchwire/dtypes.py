@@ -1,0 +1,55 @@
+"""Every spelling of a dtype, and how each torch dtype is held in NumPy."""
+
+import functools
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+DTypeLike: TypeAlias = torch.dtype | np.dtype[Any] | type | str
+
+# NumPy reads "float" as float64 and torch as float32.
+_AMBIGUOUS = frozenset({"float", "int", "complex"})
+
+
+def as_dtype(spelling: DTypeLike) -> torch.dtype:
+    """The torch dtype meant by `torch.int64`, `np.int64`, `"int64"` or `int`; else a `TypeError`."""
+    if isinstance(spelling, torch.dtype):
+        return spelling
+    if isinstance(spelling, str):
+        if spelling in _AMBIGUOUS:
+            raise TypeError(f'dtype "{spelling}" has one width in NumPy and another in torch; add the width')
+        named = vars(torch).get(spelling.removeprefix("torch."))
+        if isinstance(named, torch.dtype):
+            return named
+    try:
+        named = None if spelling is None else vars(torch).get(np.dtype(spelling).name)
+    except TypeError:
+        named = None
+    if not isinstance(named, torch.dtype):
+        raise TypeError(f'{spelling!r} is not a dtype that torch has, such as torch.float32 or "int64"')
+    return named
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """The name used in messages and stored files, such as `float32`."""
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def carrier(dtype: torch.dtype) -> np.dtype[Any]:
+    """NumPy's twin of `dtype`, or an unsigned integer of its width where there is none (bfloat16)."""
+    name = dtype_name(dtype)
+    return np.dtype(name if name in np.sctypeDict else f"u{dtype.itemsize}")
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """The tensor's bits as an array of its carrier dtype, sharing memory where that is possible."""
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+    return plain.view(as_dtype(carrier(tensor.dtype))).numpy()
+
+
+def to_torch(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    """The inverse of `to_numpy`. The result is on the CPU, whatever torch's default device."""
+    tensor = torch.from_numpy(array)
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)

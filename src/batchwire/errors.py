@@ -1,0 +1,25 @@
+"""The exceptions that batchwire raises. Each is also the built-in exception that fits."""
+
+
+class BatchwireError(Exception):
+    """The base of batchwire's own exceptions."""
+
+
+class SchemaError(BatchwireError, ValueError):
+    """A value does not fit its key: it is missing, unreadable, or of another shape, dtype or kind."""
+
+
+class FormatError(BatchwireError, ValueError):
+    """Stored data is damaged, or is in a format that this release does not read."""
+
+
+class PlanError(BatchwireError, ValueError):
+    """A loader or stage was asked for something impossible. Raised before any data is read."""
+
+
+class StageError(BatchwireError, RuntimeError):
+    """A stage failed while a batch was being made."""
+
+
+class MismatchError(BatchwireError, RuntimeError):
+    """Ranks disagree on something that they must share."""
