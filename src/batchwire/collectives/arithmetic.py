@@ -1,0 +1,109 @@
+"""What each op means for each dtype."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+
+from batchwire.collectives.layout import CACHE_SIZE, Layout, Path, path_name
+from batchwire.dtypes import dtype_name
+from batchwire.errors import SchemaError
+
+Op: TypeAlias = "str | dist.ReduceOp | dist.ReduceOp.RedOpType"
+OpLike: TypeAlias = "Op | Mapping[Any, Op]"
+
+_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "mean": torch.add,
+    "sum": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+_ALIASES = {"avg": "mean", "product": "prod"}
+_SIGN_BIT = -(1 << 63)
+
+
+def with_ops(layout: Layout, op: OpLike) -> Layout:
+    """The layout with an op for each tensor."""
+    if not isinstance(op, Mapping):
+        return _with_ops(layout, (((), _op_name(op)),))
+    return _with_ops(layout, tuple((k if isinstance(k, tuple) else (k,), _op_name(v)) for k, v in op.items()))
+
+
+def result_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
+    if dtype.is_floating_point or dtype.is_complex or op in ("min", "max"):
+        return dtype
+    if op == "mean":
+        return torch.float64
+    return dtype if dtype == torch.uint64 else torch.int64
+
+
+def working_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
+    """The dtype in which values are combined."""
+    if dtype.is_complex:
+        return torch.complex64 if dtype.itemsize < 8 else dtype
+    if dtype.is_floating_point:
+        return torch.float32 if dtype.itemsize < 4 else dtype
+    if op in ("min", "max") and (dtype.is_signed or dtype.itemsize == 1):
+        return dtype
+    return torch.float64 if op == "mean" else torch.int64  # torch has no arithmetic on wide unsigned types
+
+
+def fold(
+    parts: Sequence[torch.Tensor], op: str, weights: Sequence[float], out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Combine one tensor from each rank into `out` or a new tensor.
+
+    Every step is elementwise and in rank order, so the bits do not depend on which rank does the work.
+    """
+    first = parts[0]
+    working = working_dtype(first.dtype, op)
+    if out is None:
+        out = torch.empty(first.shape, dtype=result_dtype(first.dtype, op), device=first.device)
+    total = out if out.dtype == working else torch.empty(out.shape, dtype=working, device=out.device)
+    # As int64, the upper half of uint64 sorts first. Flipping the sign bit restores the order.
+    flip = first.dtype == torch.uint64 and op in ("min", "max")
+    if op == "mean":
+        # A rank of weight 0 often holds NaN, the mean of an empty batch, so it is left out.
+        weighted = zip(parts, weights, strict=True)
+        terms = (p.to(working) if w == 1 else p.to(working) * w for p, w in weighted if w)
+    else:
+        terms = (part.to(working) ^ _SIGN_BIT if flip else part.to(working) for part in parts)
+    running = next(terms, None)
+    if running is None:
+        return out.fill_(math.nan)
+    for term in terms:
+        running = _COMBINE[op](running, term, out=total)
+    if op == "mean":
+        running = torch.div(running, math.fsum(weights), out=total)
+    return out if running is out else out.copy_(running ^ _SIGN_BIT if flip else running)
+
+
+def _op_name(op: Any) -> str:
+    name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "")
+    name = _ALIASES.get(name.lower(), name.lower())
+    if name not in _COMBINE:
+        raise ValueError(f'op must be "mean", "sum", "prod", "min", "max" or such a ReduceOp, not {op!r}')
+    return name
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _with_ops(layout: Layout, rules: tuple[tuple[Path, str], ...]) -> Layout:
+    ops = dict(rules)
+    for path in ops:
+        if path not in layout.nodes:
+            raise SchemaError(f"op names {path_name(path)}, which is not in the input; remove it from op")
+    nodes = dict(layout.nodes)
+    for node in layout.tensors:
+        prefixes = (node.path[:length] for length in range(len(node.path), -1, -1))
+        op = next((ops[prefix] for prefix in prefixes if prefix in ops), None)
+        if op is None:
+            raise SchemaError(f"op has no entry for {path_name(node.path)}; add one, or exclude the key")
+        if node.dtype.is_complex and op in ("min", "max"):
+            found = f"{path_name(node.path)} is {dtype_name(node.dtype)}"
+            raise SchemaError(f'{found}, which has no "{op}"; give this key another op')
+        nodes[node.path] = node._replace(op=op)
+    return Layout(nodes.values())

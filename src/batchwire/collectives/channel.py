@@ -1,0 +1,116 @@
+"""A process group, as one call sees it."""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Iterable
+from typing import Any, Protocol, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+CPU = torch.device("cpu")
+
+
+class Fabric(Protocol):
+    @property
+    def world_size(self) -> int: ...
+
+
+GroupLike: TypeAlias = "dist.ProcessGroup | DeviceMesh | Fabric | None"
+
+
+class _Facts:
+    """What is remembered about a group. It holds no reference to the group, which can then be freed."""
+
+    def __init__(self, ranks: Iterable[int], rank: int, config: str) -> None:
+        self.ranks, self.rank = tuple(ranks), rank
+        backends = dict(pair.split(":") for pair in config.split(","))
+        self.has_cpu = "cpu" in backends
+        self.tagged = set(backends.values()) == {"gloo"}
+        self.accelerator = next((d for d, name in backends.items() if d != "cpu" and name != "gloo"), None)
+        self.accelerator_used = False
+        self.calls = itertools.count()
+
+
+_FACTS: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Facts]" = weakref.WeakKeyDictionary()
+_ALONE = _Facts([0], 0, "cpu:gloo")
+
+
+class Channel:
+    """The ranks of one call. `rank` and all peers count within the group; `ranks` are the global ones."""
+
+    @classmethod
+    def of(cls, group: GroupLike) -> "Channel":
+        return cls(_process_group(group))
+
+    def __init__(self, group: "dist.ProcessGroup | None") -> None:
+        self.group = group
+        self._facts = facts = _ALONE if group is None else _facts_of(group)
+        self.ranks, self.rank, self.size = facts.ranks, facts.rank, len(facts.ranks)
+        self.tagged = facts.tagged
+        """Whether messages are matched by tag (gloo), and not by the order of the calls (NCCL)."""
+        self.serial = next(facts.calls)
+        """The number of this call on the group, the same on every rank."""
+
+    def root(self, name: str, global_rank: int) -> int:
+        if operator.index(global_rank) not in self.ranks:
+            raise ValueError(
+                f"{name}={global_rank} is not one of the group's global ranks, {list(self.ranks)}"
+            )
+        return self.ranks.index(global_rank)
+
+    def accelerates(self, devices: Iterable[torch.device]) -> bool:
+        """Whether the group has a backend, other than gloo, for one of these devices."""
+        return any(device.type == self._facts.accelerator for device in devices)
+
+    def device(self, accelerated: bool, leaves: Iterable[torch.device]) -> torch.device:
+        """Where buffers must be. The CPU is preferred, since reading there does not stall a GPU."""
+        kind = self._facts.accelerator
+        if kind is None or (self._facts.has_cpu and not accelerated):
+            return CPU
+        known = (getattr(self.group, "bound_device_id", None), *sorted(leaves, key=str))
+        ours = next((device for device in known if device and device.type == kind), None)
+        return ours or torch.device(kind, torch.get_device_module(kind).current_device())
+
+    def all_gather(self, row: torch.Tensor) -> tuple[torch.Tensor, "dist.Work"]:
+        """Start to gather a row of bytes from each rank into `[size, nbytes]`."""
+        rows = row.new_empty(self.size * len(row))
+        gather: Any = (
+            getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        )  # before the rename
+        self._facts.accelerator_used |= row.device != CPU
+        return rows.view(self.size, -1), gather(rows, row, group=self.group, async_op=True)
+
+    def connect(self, device: torch.device) -> None:
+        """NCCL needs every rank in its first call on a group, and a transfer may involve only some."""
+        if device != CPU and not self._facts.accelerator_used:
+            self.all_gather(torch.zeros(1, dtype=torch.uint8, device=device))[1].wait()
+
+
+def _facts_of(group: "dist.ProcessGroup") -> _Facts:
+    if (facts := _FACTS.get(group)) is None:
+        ranks = dist.get_process_group_ranks(group)
+        facts = _FACTS[group] = _Facts(ranks, dist.get_rank(group), dist.get_backend_config(group))
+    return facts
+
+
+def _process_group(group: Any) -> "dist.ProcessGroup | None":
+    running = dist.is_available() and dist.is_initialized()
+    if group is None:
+        return dist.group.WORLD if running else None
+    if running and isinstance(group, dist.ProcessGroup):
+        return group
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f'group is a {group.ndim}-D DeviceMesh; pass one dimension, such as mesh["dp"]')
+        if group.get_coordinate() is not None:
+            return group.get_group()
+    elif any(c.__name__ == "Fabric" and c.__module__.startswith("lightning") for c in type(group).__mro__):
+        if group.world_size > 1 and not running:
+            raise ValueError("group is a Fabric with no process group; call fabric.launch() first")
+        return dist.group.WORLD if group.world_size > 1 else None
+    elif not running or group != dist.GroupMember.NON_GROUP_MEMBER:
+        raise TypeError(f"group must be a live process group, a 1-D DeviceMesh or a Fabric, not {group!r}")
+    raise ValueError(f"rank {dist.get_rank()} is not in the group; make the call only on the group's ranks")

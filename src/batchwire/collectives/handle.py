@@ -1,0 +1,106 @@
+"""Runs a call, at once or behind a handle, without ever changing the order of calls on the group.
+
+The frame is issued before a call returns, so it keeps its place among the program's own collectives.
+On gloo all that follows is point to point under the call's own tag, and a thread can see it through.
+NCCL has no tags, so there every round is issued before the call returns, and only the last is left open.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from batchwire.collectives.agreement import Signature
+from batchwire.collectives.channel import CPU, Channel
+from batchwire.collectives.meeting import Call, Meeting, Steps
+
+
+class Handle:
+    """A collective in flight, from a call with `async_op=True`.
+
+    Example:
+        >>> import torch, batchwire as bw
+        >>> handle = bw.td_all_reduce({"loss": torch.tensor(2.0)}, async_op=True)
+        >>> handle.wait()
+        {'loss': tensor(2.)}
+    """
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._inference = torch.is_inference_mode_enabled()
+        self._outcome: Future[Any] = Future()
+        self._thread: threading.Thread | None = None
+
+    def wait(self) -> Any:
+        """Block until the collective is done, then return its result or raise its error. May be repeated."""
+        if self._thread is None:
+            self._advance(to_end=True)
+        return self._outcome.result()
+
+    def _advance(self, to_end: bool) -> None:
+        if self._outcome.done():
+            return
+        try:
+            with torch.inference_mode(self._inference), torch.no_grad():
+                next(self._steps)
+                if to_end:
+                    self._outcome.set_result(_finish(self._steps))
+        except StopIteration as stop:
+            self._outcome.set_result(stop.value)
+        except BaseException as error:
+            self._outcome.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
+
+    def _advance_in_thread(self) -> None:
+        self._thread = threading.Thread(target=self._advance, args=(True,), name="batchwire-collective")
+        self._thread.start()
+
+
+def run(
+    operation: str, prepare: Callable[[Channel], Call], channel: Channel, async_op: bool, check: bool
+) -> Any:
+    try:
+        call = prepare(channel)
+    except Exception as error:
+        if not check:
+            raise
+        # The other ranks are on their way to this call. Raising now would leave them waiting in it.
+        signature = Signature(operation, (), None, f"{type(error).__name__}: {error}")
+        call = Call(signature, functools.partial(_fail, error))
+    with torch.no_grad():
+        meeting = Meeting(channel, call, check)
+        if not async_op:
+            return _finish(_steps(meeting))
+    handle = Handle(_steps(meeting))
+    if call.differentiable:
+        # Autograd runs nodes in the reverse order of their making, which must not depend on wait().
+        handle._advance(to_end=True)
+    elif channel.tagged and channel.size > 1 and all(tensor.device == CPU for tensor in call.tensors):
+        handle._advance_in_thread()
+    else:
+        # A thread would not share the caller's CUDA stream, so gloo finishes such a call here.
+        handle._advance(to_end=channel.tagged)
+    return handle
+
+
+def _steps(meeting: Meeting) -> Steps:
+    meeting.agree()
+    result = yield from meeting.call.steps(meeting)
+    meeting.wait()
+    return result
+
+
+def _fail(error: Exception, meeting: Meeting) -> Steps:
+    raise error
+
+
+def _finish(steps: Steps) -> Any:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as stop:
+        return stop.value

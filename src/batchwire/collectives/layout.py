@@ -1,0 +1,112 @@
+"""The structure of a collective's input, without its data."""
+
+import builtins
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+
+from batchwire.collectives.packing import Packing
+from batchwire.dtypes import as_dtype, dtype_name
+from batchwire.schema import key_name
+
+CACHE_SIZE = 256
+"""How many plans of each kind are kept. Ragged batches bring new shapes for ever."""
+
+Path: TypeAlias = tuple[str | int, ...]
+Kind: TypeAlias = Literal[
+    "tensor",
+    "non-tensor",  # in a TensorDict, so it has a batch size
+    "constant",  # in any other container, so it has none
+    "tensordict",
+    "tensorclass",
+    "mapping",
+    "sequence",
+    "namedtuple",
+    "dataclass",
+]
+
+
+class Node(NamedTuple):
+    """One leaf or container."""
+
+    path: Path
+    kind: Kind
+    shape: tuple[int, ...] = ()
+    batch_dims: int | None = None
+    """The batch dimensions of the outermost TensorDict at or above this node, if there is one."""
+    dtype: torch.dtype = torch.uint8
+    device: torch.device | None = None
+    requires_grad: bool = False
+    names: tuple[str | None, ...] = ()
+    type: builtins.type | str = ""
+    """A container's class, or its name when the node came from another rank."""
+    op: str = ""
+
+    @property
+    def shaped(self) -> bool:
+        return self.kind in ("tensor", "non-tensor", "tensordict", "tensorclass")
+
+    @property
+    def type_name(self) -> str:
+        if isinstance(self.type, str):
+            return self.type
+        # A spawned process knows the main script by another name.
+        return f"{self.type.__module__.replace('__mp_main__', '__main__')}:{self.type.__qualname__}"
+
+    def to_json(self) -> list[Any]:
+        device = self.device and self.device.type
+        head = [self.path, self.kind, self.shape, self.batch_dims, dtype_name(self.dtype), device]
+        return [*head, self.requires_grad, self.names, self.type_name, self.op]
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Node":
+        path, kind, shape, batch_dims, dtype, device, requires_grad, names, type_name, op = fields
+        head = (tuple(path), kind, tuple(shape), batch_dims, as_dtype(dtype), device and torch.device(device))
+        return cls(*head, requires_grad, tuple(names), type_name, op)
+
+
+class Layout:
+    """The nodes of one input. Layouts are cached, so they hash by identity.
+
+    `nodes` keeps this rank's insertion order, parents first. `tensors` and `values` list the leaves in the
+    order of the wire, which is the same on every rank.
+    """
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.nodes = {node.path: node for node in nodes}
+        self.sorted = sorted(self.nodes.values(), key=lambda node: repr(node.path))
+        self.tensors = [node for node in self.sorted if node.kind == "tensor"]
+        self.values = [node for node in self.sorted if node.kind in ("non-tensor", "constant")]
+        self.tensor_paths = [node.path for node in self.tensors]
+        self.devices = {node.device for node in self.tensors if node.device}
+
+    @functools.cached_property
+    def packing(self) -> Packing:
+        return Packing((node.dtype, node.shape, node.op) for node in self.tensors)
+
+    @functools.cached_property
+    def branches(self) -> list[tuple[Node, list[Path]]]:
+        """Each container with the paths of its children, children before parents."""
+        leaves = {node.path for node in self.tensors + self.values}
+        children: dict[Path, list[Path]] = {path: [] for path in self.nodes if path not in leaves}
+        for path in self.nodes:
+            if path:
+                children[path[:-1]].append(path)
+        return [(self.nodes[path], paths) for path, paths in reversed(children.items())]
+
+    def place(self, tensors: list[torch.Tensor], found_on: torch.device) -> list[torch.Tensor]:
+        """The tensors, each on the device of its node."""
+        if self.devices <= {found_on}:
+            return tensors
+        return [tensor.to(node.device) for tensor, node in zip(tensors, self.tensors, strict=True)]
+
+
+def path_name(path: Path) -> str:
+    """A path for a message."""
+    if not path:
+        return "the input"
+    if all(isinstance(part, str) for part in path):
+        return key_name(tuple(map(str, path)))
+    return "input" + "".join(f"[{key_name((part,)) if isinstance(part, str) else part}]" for part in path)

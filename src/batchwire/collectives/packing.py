@@ -1,0 +1,60 @@
+"""Where each of several tensors lies in one buffer of bytes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+_ALIGNMENT = 16  # complex128, the widest dtype
+
+
+class Run(NamedTuple):
+    """Tensors of one dtype, shape and op. They lie side by side, so one call copies or reduces them all."""
+
+    members: list[int]
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    op: str
+    start: int
+    stop: int
+
+    def block(self, buffer: torch.Tensor) -> torch.Tensor:
+        """The view `[..., members, *shape]` of the bytes `[..., nbytes]`."""
+        typed = buffer[..., self.start : self.stop].view(self.dtype)
+        return typed.view(*buffer.shape[:-1], len(self.members), *self.shape)
+
+
+class Packing:
+    """The plan for tensors that are given as (dtype, shape, op)."""
+
+    def __init__(self, specs: Iterable[tuple[torch.dtype, tuple[int, ...], str]]) -> None:
+        alike: dict[tuple[torch.dtype, tuple[int, ...], str], list[int]] = {}
+        for index, spec in enumerate(specs):
+            alike.setdefault(spec, []).append(index)
+        self.count = sum(map(len, alike.values()))
+        self.runs: list[Run] = []
+        self.nbytes = 0
+        for (dtype, shape, op), members in alike.items():
+            stop = self.nbytes + len(members) * math.prod(shape) * dtype.itemsize
+            self.runs.append(Run(members, dtype, shape, op, self.nbytes, stop))
+            self.nbytes = stop + -stop % _ALIGNMENT
+
+    def pack(self, tensors: Sequence[torch.Tensor], buffer: torch.Tensor) -> None:
+        """Copy tensors that are on the buffer's device into it."""
+        for run in self.runs:
+            torch.stack([tensors[index] for index in run.members], out=run.block(buffer))
+
+    def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
+        return self._in_order(run.block(buffer).unbind() for run in self.runs)
+
+    def copies(self, blocks: Iterable[torch.Tensor], dim: int = 0) -> list[torch.Tensor]:
+        """Tensors with storage of their own, from one block per run that has its members along `dim`."""
+        unbind_copy: Any = torch.unbind_copy  # torch's stub says that it returns None
+        return self._in_order(unbind_copy(block, dim) for block in blocks)
+
+    def _in_order(self, by_run: Iterable[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+        found: dict[int, torch.Tensor] = {}
+        for run, tensors in zip(self.runs, by_run, strict=True):
+            found.update(zip(run.members, tensors, strict=True))
+        return [found[index] for index in range(self.count)]

@@ -1,0 +1,161 @@
+"""Takes TensorDicts and the containers around them apart, and puts them together again."""
+
+import collections
+import dataclasses
+import functools
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedtuple
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, UnbatchedTensor, is_tensorclass
+from tensordict.utils import is_non_tensor
+
+from batchwire.collectives.layout import CACHE_SIZE, Kind, Layout, Node, Path, path_name
+from batchwire.errors import SchemaError
+
+
+class Flat(NamedTuple):
+    """An input's layout and its leaves, in the order of the wire."""
+
+    layout: Layout
+    tensors: list[torch.Tensor]
+    values: list[Any]
+
+
+def flatten(value: object, *, track_grads: bool = False) -> Flat:
+    walk = _Walk(track_grads)
+    walk.visit(value, (), None)
+    layout = _layout_of(tuple(walk.nodes))
+    if layout.nodes[()].kind == "constant":
+        raise TypeError(
+            "the input must be a TensorDict, a tensorclass, a tensor, or a list, tuple, dict or dataclass "
+            f"of them, not {type(value).__name__}"
+        )
+    leaves = walk.leaves
+    return Flat(
+        layout, [leaves[path] for path in layout.tensor_paths], [leaves[n.path] for n in layout.values]
+    )
+
+
+def build(layout: Layout, tensors: Iterable[torch.Tensor], values: Iterable[object]) -> Any:
+    built: dict[Path, Any] = dict(zip(layout.tensor_paths, tensors, strict=True))
+    built.update(zip((node.path for node in layout.values), values, strict=True))
+    for node, children in layout.branches:
+        built[node.path] = _container(node, {path[-1]: built[path] for path in children})
+    return built[()]
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _layout_of(nodes: tuple[tuple[Any, ...], ...]) -> Layout:
+    return Layout(Node(*fields) for fields in nodes)
+
+
+class _Walk:
+    def __init__(self, track_grads: bool) -> None:
+        self.track_grads = track_grads
+        self.nodes: list[tuple[Any, ...]] = []
+        self.leaves: dict[Path, Any] = {}
+
+    def visit(self, value: Any, path: Path, batch_dims: int | None) -> None:
+        if isinstance(value, torch.Tensor):
+            if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:
+                _require_dense(value, path)
+            if value.is_meta or value.is_quantized:
+                raise SchemaError(f"{path_name(path)} is a meta or quantized tensor; pass a plain one")
+            # A bare tuple of a node's fields: this line runs for each leaf of each call.
+            grad = self.track_grads and value.requires_grad
+            self.nodes.append((path, "tensor", value.shape, batch_dims, value.dtype, value.device, grad))
+            self.leaves[path] = value
+        elif type(value) is TensorDict:
+            self._visit_tensordict(value, path, batch_dims)
+        elif is_non_tensor(value):
+            dims = value.batch_dims if batch_dims is None else batch_dims
+            self.nodes.append(Node(path, "non-tensor", value.batch_size, dims))
+            self.leaves[path] = value
+        elif isinstance(value, TensorDictBase) or is_tensorclass(value):
+            self._visit_tensordict(value, path, batch_dims)
+        elif is_dataclass_instance(value):
+            fields = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+            self._visit_container("dataclass", type(value), fields, path)
+        elif isinstance(value, Mapping):
+            cls = dict if isinstance(value, collections.defaultdict) else type(value)
+            self._visit_container("mapping", cls, value.items(), path)
+        elif isinstance(value, list | tuple | collections.deque):
+            kind: Kind = "namedtuple" if is_namedtuple(value) else "sequence"
+            self._visit_container(kind, type(value), enumerate(value), path)
+        else:
+            self.nodes.append(Node(path, "constant"))
+            self.leaves[path] = value
+
+    def _visit_tensordict(self, td: Any, path: Path, batch_dims: int | None) -> None:
+        dims = td.batch_dims if batch_dims is None else batch_dims
+        node = Node(path, "tensordict", td.batch_size, dims, device=td.device, names=tuple(td.names))
+        self.nodes.append(
+            node if isinstance(td, TensorDictBase) else node._replace(kind="tensorclass", type=type(td))
+        )
+        for key, child in _stacked_items(td, path) if isinstance(td, LazyStackedTensorDict) else td.items():
+            self.visit(child, (*path, key), dims)
+
+    def _visit_container(self, kind: Kind, cls: type, items: Iterable[tuple[Any, Any]], path: Path) -> None:
+        self.nodes.append(Node(path, kind, type=cls))
+        for key, child in items:
+            if type(key) not in (str, int):
+                raise SchemaError(f"{path_name(path)} has the key {key!r}; use strings or ints as keys")
+            self.visit(child, (*path, key), None)
+
+
+def _require_dense(tensor: torch.Tensor, path: Path) -> None:
+    if isinstance(tensor, UnbatchedTensor):
+        raise SchemaError(f"{path_name(path)} is an UnbatchedTensor; send its data beside the TensorDict")
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        raise SchemaError(f"{path_name(path)} is sparse or jagged; make it dense, or pad it and add lengths")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise SchemaError(f"{path_name(path)} is a {type(tensor).__name__}; pass its local, plain tensor")
+
+
+def _stacked_items(stack: LazyStackedTensorDict, path: Path) -> list[tuple[str, Any]]:
+    # A lazy stack hides the keys that some of its members lack.
+    keys = [set(member.keys()) for member in stack.tensordicts]
+    if partial := set().union(*keys).difference(stack.keys()):
+        name = path_name((*path, min(partial)))
+        raise SchemaError(f"{name} is in only some members of a lazy stack; add it to all, or exclude it")
+    try:
+        return list(stack.items())
+    except RuntimeError as error:
+        raise SchemaError(f"{path_name(path)} is a lazy stack that needs padding: {error}") from error
+
+
+def _container(node: Node, children: dict[Any, Any]) -> Any:
+    if node.shaped:
+        names: Any = node.names if any(node.names) else None
+        td = TensorDict(children, node.shape, device=node.device, names=names)
+        return td if node.kind == "tensordict" else _class_of(node).from_tensordict(td)
+    cls = _class_of(node)
+    if node.kind == "mapping":
+        return cls(children)
+    if node.kind == "sequence":
+        return cls(list(children.values()))
+    if node.kind == "namedtuple":
+        return cls(*children.values())
+    # Not through __init__, which would apply __post_init__ to the values a second time.
+    instance = object.__new__(cls)
+    for name, child in children.items():
+        object.__setattr__(instance, name, child)
+    return instance
+
+
+def _class_of(node: Node) -> Any:
+    if not isinstance(node.type, str):
+        return node.type
+    module, _, name = node.type.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if not isinstance(found, type):
+        raise SchemaError(
+            f"{path_name(node.path)} is a {module}.{name}, which this rank cannot find. "
+            "Define the class at the top of a module that this rank imports, or pass a template, not None."
+        )
+    return found

@@ -1,0 +1,51 @@
+import pytest
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+
+import batchwire as bw
+from tests.distributed.spmd import assert_same
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def on_gpus(backend, width):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    group = dist.new_group(backend=backend)
+
+    def make(peer):
+        x = torch.arange(size * width, dtype=torch.float32).view(size, width) + peer
+        return TensorDict({"x": x, "small": x[:, :2].to(torch.int16), "flag": x[:, 0] > 0}, [size])
+
+    tds = [make(peer) for peer in range(size)]
+    stacked = torch.stack(tds)
+    for place in (device, torch.device("cpu")):
+        own = tds[rank].to(place)
+        for result, expected in [
+            (bw.td_all_gather(own, group=group), stacked),
+            (bw.td_all_gather(own, group=group, check=False, async_op=True).wait(), stacked),
+            (bw.td_all_gather(own[:rank], mode="cat", group=group), tds[1][:1]),
+            (bw.td_all_reduce(own, "max", group=group), tds[1]),
+            (bw.td_reduce_scatter(own, "max", group=group), tds[1][rank]),
+            (bw.td_broadcast(None if rank else own, group=group), tds[0]),
+            (bw.td_all_to_all(own, group=group), stacked[:, rank]),
+        ]:
+            assert {leaf.device for leaf in result.values()} == {place}
+            assert_same(result.cpu(), expected)
+
+    x = tds[rank]["x"].to(device).requires_grad_()
+    torch.cuda.set_sync_debug_mode("default" if backend == "gloo" else "error")
+    bw.td_all_gather(x, group=group, sync_grads=True, check=False).sum().backward()
+    torch.cuda.set_sync_debug_mode("default")
+    assert x.grad.eq(size).all()
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("width", [4, 100_000])
+@pytest.mark.parametrize("backend", ["gloo", "nccl", "cpu:gloo,cuda:nccl"])
+def test_results_are_right_and_on_the_inputs_device(ranks, backend, width):
+    if backend != "gloo" and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU per rank")
+    ranks.run(2, on_gpus, backend, width)

@@ -1,0 +1,176 @@
+"""Groups, handles, and what reaches the backend."""
+
+import contextlib
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch.distributed.device_mesh import DeviceMesh
+
+import batchwire as bw
+from batchwire.collectives import channel, meeting
+from tests.distributed.spmd import WIRES, assert_same, on_ranks
+
+
+def test_with_no_process_group_each_operation_acts_as_on_one_rank():
+    td = TensorDict({"x": torch.rand(4, 2)}, [4])
+    stacked = td.unsqueeze(0)
+    for operation, given, expected in [
+        (bw.td_all_gather, td, stacked),
+        (bw.td_gather, td, stacked),
+        (bw.td_all_reduce, td, td),
+        (bw.td_reduce, td, td),
+        (bw.td_broadcast, td, td),
+        (bw.td_scatter, stacked, td),
+        (bw.td_reduce_scatter, stacked, td),
+        (bw.td_all_to_all, stacked, stacked),
+    ]:
+        assert_same(operation(given), expected)
+        assert_same(operation(given, async_op=True).wait(), expected)
+
+
+def test_the_collectives_import_nothing_heavy():
+    code = "import sys, batchwire.collectives; print(*{'numba', 'pyarrow', 'lightning'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@on_ranks(4)
+def test_meshes_and_ranks_outside_the_group(rank, world_size):
+    value, mesh = torch.tensor(rank), DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("dp", "tp"))
+    assert bw.td_all_gather(value, group=mesh["dp"]).tolist() == [rank % 2, rank % 2 + 2]
+    with pytest.raises(ValueError, match="2-D DeviceMesh"):
+        bw.td_all_gather(value, group=mesh)
+    with pytest.raises(TypeError, match="group must be"):
+        bw.td_all_gather(value, group=[0, 1])
+    for group in (dist.new_group([2, 3]), DeviceMesh("cpu", [2, 3])):
+        if rank < 2:
+            with pytest.raises(ValueError, match=f"rank {rank} is not in the group"):
+                bw.td_all_gather(value, group=group)
+        else:
+            with pytest.raises(bw.MismatchError, match="src is 2 on rank 2 but 3 on rank 3"):
+                bw.td_broadcast(value, src=rank, group=group)
+
+
+@on_ranks(2)
+def test_a_fabric_stands_for_its_ranks(rank, world_size):
+    from lightning.fabric import Fabric
+
+    value = torch.tensor(rank)
+    assert bw.td_all_gather(value, group=Fabric(accelerator="cpu", devices=2)).tolist() == [0, 1]
+    assert bw.td_all_gather(value, group=Fabric(accelerator="cpu", devices=1)).tolist() == [rank]
+
+
+@on_ranks(3, wires=WIRES)
+def test_handles_mix_with_other_calls_and_are_waited_in_any_order(rank, world_size):
+    pending = []
+    for step in range(6):
+        length = 30_000 if step % 2 else 2
+        value = torch.full((length,), 10 * step + rank)
+        everyone = torch.stack([value - rank + peer for peer in range(world_size)])
+        pending += [
+            (bw.td_all_gather(value, async_op=True), everyone),
+            (bw.td_all_reduce(value, "sum", async_op=True, check=step < 3), everyone.sum(0)),
+            (bw.td_broadcast(value if rank == 1 else None, 1, async_op=True), everyone[1]),
+        ]
+        failing = bw.td_all_gather(value[: length // (rank + 1)], async_op=True)
+        theirs = torch.tensor(step)
+        dist.all_reduce(theirs)
+        assert theirs == 3 * step
+        assert torch.equal(bw.td_all_reduce(value, "max"), everyone[2])
+        with pytest.raises(bw.MismatchError):
+            failing.wait()
+    random.Random(rank).shuffle(pending)
+    for handle, expected in pending:
+        assert torch.equal(handle.wait(), expected)
+        assert handle.wait() is handle.wait()
+
+
+@on_ranks(2, wires=("frame", "direct"))
+def test_an_async_call_returns_before_the_other_ranks_make_it(rank, world_size):
+    signal = torch.zeros(1)
+    if rank == 1:
+        dist.recv(signal, 0)
+    handle = bw.td_all_gather(torch.arange(rank + 1), mode="cat", async_op=True)
+    if rank == 0:
+        dist.send(signal, 1)
+    assert handle.wait().tolist() == [0, 0, 1]
+
+
+@contextlib.contextmanager
+def watching():
+    """Yields the spies on gathers, on batches of messages, and on the host's reads of a buffer."""
+    name = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+    with (
+        mock.patch.object(dist, name, wraps=getattr(dist, name)) as gathers,
+        mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches,
+        mock.patch.object(meeting, "_read", wraps=meeting._read) as reads,
+    ):
+        yield gathers, batches, reads
+
+
+@on_ranks(2)
+def test_a_small_checked_call_is_one_exchange(rank, world_size):
+    many = TensorDict({f"k{index}": torch.ones(256) for index in range(64)}, [256])
+    mixed = [TensorDict({"x": torch.ones(rank + 1), "s": "text"}, [rank + 1]), {"y": torch.ones(3)}]
+    with watching() as (gathers, batches, _):
+        bw.td_all_gather(many)
+        bw.td_all_reduce(many)
+        bw.td_all_gather(mixed, mode="cat")
+        bw.td_broadcast(None if rank else mixed)
+    assert (gathers.call_count, batches.call_count) == (4, 0)
+
+
+@on_ranks(2)
+def test_an_unchecked_call_reads_nothing_and_the_backend_sees_only_flat_bytes(rank, world_size):
+    operations = [bw.td_all_gather, bw.td_gather, bw.td_all_reduce, bw.td_reduce, bw.td_broadcast]
+    operations += [bw.td_scatter, bw.td_reduce_scatter, bw.td_all_to_all]
+    with watching() as (gathers, batches, reads):
+        for width in (4, 100_000):
+            x = torch.ones(width, 2, dtype=torch.int16).T
+            for operation in operations:
+                operation(TensorDict({"x": x, "flag": x[:, 0] > 0}, [2]), check=False)
+    assert reads.call_count == 0
+    gathered = [tensor for call in gathers.call_args_list for tensor in call.args]
+    sent = [op.tensor for call in batches.call_args_list for op in call.args[0]]
+    for tensors in (gathered, sent):
+        assert {(tensor.dtype, tensor.stride()) for tensor in tensors} == {(torch.uint8, (1,))}
+
+
+@pytest.mark.parametrize(
+    ("config", "header", "for_gpu_leaves", "tagged"),
+    [
+        ("cpu:gloo,cuda:gloo", "cpu", "cpu", True),
+        ("cuda:nccl", "cuda:1", "cuda:1", False),
+        ("cpu:gloo,cuda:nccl", "cpu", "cuda:1", False),
+    ],
+)
+def test_buffers_go_on_the_backends_device(config, header, for_gpu_leaves, tagged):
+    with mock.patch.object(channel, "_ALONE", channel._Facts([0], 0, config)):
+        link, leaves = channel.Channel(None), {torch.device("cuda:1")}
+    assert str(link.device(False, leaves)) == header
+    assert str(link.device(link.accelerates(leaves), leaves)) == for_gpu_leaves
+    assert link.tagged == tagged
+
+
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@on_ranks(2)
+def test_a_large_gather_needs_little_more_than_its_result(rank, world_size):
+    td = TensorDict({key: torch.ones(2048, 4096) for key in "ab"}, [2048, 4096])
+    bw.td_all_gather(td[:64])
+    for dim in (0, 1):
+        Path("/proc/self/clear_refs").write_text("5")  # resets this process's own peak
+        before = resident_bytes("VmRSS")
+        result = bw.td_all_gather(td, mode="cat", dim=dim)
+        assert 0.9 < (resident_bytes("VmHWM") - before) / result.bytes() <= 1.25
+        del result
