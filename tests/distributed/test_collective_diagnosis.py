@@ -84,6 +84,7 @@ def test_invalid_arguments_on_one_rank_stop_every_rank(rank, world_size):
         ('op has no entry for "x"', bw.td_all_reduce, td(), {"op": {}}),
         ('op names "z"', bw.td_all_reduce, td(), {"op": {"x": "sum", "z": "sum"}}),
         ('"y" is complex64', bw.td_all_reduce, td(y=torch.ones(2) * 1j), {"op": "max"}),
+        ('"y" is bits8', bw.td_all_reduce, td(y=torch.empty(2, dtype=torch.bits8)), {}),
         ("weight must be a finite", bw.td_all_reduce, td(), {"weight": -1}),
         ('weight applies to op "mean"', bw.td_all_reduce, td(), {"op": "sum", "weight": 1}),
     ]:

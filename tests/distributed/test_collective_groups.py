@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._lazy.ts_backend
 import torch.distributed as dist
 from tensordict import TensorDict
 from torch.distributed.device_mesh import DeviceMesh
@@ -71,7 +72,7 @@ def test_a_fabric_stands_for_its_ranks(rank, world_size):
 def test_handles_mix_with_other_calls_and_are_waited_in_any_order(rank, world_size):
     pending = []
     for step in range(6):
-        length = 30_000 if step % 2 else 2
+        length = 9_000 if step % 2 else 2
         value = torch.full((length,), 10 * step + rank)
         everyone = torch.stack([value - rank + peer for peer in range(world_size)])
         pending += [
@@ -101,6 +102,12 @@ def test_an_async_call_returns_before_the_other_ranks_make_it(rank, world_size):
     if rank == 0:
         dist.send(signal, 1)
     assert handle.wait().tolist() == [0, 0, 1]
+
+
+@on_ranks(2)
+def test_the_all_gather_of_older_torch_serves_too(rank, world_size):
+    with mock.patch.object(dist, "all_gather_single", None, create=True):
+        assert bw.td_all_gather(torch.tensor(rank)).tolist() == [0, 1]
 
 
 @contextlib.contextmanager
@@ -157,6 +164,19 @@ def test_buffers_go_on_the_backends_device(config, header, for_gpu_leaves, tagge
     assert str(link.device(False, leaves)) == header
     assert str(link.device(link.accelerates(leaves), leaves)) == for_gpu_leaves
     assert link.tagged == tagged
+
+
+@on_ranks(2, wires=("frame", "direct"))
+def test_results_are_on_the_inputs_device_when_the_backend_needs_another(rank, world_size):
+    # The lazy device stands in for a GPU: it holds real values and refuses to mix with the CPU.
+    with contextlib.suppress(RuntimeError):  # a reused process has set it up already
+        torch._lazy.ts_backend.init()
+    td = TensorDict({"x": torch.arange(60.0).view(2, 30) + rank, "n": {"y": torch.arange(2)}}, [2])
+    operations = [bw.td_all_gather, bw.td_all_reduce, bw.td_broadcast, bw.td_scatter]
+    for operation in [*operations, bw.td_reduce_scatter, bw.td_all_to_all]:
+        result = operation(td.to("lazy"), async_op=True).wait()
+        assert {result.device.type, result["x"].device.type, result["n", "y"].device.type} == {"lazy"}
+        assert_same(result.cpu(), operation(td))
 
 
 def resident_bytes(field):

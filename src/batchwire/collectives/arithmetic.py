@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -23,6 +24,7 @@ _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "max": torch.maximum,
 }
 _ALIASES = {"avg": "mean", "product": "prod"}
+_OPAQUE = re.compile(r"bits|float4|u?int[1-7]$")
 _SIGN_BIT = -(1 << 63)
 
 
@@ -102,8 +104,10 @@ def _with_ops(layout: Layout, rules: tuple[tuple[Path, str], ...]) -> Layout:
         op = next((ops[prefix] for prefix in prefixes if prefix in ops), None)
         if op is None:
             raise SchemaError(f"op has no entry for {path_name(node.path)}; add one, or exclude the key")
+        found = f"{path_name(node.path)} is {dtype_name(node.dtype)}"
+        if _OPAQUE.match(dtype_name(node.dtype)):
+            raise SchemaError(f"{found}, on which torch has no arithmetic; convert it, or exclude the key")
         if node.dtype.is_complex and op in ("min", "max"):
-            found = f"{path_name(node.path)} is {dtype_name(node.dtype)}"
             raise SchemaError(f'{found}, which has no "{op}"; give this key another op')
         nodes[node.path] = node._replace(op=op)
     return Layout(nodes.values())

@@ -173,7 +173,7 @@ def _check_pad_value(joined: Joined, value: float) -> None:
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+        target.copy_(source.to(target.device))
 
 
 def _holds(dtype: torch.dtype, value: float) -> bool:

@@ -49,7 +49,7 @@ class Transfer:
                 work.wait()
             for buffer, message in staged:
                 for tensor, view in zip(message, _packing(message).views(buffer), strict=True):
-                    tensor.copy_(view)
+                    tensor.copy_(view.to(tensor.device))
             self._open.extend(itertools.islice(self._waves, 1))
 
     def _messages(self, tensors: Sequence[torch.Tensor]) -> list[_Message]:
@@ -113,7 +113,7 @@ def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Views that each fit in a message. They depend on the shape alone, since strides differ by rank."""
     rows = _MESSAGE_BYTES // (tensor.nbytes // len(tensor))
     if rows:
-        yield from tensor.split(rows)
+        yield from (tensor[start : start + rows] for start in range(0, len(tensor), rows))
     else:
         for row in tensor:
             yield from _parts(row)
