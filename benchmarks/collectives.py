@@ -28,9 +28,7 @@ WORKLOADS = [("C1", 8, KIB, 50), ("C2", 64, KIB, 20), ("C3", 8, 8 * MIB, 1)]
 def make(leaves, leaf_bytes, rank):
     generator = torch.Generator().manual_seed(rank)
     shape = (ROWS, leaf_bytes // 4 // ROWS)
-    return TensorDict(
-        {f"k{index}": torch.rand(shape, generator=generator) for index in range(leaves)}, [ROWS]
-    )
+    return TensorDict({f"k{index}": torch.rand(shape, generator=generator) for index in range(leaves)}, [ROWS])
 
 
 def gathers(fabric, td):
@@ -117,9 +115,7 @@ def main():
     fabric.launch()
 
     fabric.print(f"{args.ranks} gloo ranks. Milliseconds per call (and that time over batchwire's).")
-    fabric.print(
-        f"{'':<32}{'batchwire':>10}" + "".join(f"{name:>20}" for name in ("tensordict", "fabric", "raw"))
-    )
+    fabric.print(f"{'':<32}{'batchwire':>10}" + "".join(f"{name:>20}" for name in ("tensordict", "fabric", "raw")))
     for operation, contenders_for in (("all-gather", gathers), ("all-reduce", reductions)):
         for name, leaves, leaf_bytes, calls in WORKLOADS:
             contenders = contenders_for(fabric, make(leaves, leaf_bytes, fabric.global_rank))

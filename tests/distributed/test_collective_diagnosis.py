@@ -37,9 +37,7 @@ def test_every_rank_is_told_what_differs_and_where(rank, world_size):
     message = 'td_all_gather: ("next", "reward") is float32 [2, 1] on ranks 0-1 but int32 [2, 1] on rank 2.'
     differs(message, bw.td_all_gather, td(next={"reward": reward}))
     differs("on rank 2. A receiver passes None", bw.td_broadcast, td(y=reward))
-    differs(
-        '"y" is missing on ranks 0-1 but present on rank 2', bw.td_all_reduce, td(y=reward) if odd else td()
-    )
+    differs('"y" is missing on ranks 0-1 but present on rank 2', bw.td_all_reduce, td(y=reward) if odd else td())
     wide = td(y=torch.ones(2, 100_000 if odd else 1))
     differs("float32 [2, 100000] on rank 2. Make it the same", bw.td_all_reduce, wide)
     differs("Pass pad_value=", bw.td_all_gather, wide, mode="cat")

@@ -48,9 +48,7 @@ def leafwise(function, tds, batch_function=None):
     if isinstance(tds[0], torch.Tensor):
         return function(tds)
     batch_size = (batch_function or function)([torch.zeros(td.batch_size) for td in tds]).shape
-    items = {
-        key: leafwise(function, [td.get(key) for td in tds], batch_function) for key, _ in tds[0].items()
-    }
+    items = {key: leafwise(function, [td.get(key) for td in tds], batch_function) for key, _ in tds[0].items()}
     return TensorDict(items, batch_size)
 
 

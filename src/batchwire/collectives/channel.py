@@ -56,9 +56,7 @@ class Channel:
 
     def root(self, name: str, global_rank: int) -> int:
         if operator.index(global_rank) not in self.ranks:
-            raise ValueError(
-                f"{name}={global_rank} is not one of the group's global ranks, {list(self.ranks)}"
-            )
+            raise ValueError(f"{name}={global_rank} is not one of the group's global ranks, {list(self.ranks)}")
         return self.ranks.index(global_rank)
 
     def accelerates(self, devices: Iterable[torch.device]) -> bool:
@@ -77,9 +75,7 @@ class Channel:
     def all_gather(self, row: torch.Tensor) -> tuple[torch.Tensor, "dist.Work"]:
         """Start to gather a row of bytes from each rank into `[size, nbytes]`."""
         rows = row.new_empty(self.size * len(row))
-        gather: Any = (
-            getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        )  # before the rename
+        gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before the rename
         self._facts.accelerator_used |= row.device != CPU
         return rows.view(self.size, -1), gather(rows, row, group=self.group, async_op=True)
 

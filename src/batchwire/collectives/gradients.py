@@ -38,9 +38,7 @@ def of_reduction(meeting: Meeting, results: _Tensors) -> _Tensors:
     share = weight and weight / math.fsum(meeting.weights)
     exchange = _exchange(meeting, reducing.reduce_whole)
     nonlinear = [(place, op) for place, op in enumerate(ops) if op not in ("sum", "mean")]
-    saved = [
-        t for place, _ in nonlinear for t in (meeting.call.tensors[wanted[place]], results[wanted[place]])
-    ]
+    saved = [t for place, _ in nonlinear for t in (meeting.call.tensors[wanted[place]], results[wanted[place]])]
 
     def backward(grads: _Tensors, saved: _Tensors) -> _Tensors:
         tensors = [_widen(grad) for grad in grads]
@@ -79,9 +77,7 @@ def _wanted(meeting: Meeting) -> list[int]:
     return [index for index, nodes in enumerate(columns) if any(node.requires_grad for node in nodes)]
 
 
-def _exchange(
-    forward: Meeting, steps: Callable[[Meeting], Steps]
-) -> Callable[[_Tensors, Sequence[str]], _Tensors]:
+def _exchange(forward: Meeting, steps: Callable[[Meeting], Steps]) -> Callable[[_Tensors, Sequence[str]], _Tensors]:
     operation = f"the backward pass of {forward.call.signature.operation}"
     group, check = forward.channel.group, forward.check
     # Ranks that run backward through different calls of one schema would otherwise mix their gradients.

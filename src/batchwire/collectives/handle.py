@@ -60,9 +60,7 @@ class Handle:
         self._thread.start()
 
 
-def run(
-    operation: str, prepare: Callable[[Channel], Call], channel: Channel, async_op: bool, check: bool
-) -> Any:
+def run(operation: str, prepare: Callable[[Channel], Call], channel: Channel, async_op: bool, check: bool) -> Any:
     try:
         call = prepare(channel)
     except Exception as error:

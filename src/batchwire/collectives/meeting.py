@@ -152,9 +152,7 @@ class Meeting:
             start = 0
             self._reads = True  # a rank that asks for the note expects every rank in that round
         flags = self.inline, self._accelerated, bool(call.signature.error)
-        _HEADER.pack_into(
-            frame, 0, call.signature.digest, len(text), len(call.values), start, call.weight, *flags
-        )
+        _HEADER.pack_into(frame, 0, call.signature.digest, len(text), len(call.values), start, call.weight, *flags)
         return torch.frombuffer(frame, dtype=torch.uint8)
 
     def _read_headers(self) -> list[_Header]:
@@ -178,11 +176,7 @@ class Meeting:
             if header.note_start:
                 notes.append(self._frames[peer, header.note_start : header.note_start + nbytes])
             elif peer == rank:
-                own = [
-                    torch.frombuffer(
-                        bytearray(self.call.signature.text + self.call.values), dtype=torch.uint8
-                    )
-                ]
+                own = [torch.frombuffer(bytearray(self.call.signature.text + self.call.values), dtype=torch.uint8)]
                 sends = {other: own for other in range(len(headers)) if other != rank}
                 notes += own
             else:

@@ -97,9 +97,7 @@ def td_gather(
     return run("td_gather", prepare, Channel.of(group), async_op, check)
 
 
-def td_broadcast(
-    td: Any, src: int = 0, *, group: GroupLike = None, async_op: bool = False, check: bool = True
-) -> Any:
+def td_broadcast(td: Any, src: int = 0, *, group: GroupLike = None, async_op: bool = False, check: bool = True) -> Any:
     """Give every rank a copy of one rank's TensorDict.
 
     Args:

@@ -96,9 +96,7 @@ class _Move:
         """Broadcast down a binary tree, so that no rank sends more than two copies."""
         source, tensors = self.senders[0], self._allocate()
         place = (self.rank - source) % self.size
-        children = [
-            (source + child) % self.size for child in (2 * place + 1, 2 * place + 2) if child < self.size
-        ]
+        children = [(source + child) % self.size for child in (2 * place + 1, 2 * place + 2) if child < self.size]
         if place == 0:
             _copy(tensors, list(self.meeting.call.tensors))
         else:
@@ -151,9 +149,7 @@ class _Move:
         return [tensor[slots[path][sender]] for tensor, path in zip(tensors, paths, strict=True)]
 
     def _allocate(self) -> list[torch.Tensor]:
-        tensors = [
-            torch.empty(node.shape, dtype=node.dtype, device=node.device) for node in self.result.tensors
-        ]
+        tensors = [torch.empty(node.shape, dtype=node.dtype, device=node.device) for node in self.result.tensors]
         if self.joined and self.route.pad_value is not None:
             for tensor, path in zip(tensors, self.result.tensor_paths, strict=True):
                 if path in self.joined.padded:

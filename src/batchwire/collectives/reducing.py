@@ -24,9 +24,7 @@ def reduce_whole(meeting: Meeting, target: int | None = None) -> Steps:
     flats = [_flat([tensors[index] for index in bucket]) for bucket in buckets]
     ops = [nodes[bucket[0]].op for bucket in buckets]
     shares = [flat.tensor_split(size) for flat in flats]
-    parts = yield from _collect(
-        meeting, [[share[peer] for share in shares] for peer in range(size)], last=False
-    )
+    parts = yield from _collect(meeting, [[share[peer] for share in shares] for peer in range(size)], last=False)
     if rank not in receivers:
         own = [fold(each, op, meeting.weights) for each, op in zip(parts, ops, strict=True)]
         transfer = meeting.transfer(dict.fromkeys(receivers, own), {})
@@ -47,9 +45,7 @@ def reduce_whole(meeting: Meeting, target: int | None = None) -> Steps:
     for bucket, total in zip(buckets, totals, strict=True):
         sizes = [tensors[index].numel() for index in bucket]
         for index, flat in zip(bucket, total.split(sizes), strict=True):
-            results[index] = (
-                flat.view(nodes[index].shape).to(nodes[index].device, copy=len(bucket) > 1).detach()
-            )
+            results[index] = flat.view(nodes[index].shape).to(nodes[index].device, copy=len(bucket) > 1).detach()
     return [results[index] for index in range(len(nodes))]
 
 

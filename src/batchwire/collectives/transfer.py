@@ -86,9 +86,7 @@ class Transfer:
                     packed[id(message)], in_place = self._buffer(message)
                     if not in_place:
                         _packing(message).pack([t.to(self._device) for t in message], packed[id(message)])
-                ops.append(
-                    dist.P2POp(dist.isend, _wire(packed[id(message)], message), ranks[peer], group, tag)
-                )
+                ops.append(dist.P2POp(dist.isend, _wire(packed[id(message)], message), ranks[peer], group, tag))
         return dist.batch_isend_irecv(ops), ops, staged
 
     def _buffer(self, message: _Message) -> tuple[torch.Tensor, bool]:

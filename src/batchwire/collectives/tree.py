@@ -34,9 +34,7 @@ def flatten(value: object, *, track_grads: bool = False) -> Flat:
             f"of them, not {type(value).__name__}"
         )
     leaves = walk.leaves
-    return Flat(
-        layout, [leaves[path] for path in layout.tensor_paths], [leaves[n.path] for n in layout.values]
-    )
+    return Flat(layout, [leaves[path] for path in layout.tensor_paths], [leaves[n.path] for n in layout.values])
 
 
 def build(layout: Layout, tensors: Iterable[torch.Tensor], values: Iterable[object]) -> Any:
@@ -92,9 +90,7 @@ class _Walk:
     def _visit_tensordict(self, td: Any, path: Path, batch_dims: int | None) -> None:
         dims = td.batch_dims if batch_dims is None else batch_dims
         node = Node(path, "tensordict", td.batch_size, dims, device=td.device, names=tuple(td.names))
-        self.nodes.append(
-            node if isinstance(td, TensorDictBase) else node._replace(kind="tensorclass", type=type(td))
-        )
+        self.nodes.append(node if isinstance(td, TensorDictBase) else node._replace(kind="tensorclass", type=type(td)))
         for key, child in _stacked_items(td, path) if isinstance(td, LazyStackedTensorDict) else td.items():
             self.visit(child, (*path, key), dims)
 

@@ -37,9 +37,7 @@ def dump(layout: Layout, leaves: Sequence[Any]) -> bytes:
 
 def load(text: bytes) -> list[np.ndarray]:
     """One array per leaf: of its batch size, or 0-d where one value stands for the whole batch."""
-    return [
-        np.fromiter(items, object, len(items)).reshape(shape) for shape, items in json.loads(text or "[]")
-    ]
+    return [np.fromiter(items, object, len(items)).reshape(shape) for shape, items in json.loads(text or "[]")]
 
 
 def common(operation: str, ranks: Sequence[int], node: Node, arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -68,9 +66,7 @@ def leaf(node: Node, array: np.ndarray) -> Any:
 def _stack(array: np.ndarray) -> NonTensorStack:
     if array.ndim > 1:
         return NonTensorStack(*map(_stack, array))
-    return NonTensorStack(
-        *(item if type(item) is str else NonTensorData(data=_decode(item)) for item in array)
-    )
+    return NonTensorStack(*(item if type(item) is str else NonTensorData(data=_decode(item)) for item in array))
 
 
 def _equal(left: Any, right: Any) -> bool:

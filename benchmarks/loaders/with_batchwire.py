@@ -1,0 +1,32 @@
+import torch
+from loaders.workloads import CROP, MAX_SIDE, MEAN, QUALITY, RESIZE, STD, Photos, arrays, jpeg_files
+
+import batchwire as bw
+from batchwire import stages as S
+
+
+def prepare(workload, photos, scratch, target):
+    field = bw.fields.Array() if workload.data == "rows" else bw.fields.Image()
+    if workload.data == "photos":
+        samples, field = Photos(photos), bw.fields.Image(max_side=MAX_SIDE, quality=QUALITY)
+    elif workload.data == "jpegs":
+        samples = [(path, row) for row, path in enumerate(jpeg_files(photos, scratch))]
+    else:
+        samples = zip(*arrays(workload, photos), strict=True)
+    bw.write(target, samples, {"x": field}, names=("x", "y"), progress=False)
+
+
+def epochs(name, workload, target, threads):
+    normalize = S.Normalize(MEAN, STD)
+    training = [S.RandomResizedCrop(CROP), S.RandomHorizontalFlip(), normalize]
+    stages = {
+        "L1": training,
+        "L2": training,
+        "L3": [S.CenterCrop(CROP, resize=RESIZE), normalize],
+        "L4": [S.RandomHorizontalFlip(), S.RandomTranslate(2), S.Cutout(8), normalize],
+        "L5": [],
+    }[name]
+    loader = bw.Loader(
+        target, workload.batch_size, shuffle=True, stages=stages, num_workers=threads, memory_format=torch.channels_last
+    )
+    return lambda: ((batch["x"], batch["y"]) for batch in loader)

@@ -1,0 +1,46 @@
+"""torch's DataLoader with torchvision v2, on uint8 tensors and persistent workers."""
+
+import numpy as np
+import torch
+from loaders.workloads import CROP, MEAN, RESIZE, STD, arrays, jpeg_files
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.datasets import ImageFolder
+from torchvision.io import decode_image
+from torchvision.transforms import v2
+
+
+def prepare(workload, photos, scratch, target):
+    if workload.data in ("photos", "jpegs"):
+        target.symlink_to(jpeg_files(photos, scratch)[0].parents[1])
+    else:
+        torch.save([torch.from_numpy(array) for array in arrays(workload, photos)], target)
+
+
+class Small(TensorDataset):
+    augment = v2.Compose([v2.RandomHorizontalFlip(), v2.RandomCrop(32, padding=2)])
+
+    def __getitem__(self, row):
+        image, label = super().__getitem__(row)
+        image, (top, left) = self.augment(image.permute(2, 0, 1)), np.random.randint(25, size=2)
+        image[:, top : top + 8, left : left + 8] = 0
+        return image, label
+
+
+def normalised(samples):
+    images = torch.stack([image.permute(1, 2, 0) for image, _ in samples]).float()
+    images.sub_(torch.tensor(MEAN * 255).float()).div_(torch.tensor(STD * 255).float())
+    return images.permute(0, 3, 1, 2), torch.tensor([label for _, label in samples])
+
+
+def epochs(name, workload, target, threads):
+    if name in ("L4", "L5"):
+        dataset = (Small if name == "L4" else TensorDataset)(*torch.load(target))
+    else:
+        training = [v2.RandomResizedCrop(CROP), v2.RandomHorizontalFlip()]
+        steps = [v2.Resize(RESIZE), v2.CenterCrop(CROP)] if name == "L3" else training
+        dataset = ImageFolder(target, v2.Compose(steps), loader=decode_image)
+    collate = None if name == "L5" else normalised
+    loader = DataLoader(
+        dataset, workload.batch_size, True, num_workers=threads, collate_fn=collate, persistent_workers=True
+    )
+    return lambda: iter(loader)

@@ -1,0 +1,1 @@
+"""Datasets: their fields, the writer, and one module for each kind of source."""

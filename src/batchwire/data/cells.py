@@ -1,0 +1,68 @@
+"""The form in which every source hands rows to kernels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwire.jit import Bytes, Ints, Records, brief_kernel
+from batchwire.memory import address_of, bytes_at
+
+# How an image's bytes are to be read. These numbers are part of the storage format.
+RAW, JPEG, TILED = 0, 1, 2
+UPRIGHT = 1
+"""The EXIF orientation that needs no turning."""
+
+IMAGE_CELL = np.dtype(
+    [(name, np.int64) for name in ("address", "length", "height", "width", "encoding", "orientation")]
+)
+
+
+class Cells(NamedTuple):
+    """Where one key's value lies, for each of some rows."""
+
+    table: np.ndarray
+    """An address per row for an array; an `IMAGE_CELL` per row for an image."""
+    owner: object
+    """Whatever keeps that memory alive."""
+
+
+class StoredImage(NamedTuple):
+    """One image as a dataset holds it. Height and width are those after `orientation` is applied."""
+
+    data: Bytes
+    height: int
+    width: int
+    channels: int
+    encoding: int
+    orientation: int = UPRIGHT
+
+    @classmethod
+    def of_pixels(cls, pixels: Bytes) -> "StoredImage":
+        height, width, channels = pixels.shape
+        return cls(np.ascontiguousarray(pixels).reshape(-1), height, width, channels, RAW)
+
+    @classmethod
+    def of_cell(cls, cell: np.void, channels: int) -> "StoredImage":
+        """A view, valid while the cell's owner lives."""
+        address, length, height, width, encoding, orientation = cell.item()
+        return cls(bytes_at(address, length), height, width, channels, encoding, orientation)
+
+    def cell(self) -> tuple[int, ...]:
+        return address_of(self.data), len(self.data), self.height, self.width, self.encoding, self.orientation
+
+
+def image_cells(images: Sequence[StoredImage]) -> Cells:
+    return Cells(np.array([image.cell() for image in images], IMAGE_CELL), images)
+
+
+@brief_kernel
+def raw_cells(addresses: Ints, height: int, width: int, channels: int) -> Records:
+    """Plain uint8 arrays of one shape, seen as images."""
+    cells = np.empty(len(addresses), IMAGE_CELL)
+    for i in range(len(addresses)):
+        cell = cells[i]
+        cell["address"], cell["length"] = addresses[i], height * width * channels
+        cell["height"], cell["width"] = height, width
+        cell["encoding"], cell["orientation"] = RAW, UPRIGHT
+    return cells

@@ -1,0 +1,79 @@
+"""From image cells, however encoded, to the pixels inside a window on each."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwire.data import imagefile, tiles
+from batchwire.data.cells import IMAGE_CELL, JPEG, RAW, TILED, StoredImage
+from batchwire.errors import FormatError
+from batchwire.jit import Bytes, Ints, Records, brief_kernel
+from batchwire.memory import address_of, copy_rows
+
+WINDOW = np.dtype([(name, np.int64) for name in ("top", "left", "height", "width", "line")])
+"""A rectangle inside an image. `decode` sets `line`, the index of its top line in `Lines.addresses`."""
+
+
+class Lines(NamedTuple):
+    """Decoded windows, as the address of each line of interleaved uint8 pixels."""
+
+    addresses: Ints
+    owner: object
+
+
+def decode(cells: Records, windows: Records, channels: int) -> Lines:
+    """Raw pixels are not copied, so the cells' owner must outlive the result."""
+    lines, whole, pending = _sort_out(cells, windows, channels)
+    owners = []
+    for i in whole:
+        image = imagefile.decode_jpeg(StoredImage.of_cell(cells[i], channels))
+        top, left, height, _, line = windows[i].item()
+        stride = image.width * channels
+        corner = address_of(image.data) + top * stride + left * channels
+        lines[line : line + height] = np.arange(corner, corner + height * stride, stride)
+        owners.append(image.data)
+    while len(pending):
+        pixels, pending = tiles.decode_tiles(cells, windows, channels, pending, lines)
+        owners.append(pixels)
+    return Lines(lines, owners)
+
+
+def decode_image(image: StoredImage) -> Bytes:
+    """One whole image as a new `[H, W, C]` array."""
+    window = np.array([(0, 0, image.height, image.width, 0)], WINDOW)
+    lines = decode(np.array([image.cell()], IMAGE_CELL), window, image.channels)
+    pixels = np.empty((image.height, image.width, image.channels), np.uint8)
+    stride = image.width * image.channels
+    copy_rows(address_of(pixels) + stride * np.arange(image.height), lines.addresses, stride)
+    return pixels
+
+
+@brief_kernel
+def _sort_out(cells: Records, windows: Records, channels: int) -> tuple[Ints, Ints, Ints]:
+    """The lines, filled in for raw images; then the images to decode whole, and those to decode by tile."""
+    total = 0
+    for i in range(len(cells)):
+        windows[i]["line"] = total
+        total += windows[i]["height"]
+    lines = np.empty(total, np.int64)
+    whole, tiled = np.empty(len(cells), np.int64), np.empty(len(cells), np.int64)
+    n_whole = n_tiled = 0
+    for i in range(len(cells)):
+        cell, window = cells[i], windows[i]
+        stride = cell["width"] * channels
+        if window["height"] == 0:
+            continue
+        if cell["encoding"] == RAW and cell["length"] == cell["height"] * stride:
+            corner = cell["address"] + window["top"] * stride + window["left"] * channels
+            own = lines[window["line"] :]
+            for y in range(window["height"]):
+                own[y] = corner + y * stride
+        elif cell["encoding"] == JPEG:
+            whole[n_whole] = i
+            n_whole += 1
+        elif cell["encoding"] == TILED and (channels == 1 or channels == 3):
+            tiled[n_tiled] = i
+            n_tiled += 1
+        else:
+            raise FormatError("the stored image is damaged: its bytes do not fit its size and encoding")
+    return lines, whole[:n_whole], tiled[:n_tiled]

@@ -1,0 +1,51 @@
+"""Users' samples, which are dicts, tuples or TensorDicts, as flat dicts of keys."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tensordict import is_tensor_collection
+from tensordict.utils import is_non_tensor
+
+from batchwire.errors import SchemaError
+from batchwire.schema import Key, key_name, key_names
+
+
+def flatten(sample: object, names: Sequence[Key] | None = None) -> dict[Key, object]:
+    """The leaves in order. `names` are the keys of a tuple's items."""
+    if isinstance(sample, tuple | list):
+        keys = names or [(name,) for name in getattr(sample, "_fields", map(str, range(len(sample))))]
+        if len(keys) != len(sample):
+            raise SchemaError(f"it has {len(sample)} items, but the names are {key_names(keys)}")
+        leaves = [leaf for key, value in zip(keys, sample, strict=True) for leaf in _leaves(key, value)]
+    elif not _is_node(sample):
+        raise SchemaError(
+            f'a sample is a dict, a tuple or a TensorDict, not {type(sample).__name__}. Wrap it: {{"x": value}}'
+        )
+    elif names:
+        raise SchemaError("it has keys of its own. names= is for samples that are tuples")
+    else:
+        leaves = list(_leaves((), sample))
+    flat = dict(leaves)
+    if not flat:
+        raise SchemaError("it has no keys")
+    if len(flat) < len(leaves):
+        raise SchemaError(f"it has a key twice, among {key_names(key for key, _ in leaves)}")
+    return flat
+
+
+def _is_node(value: object) -> bool:
+    return (isinstance(value, Mapping) or is_tensor_collection(value)) and not is_non_tensor(value)
+
+
+def _leaves(key: Key, value: Any) -> Iterator[tuple[Key, object]]:
+    if not _is_node(value):
+        yield key, value
+        return
+    items = list(value.items())
+    if key and not items:
+        raise SchemaError(f"{key_name(key)} is empty, so nothing of it would come back. Leave it out")
+    for name, child in items:
+        path = name if isinstance(name, tuple) else (name,)
+        if not path or not all(isinstance(part, str) for part in path):
+            raise SchemaError(f"keys must be strings, not {name!r}")
+        yield from _leaves(key + path, child)

@@ -1,0 +1,68 @@
+"""What the loader and the writer need from any kind of data."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+from batchwire.data.cells import Cells, StoredImage
+from batchwire.dtypes import carrier, to_torch
+from batchwire.jit import Ints
+from batchwire.memory import address_of, copy_rows
+from batchwire.schema import Key, Schema, Spec
+
+_BLOCK_ROWS = 64
+
+
+class Source(ABC):
+    """Rows that any number of threads may read at once. A source pickles without data that is on disk."""
+
+    specs: dict[Key, Spec]
+    classes: list[str] | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
+        """The cells of these rows, which the caller has checked to be in range."""
+
+    @abstractmethod
+    def identity(self) -> bytes:
+        """Bytes that tell this data from other data with the same schema, wherever it is kept."""
+
+    def fingerprint(self) -> str:
+        outline = f"{len(self)} {Schema(self.specs)}".encode()
+        return hashlib.sha256(outline + self.identity()).hexdigest()[:32]
+
+    def name(self, row: int) -> str:
+        """A row, for an error message."""
+        return f"sample {row}"
+
+    def measured_specs(self) -> dict[Key, Spec]:
+        """The specs with image sizes filled in, for sources that must read files to learn them."""
+        return self.specs
+
+    def samples(self) -> Iterator[dict[Key, object]]:
+        """Each row in a form that the writer stores without loss."""
+        for first in range(0, len(self), _BLOCK_ROWS):
+            rows = np.arange(first, min(first + _BLOCK_ROWS, len(self)))
+            columns = [_values(cells, self.specs[key]) for key, cells in self.read(rows, self.specs).items()]
+            for values in zip(*columns, strict=True):
+                yield dict(zip(self.specs, values, strict=True))
+
+
+def gather(cells: Cells, spec: Spec) -> torch.Tensor:
+    """The cells of an array key as one new tensor."""
+    out = np.empty((len(cells.table), *spec.dims), carrier(spec.dtype))
+    copy_rows(address_of(out) + spec.nbytes * np.arange(len(out)), cells.table, spec.nbytes)
+    return to_torch(out, spec.dtype)
+
+
+def _values(cells: Cells, spec: Spec) -> Iterable[object]:
+    if spec.kind == "array":
+        return gather(cells, spec).unbind()
+    views = (StoredImage.of_cell(cell, spec.dims[0]) for cell in cells.table)
+    return (view._replace(data=view.data.copy()) for view in views)

@@ -1,0 +1,66 @@
+"""The source for a TensorDict, in memory or memory-mapped."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from batchwire.data.cells import Cells
+from batchwire.data.samples import flatten
+from batchwire.data.source import Source, gather
+from batchwire.dtypes import to_numpy
+from batchwire.errors import SchemaError
+from batchwire.jit import Ints, brief_kernel
+from batchwire.schema import Key, Spec, key_name
+
+_ROWS_TO_IDENTIFY = 64
+
+
+class TensorSource(Source):
+    """Rows run along the first batch dimension. Leaves are read in place where each row is contiguous."""
+
+    def __init__(self, data: TensorDictBase) -> None:
+        if not data.batch_dims:
+            raise SchemaError("the TensorDict has batch size [], so it has no rows. Set td.batch_size = [rows]")
+        self._length = data.batch_size[0]
+        self._leaves = {key: _readable(key, leaf) for key, leaf in flatten(data).items()}
+        self.specs = {key: Spec("array", leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in self._leaves.items()}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
+        return {key: self._cells(rows, key) for key in keys}
+
+    def _cells(self, rows: Ints, key: Key) -> Cells:
+        # The address is looked up on each read: sharing a tensor with another process moves its data.
+        leaf = self._leaves[key]
+        if leaf.shape != (self._length, *self.specs[key].shape) or leaf.dtype != self.specs[key].dtype:
+            raise SchemaError(f"{key_name(key)} changed shape or dtype after it was opened. Open it again")
+        return Cells(_addresses(leaf.data_ptr(), leaf.stride(0) * leaf.element_size(), rows), leaf)
+
+    def identity(self) -> bytes:
+        digest = hashlib.sha256()
+        rows = np.linspace(0, len(self) - 1, min(len(self), _ROWS_TO_IDENTIFY), dtype=np.int64)
+        for key, cells in self.read(rows, self.specs).items():
+            digest.update(to_numpy(gather(cells, self.specs[key])).tobytes())
+        return digest.digest()
+
+
+def _readable(key: Key, leaf: object) -> torch.Tensor:
+    if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided or leaf.is_nested or leaf.is_meta:
+        raise SchemaError(f"{key_name(key)} is not a dense tensor with data. Leave it out with td.exclude(...)")
+    # A leaf that is fine as it is must stay the same object, so that a mapped one pickles as its file name.
+    if leaf.requires_grad or leaf.is_conj() or leaf.is_neg() or not leaf.is_cpu:
+        leaf = leaf.detach().cpu().resolve_conj().resolve_neg()
+    return leaf if not len(leaf) or leaf[0].is_contiguous() else leaf.contiguous()
+
+
+@brief_kernel
+def _addresses(first: int, stride: int, rows: Ints) -> Ints:
+    addresses = np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        addresses[i] = first + stride * rows[i]
+    return addresses

@@ -1,0 +1,6 @@
+"""The kinds of field that `batchwire.write` stores."""
+
+from batchwire.data.array_field import Array
+from batchwire.data.image_field import Image
+
+__all__ = ["Array", "Image"]

@@ -1,0 +1,98 @@
+"""How batchwire compiles: serial numba kernels, cached on disk.
+
+Kernels are serial because `parallel=True` is unsafe under threads and fork. The loader's own threads
+supply the parallelism. A module that holds compiled code, or a constant that compiled code reads, must
+import this one: that is how the cache learns that it is stale.
+"""
+
+import contextlib
+import functools
+import hashlib
+import pickle
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.core import caching, serialize
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+Bytes: TypeAlias = NDArray[np.uint8]
+Ints: TypeAlias = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float32]
+Records: TypeAlias = NDArray[np.void]
+Record: TypeAlias = Any
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    """Compiles a module-level function of arrays, which then runs without the GIL."""
+    return _compile(function, nogil=True)
+
+
+def brief_kernel(function: Function) -> Function:
+    """A kernel for bookkeeping of nanoseconds a sample. It keeps the GIL: winning it back can take 5 ms."""
+    return _compile(function, nogil=False)
+
+
+def routine(function: Function) -> Function:
+    """A helper for kernels, compiled into each kernel that calls it."""
+    return cast(Function, register_jitable(error_model="numpy", forceinline=True)(function))
+
+
+def _compile(function: Function, nogil: bool) -> Function:
+    dispatcher = numba.njit(function, nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)
+    # numba raises RuntimeError when no cache folder is writable. The kernel is then compiled per process.
+    with contextlib.suppress(RuntimeError):
+        cache = caching.FunctionCache(function)
+        cache._cache_file = _Entries(Path(cache.cache_path), f"{function.__module__}.{function.__name__}")
+        dispatcher._cache = cache
+    return cast(Function, dispatcher)
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    compiled = b"".join(source for source in sources if b"batchwire.jit" in source)
+    return hashlib.sha256(compiled + numba.__version__.encode()).hexdigest()[:16]
+
+
+class _Entries:
+    """Stands in for numba's index and data files. This is our one use of numba's private API.
+
+    numba's own files go stale when a callee in another module changes, can be mixed up by two processes
+    that save at once, and raise when damaged. Here an entry is one file, named for all that it depends
+    on, renamed into place and checksummed, so it needs no lock and is either right or a miss.
+    """
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._name = folder, name
+
+    def _path(self, key: object) -> Path:
+        variant = repr((key, numba.config.BOUNDSCHECK, np.__version__)).encode()
+        return self._folder / f"{self._name}-{_source_digest()}-{hashlib.sha256(variant).hexdigest()[:32]}.nbc"
+
+    def load(self, key: object) -> object:
+        try:
+            entry = self._path(key).read_bytes()
+        except OSError:
+            return None
+        checksum, payload = entry[:32], entry[32:]
+        return pickle.loads(payload) if hashlib.sha256(payload).digest() == checksum else None
+
+    def save(self, key: object, compiled: object) -> None:
+        payload = serialize.dumps(compiled)
+        draft = self._folder / f"{self._name}-{uuid.uuid4().hex}.tmp"
+        try:
+            draft.write_bytes(hashlib.sha256(payload).digest() + payload)
+            draft.replace(self._path(key))
+            for entry in self._folder.glob(f"{self._name}-*.nbc"):
+                if _source_digest() not in entry.name:
+                    entry.unlink()
+        except OSError:  # A full or read-only disk costs the next process a compile, nothing more.
+            with contextlib.suppress(OSError):
+                draft.unlink()

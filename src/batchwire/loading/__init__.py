@@ -1,0 +1,1 @@
+"""The loader: order, sharding, planning, prefetch and transfer."""

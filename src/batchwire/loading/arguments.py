@@ -1,0 +1,71 @@
+"""Checks on the loader's own arguments."""
+
+import contextlib
+import numbers
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from batchwire.dtypes import as_dtype
+from batchwire.errors import PlanError
+from batchwire.threads import thread_count
+
+_INSTEAD = {
+    "sampler": "Use shuffle=, indices=, weights= or order=; sharding is automatic",
+    "batch_sampler": "Use batch_size= with shuffle=, indices=, weights= or order=",
+    "collate_fn": "Batches are TensorDicts; use stages= to change them",
+    "generator": "Use seed=",
+    "worker_init_fn": "Workers are threads, and randomness comes from seed=",
+    "pin_memory": 'Pass device="cuda", which pins by itself',
+}
+
+
+def refuse_unknown(arguments: Mapping[str, object]) -> None:
+    for name in arguments:
+        raise TypeError(f"Loader has no argument {name!r}. {_INSTEAD.get(name, 'Leave it out')}")
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or (least is not None and value < least):
+        raise PlanError(f"{name} must be an integer{'' if least is None else f' of at least {least}'}, not {value!r}")
+    return int(value)
+
+
+def as_device(device: Any) -> torch.device:
+    try:
+        checked = torch.device("cpu" if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise PlanError(f"device={device!r}: {error}") from None
+    if checked.type == "cuda" and (checked.index or 0) >= torch.cuda.device_count():
+        raise PlanError(f"device={device!r}, but torch sees {torch.cuda.device_count()} CUDA device(s)")
+    return checked
+
+
+def is_dtype(target: Any) -> bool:
+    with contextlib.suppress(TypeError):
+        return bool(isinstance(target, Mapping) or as_dtype(target))
+    return False
+
+
+def placement_of(model: torch.nn.Module) -> tuple[torch.device, torch.dtype | None]:
+    """Where a model's inputs go: with its first floating parameter."""
+    tensors = [*model.parameters(), *model.buffers()]
+    if not tensors:
+        raise PlanError("the model has no parameters to follow. Pass a device or a dtype")
+    # float8 weights take wider inputs.
+    floating = next((tensor for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1), None)
+    return (tensors[0].device, None) if floating is None else (floating.device, floating.dtype)
+
+
+def worker_count(num_workers: int | None) -> int:
+    """By default, this rank's share of the cores."""
+    for variable in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"):
+        if (ranks := os.environ.get(variable, "")).isdigit():
+            return thread_count(num_workers, max(int(ranks), 1))
+    if num_workers is not None or not (dist.is_available() and dist.is_initialized()):
+        return thread_count(num_workers)
+    world_size = dist.get_world_size()
+    return thread_count(None, min(world_size, torch.cuda.device_count() or world_size))

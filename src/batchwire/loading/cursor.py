@@ -1,0 +1,97 @@
+"""Where a loader is: its epoch, and how much of that epoch's order all ranks together have delivered."""
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from batchwire.data.source import Source
+from batchwire.errors import FormatError, MismatchError
+from batchwire.loading.order import Order
+from batchwire.loading.sharding import Schedule, resolve
+
+_VERSION = 1
+
+
+class Place(NamedTuple):
+    epoch: int
+    position: int
+
+
+class Cursor:
+    def __init__(self, source: Source, order: Order, batch_size: int, drop_last: bool, shard: Any) -> None:
+        self._source = source
+        self.order, self.batch_size, self.drop_last, self.shard = order, batch_size, drop_last, shard
+        self.place = Place(0, 0)
+        self.chosen = False
+        """Whether the user chose the next loop's epoch."""
+        self._waiting = True  # Whether the next loop starts at `place`, rather than at the epoch after it.
+        self._floor = 0
+        self._rewound = False
+        self._loops = 0
+
+    def schedule(self, start: int = 0) -> Schedule:
+        return Schedule(len(self.order), start, self.batch_size, self.drop_last, resolve(self.shard))
+
+    def upcoming(self) -> Place:
+        """Where the next loop would start."""
+        place = self.place
+        if not self._waiting or (place.position and not self.schedule(place.position)):
+            place = Place(place.epoch + 1, 0)
+        return Place(self._floor, 0) if self._floor > place.epoch and not self.chosen else place
+
+    def begin(self) -> int:
+        """Moves to the start of a loop, and returns its ticket for `advance`."""
+        self.place, self._waiting, self.chosen, self._floor = self.upcoming(), False, False, 0
+        self._loops += 1
+        return self._loops
+
+    def advance(self, ticket: int, position: int) -> None:
+        if ticket == self._loops and not self._waiting:  # Only the newest loop moves the cursor.
+            self.place = Place(self.place.epoch, position)
+
+    def set_epoch(self, epoch: int) -> None:
+        if operator.index(epoch) < 0:
+            raise ValueError(f"epoch must be 0 or more, not {epoch}")
+        if not (self._waiting and epoch == self.place.epoch):
+            self.place = Place(int(epoch), 0)
+        self._waiting = self.chosen = True
+
+    def hint_epoch(self, epoch: int) -> None:
+        """A framework's epoch is a floor, not an order: Fabric counts from 0 again after a resume.
+
+        Once a loader that has run is given state, Fabric's count is ahead of it, and is ignored.
+        """
+        self._floor = 0 if self._rewound else operator.index(epoch)
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a position to mean the same samples."""
+        dataset = f"{len(self._source)} rows, {self._source.fingerprint()}"
+        return {"dataset": dataset, "order": self.order.fingerprint(), "seed": self.order.seed}
+
+    def state_dict(self) -> dict[str, Any]:
+        place = self.upcoming() if self._waiting and self._floor else self.place
+        return {"version": _VERSION, **self.identity, **place._asdict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise FormatError("this is not a loader's state. Pass what loader.state_dict() returned")
+        if state["version"] != _VERSION:
+            raise FormatError(
+                f"loader state of version {state['version']!r} is not one that this release reads ({_VERSION}). "
+                "Upgrade batchwire"
+            )
+        if missing := [name for name in (*self.identity, *Place._fields) if name not in state]:
+            raise FormatError(f"the loader state is damaged: it lacks {missing[0]!r}")
+        for name, own in self.identity.items():
+            if state[name] != own:
+                raise MismatchError(
+                    f"the state is from another {name}: {state[name]!r}, where this loader has {own!r}. "
+                    "Build the loader as it was, or start a new epoch with set_epoch instead"
+                )
+        place = Place(state["epoch"], state["position"])
+        if not all(type(count) is int and count >= 0 for count in place) or place.position > len(self.order):
+            raise FormatError(f"the loader state is damaged: no epoch has {place}")
+        self.chosen = self.chosen and self._waiting and place.epoch == self.place.epoch
+        self.place, self._waiting, self._floor, self._rewound = place, True, 0, self._loops > 0

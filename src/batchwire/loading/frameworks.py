@@ -1,0 +1,120 @@
+"""The parts of a `DataLoader` that Fabric, Trainer and Accelerate look at. None of them is imported here."""
+
+import copy
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar, cast
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from batchwire.errors import PlanError
+from batchwire.loading.cursor import Cursor
+from batchwire.loading.sharding import resolve
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class RowSampler(DistributedSampler[int]):
+    """This rank's rows. Being a `DistributedSampler` tells a framework not to shard a second time."""
+
+    def __init__(self, cursor: Cursor, arguments: dict[str, Any]) -> None:
+        self.cursor, self.arguments = cursor, arguments
+        self.dataset, self.shuffle = arguments["dataset"], arguments["shuffle"]
+        self.seed, self.drop_last = cursor.order.seed, cursor.drop_last
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return resolve(self.cursor.shard).rank
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return resolve(self.cursor.shard).world_size
+
+    @property
+    def epoch(self) -> int:  # type: ignore[override]
+        return self.cursor.place.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self.cursor.hint_epoch(epoch)
+
+    def batches(self) -> Iterator[list[int]]:
+        epoch, position = self.cursor.upcoming()
+        rows, slices = self.cursor.order.of(epoch), self.cursor.schedule(position)
+        return (rows(np.arange(first, first + size)).tolist() for first, size, _ in slices)
+
+    def __iter__(self) -> Iterator[int]:
+        return (row for rows in self.batches() for row in rows)
+
+    def __len__(self) -> int:
+        return sum(own.size for own in self.cursor.schedule())
+
+
+class RowBatches:
+    """The rows of each batch of the next loop. `Trainer.predict` rebuilds this to learn its `batch_indices`."""
+
+    def __init__(self, sampler: RowSampler, batch_size: int, drop_last: bool) -> None:
+        self.sampler, self.batch_size, self.drop_last = copy.copy(sampler), batch_size, drop_last
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.sampler.batches()
+
+    def __len__(self) -> int:
+        return len(self.sampler.cursor.schedule())
+
+
+def refuse_to_collate(samples: object) -> NoReturn:
+    raise PlanError(
+        "a plain DataLoader was built from the parts of a batchwire Loader, and would leave out its stages. "
+        "To skip batches after a resume, use loader.load_state_dict"
+    )
+
+
+def rebuildable(init: Method) -> Method:
+    """`Trainer.predict` calls the constructor again, with a `DataLoader`'s arguments and a new batch sampler.
+
+    That sampler carries the loader's true arguments.
+    """
+
+    @functools.wraps(init)
+    def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+        batches: Any = kwargs.get("batch_sampler")
+        if not isinstance(getattr(batches, "sampler", None), RowSampler):
+            init(self, *args, **kwargs)
+            return
+        init(self, **{**batches.sampler.arguments, "drop_last": batches.drop_last})
+        batches.sampler.cursor = self.sampler.cursor
+        vars(self)["batch_sampler"] = batches
+
+    return cast(Method, construct)
+
+
+class _Forwarded:
+    """Having `__set__` makes this win over the instance's entry, which is only there to be copied."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._method if instance is None else types.MethodType(self._method, instance)
+
+    def __set__(self, instance: object, value: object) -> None:
+        raise AttributeError(f"{self._method.__name__} cannot be replaced on an instance. Override it in a subclass")
+
+
+def forwarded(method: Method) -> Method:
+    """Marks a method that must work on Fabric's wrapper, which copies `__dict__` and forwards nothing."""
+    return cast(Method, _Forwarded(method))
+
+
+def forwarders(loader: object) -> dict[str, Callable[..., Any]]:
+    """`__dict__` entries for the marked methods. They are weak, so a dropped loader is freed at once."""
+    names = (name for cls in type(loader).__mro__ for name, value in vars(cls).items() if isinstance(value, _Forwarded))
+    return {name: functools.partial(_call, weakref.ref(loader), name) for name in names}
+
+
+def _call(reference: weakref.ref[object], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    loader = reference()
+    return getattr(type(loader), name)(loader, *args, **kwargs)

@@ -1,0 +1,247 @@
+"""`batchwire.Loader`."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDict
+from torch.utils.data import DataLoader
+
+from batchwire.data import opening
+from batchwire.data.dataset import source_of
+from batchwire.errors import PlanError
+from batchwire.loading import arguments as check
+from batchwire.loading.agreement import Agreement
+from batchwire.loading.cursor import Cursor
+from batchwire.loading.frameworks import (
+    RowBatches,
+    RowSampler,
+    forwarded,
+    forwarders,
+    rebuildable,
+    refuse_to_collate,
+)
+from batchwire.loading.order import Order, OrderFunction
+from batchwire.loading.plan import DTypes, Request, make_plan
+from batchwire.loading.prefetch import Prefetcher
+from batchwire.loading.report import PlanReport
+from batchwire.loading.sharding import Schedule, Slice, group_of
+from batchwire.loading.transfer import Transfer
+from batchwire.schema import as_keys
+from batchwire.stages.base import Keys, Stage
+
+
+class Loader(DataLoader[TensorDict]):
+    """Yields TensorDicts of batch size `[batch_size]`. Each loop over it is the next epoch.
+
+    A batch is yours: it is never overwritten. A sample's values depend on the seed, the epoch and its position
+    in the epoch's order, and on nothing else, such as the number of workers or ranks.
+
+    Args:
+        dataset: Anything that `batchwire.open` takes.
+        batch_size: Samples in a batch, on each rank.
+        shuffle: Whether each epoch has a new random order.
+        stages: What to do to each sample, from `batchwire.stages`. An impossible list is refused here.
+        device: Where batches arrive. By default the CPU, whatever torch's default device.
+        dtype: Casts the floating leaves after the stages; or `{key: dtype}`.
+        num_workers: Threads. By default this rank's share of the cores; 0 works in the calling thread.
+        drop_last: Whether to leave out a last step that is not full. If not, every sample comes exactly once
+            over all ranks, and all ranks take the same number of steps.
+        seed: Fixes the order and the stages' draws. It must be the same on all ranks.
+        shard: Whose share to load. `"auto"`: that of this rank in the default process group, looked up when a
+            loop starts. Or `None` for all of the data, `(rank, world_size)`, a process group or a 1-D mesh.
+        return_index: Whether to add the key `"index"`, with each sample's row.
+        keys: The keys to load, in this order. By default all.
+        indices: The rows to load. By default all.
+        weights: One for each row, or each of `indices`. An epoch then draws as many samples, with replacement.
+        order: Your own `order(epoch, rng)`, which returns the epoch's rows; `rng` is a NumPy generator.
+        memory_format: `torch.channels_last` for that layout of the images.
+
+    >>> data = TensorDict({"x": torch.arange(5.0), "y": torch.arange(5)}, [5])
+    >>> [batch["y"].tolist() for batch in Loader(data, batch_size=2)]
+    [[0, 1], [2, 3], [4]]
+    """
+
+    # Accelerate then passes the loader through, rather than shard it again, and saves its state.
+    _is_accelerate_prepared = True
+    use_stateful_dataloader = True
+
+    @rebuildable
+    def __init__(
+        self,
+        dataset: opening.Openable,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        stages: Iterable[Stage] = (),
+        device: torch.device | str | int | None = None,
+        dtype: DTypes = None,
+        num_workers: int | None = None,
+        drop_last: bool = False,
+        seed: int = 0,
+        shard: Any = "auto",
+        return_index: bool = False,
+        keys: Keys = None,
+        indices: Any = None,
+        weights: Any = None,
+        order: OrderFunction | None = None,
+        memory_format: torch.memory_format = torch.contiguous_format,
+        **unknown: Any,
+    ) -> None:
+        check.refuse_unknown(unknown)
+        if not isinstance(stages, Iterable):
+            raise PlanError(f"stages must be a list, such as [{stages!r}]")
+        opened = opening.open(dataset)
+        self._source = source_of(opened)
+        batch_size = check.integer("batch_size", batch_size, 1)
+        rows = Order(len(self._source), shuffle, check.integer("seed", seed), indices, weights, order)
+        self._cursor = Cursor(self._source, rows, batch_size, bool(drop_last), shard)
+        self._cursor.schedule()  # Checks `shard`.
+        self._arguments: dict[str, Any] = {
+            "dataset": opened,
+            "stages": list(stages),
+            "keys": None if keys is None else as_keys(keys),
+            "batch_size": batch_size,
+            "shuffle": shuffle,
+            "device": device,
+            "dtype": dtype,
+            "num_workers": num_workers,
+            "seed": seed,
+            "shard": shard,
+            "return_index": return_index,
+            "indices": indices,
+            "weights": weights,
+            "order": order,
+            "memory_format": memory_format,
+        }
+        self._warned = False
+
+        sampler = RowSampler(self._cursor, self._arguments)
+        super().__init__(opened, batch_size, sampler=sampler, collate_fn=refuse_to_collate, drop_last=drop_last)
+        vars(self)["batch_sampler"] = RowBatches(sampler, batch_size, drop_last)
+        self.num_workers = check.worker_count(num_workers)
+        self._start_up()
+
+    def _start_up(self) -> None:
+        """Makes all that is not pickled."""
+        self._agreement: Agreement | None = None
+        self._replan(self._arguments["device"], self._arguments["dtype"])
+        vars(self).update(forwarders(self))
+
+    def _replan(self, device: Any, dtype: DTypes) -> None:
+        given, device = self._arguments, check.as_device(device)
+        request = Request(given["stages"], given["keys"], given["return_index"], device, dtype, given["memory_format"])
+        plan = make_plan(self._source, request)
+        given.update(device=device, dtype=dtype)
+        self._prefetcher = Prefetcher(self._source, self._cursor.order, plan, self._cursor.batch_size)
+        self._transfer = Transfer(plan)
+        self.plan: PlanReport = vars(self).get("plan") or PlanReport(plan)
+        self.plan._plan = plan  # In place, since Fabric's wrapper holds the same report.
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch, also after a resume."""
+        return len(self._cursor.schedule())
+
+    def __iter__(self) -> Generator[TensorDict, None, None]:  # type: ignore[override]
+        # A generator, so the epoch is chosen at the first `next`: Trainer calls `iter` long before.
+        cursor, chosen = self._cursor, self._cursor.chosen
+        start = cursor.upcoming()
+        schedule = cursor.schedule(start.position)
+        self._warn_of_empty_batches(schedule)
+        agreement = self._agreement_with_ranks()
+        if agreement and schedule:
+            steps = {"batch size": cursor.batch_size, "drop_last": cursor.drop_last}
+            agreement.begin(start, {**cursor.identity, **steps}, chosen)
+        # Trainer.predict learns each batch's rows by watching its own batch sampler being read.
+        watched = (
+            itertools.repeat(None) if isinstance(self.batch_sampler, RowBatches) else iter(self.batch_sampler or ())
+        )
+        ticket = cursor.begin()
+        with contextlib.closing(self._batches(start.epoch, schedule, self._workers())) as batches:
+            for own, batch in batches:
+                if agreement:
+                    agreement.step(own.delivered, last=own.delivered == schedule.length)
+                cursor.advance(ticket, own.delivered)
+                next(watched, None)
+                yield batch
+
+    def _workers(self) -> int:
+        return check.worker_count(self._arguments["num_workers"])
+
+    def _batches(
+        self, epoch: int, slices: Iterable[Slice], workers: int
+    ) -> Generator[tuple[Slice, TensorDict], None, None]:
+        transfer = self._transfer
+        with contextlib.closing(self._prefetcher.batches(epoch, slices, workers)) as filled:
+            yield from transfer.deliver(filled)
+
+    def _agreement_with_ranks(self) -> Agreement | None:
+        group = group_of(self._cursor.shard)
+        if group is None or group.size() == 1:
+            return None
+        if self._agreement is None or self._agreement.group is not group:
+            self._agreement = Agreement(group)
+        return self._agreement
+
+    def _warn_of_empty_batches(self, schedule: Schedule) -> None:
+        if schedule.has_empty_batches and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{schedule.length - schedule.start} samples cannot give each of {schedule.shard.world_size} ranks "
+                f"one in each of {len(schedule)} step(s), so some batches have size 0. drop_last=True avoids that.",
+                stacklevel=3,
+            )
+
+    @forwarded
+    def peek(self) -> TensorDict:
+        """The batch that the next loop would start with. It changes no state, so one rank alone may call it."""
+        start = self._cursor.upcoming()
+        for _, batch in self._batches(start.epoch, itertools.islice(self._cursor.schedule(start.position), 1), 0):
+            return batch
+        raise PlanError("the loader has no batches: it has no rows, or drop_last=True and too few for one step")
+
+    @forwarded
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next loop this epoch. After `load_state_dict`, the state's own epoch keeps its position."""
+        self._cursor.set_epoch(epoch)
+
+    @forwarded
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, as a small dict of JSON values, equal on all ranks."""
+        return self._cursor.state_dict()
+
+    @forwarded
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next loop go on from `state`, at any world size and batch size.
+
+        Raises `MismatchError` for the state of another dataset, order or seed.
+        """
+        self._cursor.load_state_dict(state)
+
+    @forwarded
+    def to(self, target: Any = None, dtype: DTypes = None, *, device: Any = None) -> Self:
+        """Sets the device, the floating dtype, or both to a model's, from the next loop on. Returns the loader.
+
+        >>> loader = Loader(TensorDict({"x": torch.zeros(4)}, [4]), 4)
+        >>> loader.to(torch.nn.Linear(1, 1, dtype=torch.float64)).peek()["x"].dtype
+        torch.float64
+        """
+        if isinstance(target, torch.nn.Module):
+            target, followed = check.placement_of(target)
+            dtype = followed if dtype is None else dtype
+        elif check.is_dtype(target):
+            target, dtype = None, target
+        device = next(given for given in (device, target, self._arguments["device"]) if given is not None)
+        self._replan(device, self._arguments["dtype"] if dtype is None else dtype)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        remade = {"_agreement", "_prefetcher", "_transfer", "plan", *forwarders(self)}
+        return {name: value for name, value in vars(self).items() if name not in remade}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_up()

@@ -1,0 +1,227 @@
+"""Stages that give images their size."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from batchwire.jit import Ints, Record, Records, brief_kernel, routine
+from batchwire.rng import below, uniform
+from batchwire.schema import Size, Spec
+from batchwire.stages import view
+from batchwire.stages.base import Geometry, Keys
+from batchwire.stages.view import X, Y
+
+_FILTERS = {"bilinear": view.BILINEAR, "bicubic": view.BICUBIC}
+_TRIES = 10
+
+
+class _Resampling(Geometry):
+    resizes = True
+
+    def __init__(self, interpolation: Any, antialias: bool, keys: Keys, **shown: object) -> None:
+        name = getattr(interpolation, "value", interpolation)  # torchvision's InterpolationMode
+        super().__init__(keys, **shown, interpolation=None if name == "bilinear" else name)
+        if name not in _FILTERS:
+            raise self._refuse("interpolation", '"bilinear" or "bicubic"', interpolation)
+        if antialias is not True:
+            raise self._refuse("antialias", "True (resizing is always antialiased)", antialias)
+        self._filter = _FILTERS[name]
+
+
+def _sized(spec: Spec, size: Size) -> Spec:
+    return Spec(spec.kind, spec.dtype, (spec.shape[0], *size))
+
+
+class RandomResizedCrop(_Resampling):
+    """Crops a random part of each image and resizes it: `[C, H, W]` becomes `[C, *size]`.
+
+    Args:
+        size: One side, or `(height, width)`.
+        scale: The least and the most of the image's area to keep.
+        ratio: The least and the most width over height of the crop.
+        interpolation: `"bilinear"` or `"bicubic"`, antialiased.
+
+    >>> RandomResizedCrop(224, scale=(0.25, 1.0))
+    RandomResizedCrop(size=224, scale=(0.25, 1.0), ratio=(0.75, 1.333))
+    """
+
+    random = True
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        interpolation: Any = "bilinear",
+        antialias: bool = True,
+        *,
+        keys: Keys = None,
+    ) -> None:
+        self._target = self._size("size", size)
+        self._scale, self._ratio = self._range("scale", scale), self._range("ratio", ratio)
+        if self._ratio[0] == 0:
+            raise self._refuse("ratio", "above 0", ratio)
+        rounded = tuple(round(bound, 3) for bound in self._ratio)
+        super().__init__(interpolation, antialias, keys, size=size, scale=self._scale, ratio=rounded)
+
+    def _range(self, name: str, value: Sequence[float]) -> tuple[float, float]:
+        bounds = self._numbers(name, value)
+        if len(bounds) != 2 or not 0 <= bounds[0] <= bounds[1] or bounds[1] == 0:
+            raise self._refuse(name, "(least, most), not negative", value)
+        return bounds[0], bounds[1]
+
+    def output(self, spec: Spec) -> Spec:
+        return _sized(spec, self._target)
+
+    def edit(self, views: Records, stream: int, positions: Ints) -> None:
+        _random_resized_crop(views, stream, positions, self._target, self._scale, self._ratio, self._filter)
+
+
+@brief_kernel
+def _random_resized_crop(
+    views: Records,
+    stream: int,
+    positions: Ints,
+    size: Size,
+    scale: tuple[float, float],
+    ratio: tuple[float, float],
+    filter: int,
+) -> None:
+    for i in range(len(views)):
+        down, across, position = views[i, Y], views[i, X], positions[i]
+        full_height, full_width = down["size"], across["size"]
+        for attempt in range(_TRIES):
+            share = scale[0] + (scale[1] - scale[0]) * uniform(stream, position, 2 + 2 * attempt)
+            aspect = ratio[0] * (ratio[1] / ratio[0]) ** uniform(stream, position, 3 + 2 * attempt)
+            area = share * full_height * full_width
+            height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            if 0 < height <= full_height and 0 < width <= full_width:
+                top = below(stream, position, 0, full_height - height + 1)
+                left = below(stream, position, 1, full_width - width + 1)
+                break
+        else:  # The middle of the image, at the nearest allowed aspect.
+            height = max(1, round(min(full_height, full_width / ratio[0])))
+            width = max(1, round(min(full_width, full_height * ratio[1])))
+            top, left = (full_height - height) // 2, (full_width - width) // 2
+        view.crop(down, top, height)
+        view.crop(across, left, width)
+        view.resize(down, size[0], filter)
+        view.resize(across, size[1], filter)
+
+
+class Resize(_Resampling):
+    """Resizes each image.
+
+    Args:
+        size: `(height, width)`; or one number for the shorter side, keeping the aspect.
+        interpolation: `"bilinear"` or `"bicubic"`, antialiased.
+        max_size: With one number as `size`, a limit on the longer side.
+
+    >>> Resize((32, 48))
+    Resize(size=(32, 48))
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        interpolation: Any = "bilinear",
+        max_size: int | None = None,
+        antialias: bool = True,
+        *,
+        keys: Keys = None,
+    ) -> None:
+        super().__init__(interpolation, antialias, keys, size=size, max_size=max_size)
+        height, width = self._size("size", size)
+        self._target = (
+            height,
+            width if np.size(size) == 2 else 0,
+        )  # No width: the first is the shorter side.
+        if max_size is not None and self._target[1]:
+            raise self._refuse("max_size", "None when size is (height, width)", max_size)
+        self._max_size = 0 if max_size is None else self._integer("max_size", max_size, height + 1)
+
+    def output(self, spec: Spec) -> Spec:
+        if self._target[1]:
+            return _sized(spec, self._target)
+        if not spec.varies:
+            return _sized(spec, _resized(spec.dims[1], spec.dims[2], self._target, self._max_size))
+        return replace(spec, extent=None)
+
+    def covers(self, size: Size) -> bool:
+        """Whether every image comes out at least this large."""
+        height, width = self._target
+        return not self._max_size and height >= size[0] and (width or height) >= size[1]
+
+    def edit(self, views: Records, stream: int, positions: Ints) -> None:
+        _resize(views, self._target, self._max_size, self._filter)
+
+
+@routine
+def _resized(height: int, width: int, target: Size, max_size: int) -> Size:
+    if target[1]:
+        return target
+    short, long = target[0], int(target[0] * max(height, width) / min(height, width))
+    if 0 < max_size < long:
+        short, long = max(1, int(max_size * short / long)), max_size
+    return (long, short) if width <= height else (short, long)
+
+
+@brief_kernel
+def _resize(views: Records, target: Size, max_size: int, filter: int) -> None:
+    for i in range(len(views)):
+        height, width = _resized(views[i, Y]["size"], views[i, X]["size"], target, max_size)
+        view.resize(views[i, Y], height, filter)
+        view.resize(views[i, X], width, filter)
+
+
+class CenterCrop(Geometry):
+    """Keeps the middle of each image: `[C, H, W]` becomes `[C, *size]`. A smaller image is padded with 0.
+
+    Args:
+        size: One side, or `(height, width)`.
+        resize: First does `Resize(resize)`. `CenterCrop(224, resize=256)` is the usual evaluation crop.
+
+    >>> CenterCrop(224, resize=256)
+    CenterCrop(size=224, resize=256)
+    """
+
+    def __init__(
+        self, size: int | Sequence[int], resize: int | Sequence[int] | None = None, *, keys: Keys = None
+    ) -> None:
+        super().__init__(keys, size=size, resize=resize)
+        self._target = self._size("size", size)
+        if resize is not None:
+            self._size("resize", resize)
+        self._resize = None if resize is None else Resize(resize)
+        self.resizes = resize is not None
+
+    def output(self, spec: Spec) -> Spec:
+        return _sized(spec, self._target)
+
+    def pads(self, spec: Spec) -> bool:
+        if self._resize is not None:
+            if self._resize.covers(self._target):
+                return False
+            spec = self._resize.output(spec)
+        return spec.varies or spec.dims[1] < self._target[0] or spec.dims[2] < self._target[1]
+
+    def edit(self, views: Records, stream: int, positions: Ints) -> None:
+        if self._resize is not None:
+            self._resize.edit(views, stream, positions)
+        _center_crop(views, self._target)
+
+
+@routine
+def _center(axis: Record, size: int) -> None:
+    spare = axis["size"] - size  # torchvision rounds a crop's margin to even, and padding's down.
+    view.crop(axis, round(spare / 2) if spare >= 0 else -(-spare // 2), size)
+
+
+@brief_kernel
+def _center_crop(views: Records, size: Size) -> None:
+    for i in range(len(views)):
+        _center(views[i, Y], size[0])
+        _center(views[i, X], size[1])

@@ -1,0 +1,65 @@
+"""Ordered work on our own threads, for the writer and the loader."""
+
+import contextlib
+import itertools
+import operator
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_THREAD_NAME = "batchwire"
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # No cgroup, or the quota "max".
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, -(-quota // period))
+    return cores
+
+
+def thread_count(num_workers: int | None, sharers: int = 1) -> int:
+    """What a `num_workers` argument means, when `sharers` processes share the machine."""
+    if num_workers is None:
+        # A launcher that pins each rank to its own cores has shared them out already.
+        return max(1, min(usable_cores(), (os.cpu_count() or 1) // sharers))
+    if operator.index(num_workers) < 0:
+        raise ValueError(f"num_workers must be 0 or more, or None, not {num_workers}")
+    return int(num_workers)
+
+
+@contextlib.contextmanager
+def ordered_map(
+    function: Callable[[Task], Result], tasks: Iterable[Task], workers: int, ahead: int
+) -> Iterator[Iterator[Result]]:
+    """Like `map`, with up to `ahead` tasks under way. `tasks` is advanced in the calling thread only.
+
+    Leaving the block drops the tasks that have not started, and waits for the threads to end.
+    """
+    if not workers:
+        yield map(function, tasks)
+        return
+    executor = ThreadPoolExecutor(workers, _THREAD_NAME)
+
+    def results() -> Iterator[Result]:
+        futures = (executor.submit(function, task) for task in tasks)
+        pending = deque(itertools.islice(futures, ahead))
+        while pending:
+            result = pending.popleft().result()
+            pending.extend(itertools.islice(futures, 1))
+            yield result
+
+    try:
+        yield results()
+    finally:
+        # The garbage collector can end an abandoned loop from a worker, which must not wait for itself.
+        in_worker = threading.current_thread().name.startswith(_THREAD_NAME)
+        executor.shutdown(wait=not in_worker, cancel_futures=True)

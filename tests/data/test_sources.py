@@ -1,0 +1,174 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict, lazy_stack
+from torchvision.datasets import ImageFolder
+
+import batchwire as bw
+from batchwire import stages as S
+from tests.helpers import chw, encoded, pack, photo
+
+
+@pytest.fixture
+def folder(tmp_path):
+    names = [
+        "dog/b.jpg",
+        "dog/a 1.JPEG",
+        "dog/sub/z.png",
+        "dog/sub-2/y.png",
+        "Zebra/é.bmp",
+        "cat/10.jpg",
+        "cat/9.jpg",
+    ]
+    for seed, name in enumerate(names):
+        path = tmp_path / "images" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(encoded(photo(40 + seed, 50, seed), "JPEG" if "j" in name.lower() else "PNG"))
+    (tmp_path / "images" / "dog" / "notes.txt").write_text("not an image")
+    return tmp_path / "images"
+
+
+def test_an_image_folder_has_torchvisions_rows_labels_and_pixels(folder, tmp_path):
+    expected = ImageFolder(folder)
+    (folder / "cat" / "._9.jpg").write_bytes(b"resource fork")
+    (folder / ".ipynb_checkpoints").mkdir()
+    for ds in (bw.open(folder), pack(tmp_path / "packed", folder)):
+        assert ds.classes == expected.classes
+        for row, (image, label) in zip(ds, expected, strict=True):
+            assert row["label"] == label
+            assert torch.equal(row["image"], chw(image))
+
+
+def test_an_unreadable_file_in_a_folder_is_named(folder, tmp_path):
+    (folder / "cat" / "9.jpg").write_bytes(encoded(photo(40, 50))[:-200])
+    for read in (
+        lambda: bw.open(folder)[2],
+        lambda: list(bw.Loader(folder, 4, stages=[S.CenterCrop(8)])),
+        lambda: pack(tmp_path / "packed", folder),
+    ):
+        with pytest.raises(bw.BatchwireError, match=r"sample 2.*9\.jpg.*truncated"):
+            read()
+
+
+def test_a_folder_that_is_no_image_folder_says_why(folder):
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        bw.open(folder / "nowhere")
+    with pytest.raises(bw.FormatError, match="no images in subfolders"):
+        bw.open(folder / "cat")
+    with pytest.raises(bw.FormatError, match="has no class"):
+        bw.open(folder / "dog")
+    (folder / "cat" / "loop").symlink_to(folder / "cat")
+    with pytest.raises(bw.FormatError, match="links to a folder that contains it"):
+        bw.open(folder)
+
+
+def test_a_file_that_changes_size_after_planning_is_refused(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "1.jpg").write_bytes(encoded(photo(8, 8)))
+    loader = bw.Loader(tmp_path)
+    (tmp_path / "a" / "1.jpg").write_bytes(encoded(photo(400, 400)))
+    with pytest.raises(bw.FormatError, match=r"1\.jpg.*size"):
+        loader.peek()
+
+
+def tensors():
+    base = torch.arange(600.0).view(10, 6, 10)
+    leaves = {
+        "plain": base,
+        "column": base[:, 0, 0],
+        "transposed": base.transpose(1, 2),
+        "shared": torch.arange(3).expand(10, 3),
+        "grad": base.clone().requires_grad_(),
+        "next": {"half": base.bfloat16(), "done": base[:, 0] > 300},
+    }
+    return TensorDict(leaves, [10])
+
+
+@pytest.mark.parametrize("kind", ["memory", "mapped", "lazy", "locked"])
+def test_a_tensordict_gives_the_rows_that_indexing_gives(tmp_path, kind):
+    data = tensors()
+    source = {
+        "memory": lambda: data,
+        "mapped": lambda: TensorDict.load_memmap(data.detach().memmap(tmp_path).saved_path),
+        "lazy": lambda: lazy_stack(data.unbind(0)),
+        "locked": data.lock_,
+    }[kind]()
+    assert (bw.open(source)[[5, 1, -1]] == data[[5, 1, -1]]).all()
+    for batch in bw.Loader(source, 4, shuffle=True, return_index=True):
+        assert (batch.exclude("index") == data[batch["index"]]).all()
+
+
+def test_a_tensordict_is_read_in_place_even_after_its_storage_moves():
+    data = TensorDict({"x": torch.zeros(100_000)}, [100_000])
+    loader = bw.Loader(data, 3)
+    data.share_memory_()["x"][1] = 7
+    assert loader.peek()["x"].tolist() == [0, 7, 0]
+
+
+def test_data_on_disk_is_not_pickled(tmp_path):
+    data = TensorDict({"x": torch.rand(1000, 100)}, [1000])
+    for ds in (pack(tmp_path / "packed", data), bw.open(data.memmap(tmp_path / "mapped"))):
+        pickled = pickle.dumps(bw.Loader(ds, 10))
+        assert len(pickled) < 10_000
+        assert torch.equal(pickle.loads(pickled).peek()["x"], data["x"][:10])
+
+
+def test_a_tensordict_without_rows_is_refused():
+    with pytest.raises(bw.SchemaError, match="batch size"):
+        bw.open(TensorDict({"x": torch.zeros(3)}))
+
+
+def test_indexing_follows_python_and_refuses_the_rest():
+    ds = bw.open(TensorDict({"x": torch.arange(5)}, [5]))
+    assert (ds[-1].batch_size, ds[np.int32(4)]["x"], ds[torch.tensor([4])].batch_size) == ((), 4, (1,))
+    assert (ds[::-2]["x"].tolist(), ds[[]].batch_size) == ([4, 2, 0], (0,))
+    for index in (5, -6, [0, 5]):
+        with pytest.raises(IndexError):
+            ds[index]
+    for index in (1.0, [True, False], "x", [[0]]):
+        with pytest.raises(TypeError):
+            ds[index]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda manifest, part: part.unlink(), "part-.*missing"),
+        (lambda manifest, part: part.write_bytes(part.read_bytes()[:-9]), "part-.*bytes"),
+        (lambda manifest, part: part.write_bytes(bytes(part.stat().st_size)), "part-.*damaged"),
+        (lambda manifest, part: manifest.update(version=2), "manifest.*version 2.*Upgrade"),
+        (lambda manifest, part: manifest.pop("fields"), "manifest.*damaged"),
+        (lambda manifest, part: manifest["parts"][0].update(rows=9), "part-.*rows"),
+        (lambda manifest, part: manifest["parts"][0].update(file="../x.arrow"), "manifest.*not the name"),
+        (lambda manifest, part: manifest["fields"][0].update(shape=[1000]), "part-.*columns"),
+        (lambda manifest, part: manifest["fields"][0].update(shape=[-1]), "manifest.*field"),
+    ],
+)
+def test_a_damaged_dataset_is_refused_naming_the_file(tmp_path, damage, message):
+    pack(tmp_path, [{"x": np.zeros(3)}] * 4)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    damage(manifest, next(tmp_path.glob("part-*")))
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(bw.FormatError, match=message):
+        bw.open(tmp_path)
+
+
+def test_any_byte_of_a_part_may_be_damaged_without_a_crash(tmp_path):
+    pack(
+        tmp_path,
+        [{"image": photo(2, 3, seed), "y": [1, 2]} for seed in range(3)],
+        {"image": bw.fields.Image()},
+    )
+    (part,) = tmp_path.glob("part-*")
+    good, refused = part.read_bytes(), 0
+    for at in range(len(good)):
+        part.unlink()
+        part.write_bytes(good[:at] + bytes([good[at] ^ 0x55]) + good[at + 1 :])
+        try:
+            assert len(list(bw.open(tmp_path))) == 3
+        except bw.FormatError:
+            refused += 1
+    assert refused > 100
