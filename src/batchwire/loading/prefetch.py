@@ -57,9 +57,10 @@ class Prefetcher:
         most = min(batch_size, len(order))
         self._pools = {key: pool(spec, most, plan.channels_last) for key, spec in plan.staged.items()}
         touched = sum(self._nbytes.values()) + sum(map(_bytes_read, plan.sources.values()))
-        batches = _CHUNK_BYTES / max(touched, 1) / batch_size
-        self._pieces_per_batch = math.ceil(1 / batches)
-        self._pieces_per_chunk = min(max(int(batches), 1), _CHUNK_BATCHES)
+        share = max(touched, 1) * batch_size / _CHUNK_BYTES
+        self._pieces_per_batch = math.ceil(share)
+        # Small batches are joined only up to a third of that, since all that are under way take memory.
+        self._pieces_per_chunk = min(max(int(1 / (3 * share)), 1), _CHUNK_BATCHES)
 
     def batches(
         self, epoch: int, slices: Iterable[Slice], workers: int

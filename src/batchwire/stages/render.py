@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire.jit import Bytes, Floats, Ints, Record, Records, kernel, routine
-from batchwire.memory import array_at
+from batchwire.memory import CACHE_LINE, array_at, prefetch
 from batchwire.stages.formats import narrow
 from batchwire.stages.resample import resample
 from batchwire.stages.view import X, Y
 
 _RUN = 768  # a multiple of any number of channels, and of any vector's length
+_PREFETCH_BYTES = 4096
 
 
 class Finish(NamedTuple):
@@ -74,6 +75,15 @@ def _paint(down: Record, across: Record, finish: Finish, out: NDArray[Any]) -> N
                     out[np.uint64(channel * channel_step + (y * width + x) * pixel_step)] = value
 
 
+@routine
+def _prefetch_start(window: Record, lines: Ints, channels: int) -> None:
+    """A small image ends before the CPU's own prefetcher has caught on."""
+    length = window["width"] * channels
+    for line in lines[window["line"] : window["line"] + min(window["height"], _PREFETCH_BYTES // max(length, 1))]:
+        for offset in range(0, length, CACHE_LINE):
+            prefetch(line + offset)
+
+
 @kernel
 def render(views: Records, windows: Records, lines: Ints, finish: Finish, targets: Ints) -> None:
     """Writes image `i` at the address `targets[i]`, which must have room for the size of `views[i]`."""
@@ -87,6 +97,8 @@ def render(views: Records, windows: Records, lines: Ints, finish: Finish, target
     for i in range(len(views)):
         down, across, window = views[i, Y], views[i, X], windows[i]
         out = array_at(targets[i], down["size"] * across["size"] * channels, finish.padding.dtype)
+        if i + 1 < len(views):
+            _prefetch_start(windows[i + 1], lines, channels)
         if window["height"]:
             resample(
                 down,

@@ -82,34 +82,43 @@ def _taps(axis: Record, window_begin: int, window_size: int) -> tuple[Ints, Floa
 
 
 @routine
-def _blend_lines(lines: Ints, weights: Floats, length: int, row: Floats) -> None:
-    begin, end = 0, len(weights)
-    while weights[end - 1] == 0:
-        end -= 1
-    while weights[begin] == 0:
-        begin += 1
-    if length < _RUN:
-        for j in range(length):
-            row[j] = 0
-            for k in range(begin, end):
-                row[j] += weights[k] * np.float32(array_at(lines[k], length, np.uint8)[j])
-        return
+def _blend_runs(lines: Ints, weights: Floats, count: int, length: int, row: Floats) -> None:
     for run in range((length + _RUN - 1) // _RUN):
         at = min(run * _RUN, length - _RUN)  # The last run overlaps, so as not to read past the line.
         total = lanes.zeros(_RUN)
-        for k in range(np.uint64(begin), np.uint64(end)):
+        for k in range(count):
             total = lanes.add_weighted(total, array_at(lines[k], length, np.uint8), at, weights[k])
         lanes.store(row, at, total)
 
 
 @routine
-def _blend_across(rows: Floats, firsts: Ints, weights: Floats, channels: int, out: Floats) -> None:
+def _blend_lines(lines: Ints, weights: Floats, length: int, row: Floats) -> None:
+    count = len(weights)
+    while weights[count - 1] == 0:
+        count -= 1
+    if length < _RUN:
+        for j in range(length):
+            row[j] = 0
+            for k in range(count):
+                row[j] += weights[k] * np.float32(array_at(lines[k], length, np.uint8)[j])
+    elif count == 2:  # A constant count is unrolled, which halves the time.
+        _blend_runs(lines, weights, np.int64(2), length, row)
+    elif count == 3:
+        _blend_runs(lines, weights, np.int64(3), length, row)
+    elif count == 4:
+        _blend_runs(lines, weights, np.int64(4), length, row)
+    else:
+        _blend_runs(lines, weights, count, length, row)
+
+
+@routine
+def _blend_pixels(rows: Floats, firsts: Ints, weights: Floats, count: int, channels: int, out: Floats) -> None:
     """A pixel's spare lanes hold the next pixel's values, and are overwritten by the next store."""
     pitch, out_pitch = len(rows) // _ROWS, len(out) // _ROWS
     for j in range(len(firsts)):
         a = b = c = d = lanes.zeros(_PIXEL)
         at = firsts[j] * channels
-        for k in range(weights.shape[1]):
+        for k in range(count):
             weight = weights[j, k]
             a = lanes.add_weighted(a, rows, at, weight)
             b = lanes.add_weighted(b, rows, at + pitch, weight)
@@ -120,6 +129,19 @@ def _blend_across(rows: Floats, firsts: Ints, weights: Floats, channels: int, ou
         lanes.store(out, j * channels + out_pitch, b)
         lanes.store(out, j * channels + 2 * out_pitch, c)
         lanes.store(out, j * channels + 3 * out_pitch, d)
+
+
+@routine
+def _blend_across(rows: Floats, firsts: Ints, weights: Floats, channels: int, out: Floats) -> None:
+    count = weights.shape[1]
+    if count == 2:
+        _blend_pixels(rows, firsts, weights, np.int64(2), channels, out)
+    elif count == 3:
+        _blend_pixels(rows, firsts, weights, np.int64(3), channels, out)
+    elif count == 4:
+        _blend_pixels(rows, firsts, weights, np.int64(4), channels, out)
+    else:
+        _blend_pixels(rows, firsts, weights, count, channels, out)
 
 
 @routine
