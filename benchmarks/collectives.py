@@ -10,6 +10,7 @@ import argparse
 import re
 import statistics
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -106,11 +107,12 @@ def report_memory(fabric):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, default=2, help="processes, at least 2")
-    parser.add_argument("--turns", type=int, default=9, help="timed turns per contender")
+    parser.add_argument("--turns", type=int, default=25, help="timed turns per contender")
     args = parser.parse_args()
     if args.ranks < 2 or args.turns < 1:
         parser.error("--ranks must be at least 2, and --turns at least 1")
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", ".*all_gather is deprecated")  # from inside Fabric
     fabric = Fabric(accelerator="cpu", devices=args.ranks)
     fabric.launch()
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from batchwire.collectives import channel, meeting, transfer
+from batchwire.collectives import channel, frames, meeting, transfer
 
-WIRES = ("frame", "direct", "ordered")
+WIRES = ("frame", "gathered", "direct", "ordered")
 
 
 def on_ranks(*world_sizes, wires=("frame",)):
@@ -35,15 +35,17 @@ def _run_body(module, name, wire):
 
 @contextlib.contextmanager
 def forced(wire):
-    """Send small inputs as large ones go ("direct"), or as on a backend without tags ("ordered")."""
+    """Send small inputs as in a large group ("gathered"), as large ones go ("direct"), or as on NCCL ("ordered")."""
     with contextlib.ExitStack() as stack:
-        if wire != "frame":
+        if wire == "gathered":
+            stack.enter_context(mock.patch.object(frames, "_DIRECT_RANKS", 0))
+        elif wire != "frame":
             stack.enter_context(mock.patch.object(meeting, "payload_capacity", return_value=0))
             stack.enter_context(mock.patch.object(meeting, "_NOTE_BYTES", 0))
             stack.enter_context(mock.patch.multiple(transfer, SMALL_BYTES=48, _MESSAGE_BYTES=256))
         if wire == "ordered":
             stack.enter_context(mock.patch.object(channel._facts_of(dist.group.WORLD), "tagged", False))
-            stack.enter_context(mock.patch.object(transfer, "_FIRST_TAG", 1))  # one tag for every call
+            stack.enter_context(mock.patch.object(channel, "_FIRST_TAG", 1))  # one tag for every call
         yield
 
 

@@ -16,7 +16,8 @@ from tensordict import TensorDict
 from torch.distributed.device_mesh import DeviceMesh
 
 import batchwire as bw
-from batchwire.collectives import channel, meeting
+from batchwire.collectives import channel
+from batchwire.collectives.frames import Frames
 from tests.distributed.spmd import WIRES, assert_same, on_ranks
 
 
@@ -104,7 +105,7 @@ def test_an_async_call_returns_before_the_other_ranks_make_it(rank, world_size):
     assert handle.wait().tolist() == [0, 0, 1]
 
 
-@on_ranks(2)
+@on_ranks(2, wires=("gathered",))
 def test_the_all_gather_of_older_torch_serves_too(rank, world_size):
     with mock.patch.object(dist, "all_gather_single", None, create=True):
         assert bw.td_all_gather(torch.tensor(rank)).tolist() == [0, 1]
@@ -117,12 +118,12 @@ def watching():
     with (
         mock.patch.object(dist, name, wraps=getattr(dist, name)) as gathers,
         mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches,
-        mock.patch.object(meeting, "_read", wraps=meeting._read) as reads,
+        mock.patch.object(Frames, "read", autospec=True, side_effect=Frames.read) as reads,
     ):
         yield gathers, batches, reads
 
 
-@on_ranks(2)
+@on_ranks(2, wires=("gathered",))
 def test_a_small_checked_call_is_one_exchange(rank, world_size):
     many = TensorDict({f"k{index}": torch.ones(256) for index in range(64)}, [256])
     mixed = [TensorDict({"x": torch.ones(rank + 1), "s": "text"}, [rank + 1]), {"y": torch.ones(3)}]
@@ -134,7 +135,7 @@ def test_a_small_checked_call_is_one_exchange(rank, world_size):
     assert (gathers.call_count, batches.call_count) == (4, 0)
 
 
-@on_ranks(2)
+@on_ranks(2, wires=("gathered",))
 def test_an_unchecked_call_reads_nothing_and_the_backend_sees_only_flat_bytes(rank, world_size):
     operations = [bw.td_all_gather, bw.td_gather, bw.td_all_reduce, bw.td_reduce, bw.td_broadcast]
     operations += [bw.td_scatter, bw.td_reduce_scatter, bw.td_all_to_all]
@@ -194,3 +195,17 @@ def test_a_large_gather_needs_little_more_than_its_result(rank, world_size):
         result = bw.td_all_gather(td, mode="cat", dim=dim)
         assert 0.9 < (resident_bytes("VmHWM") - before) / result.bytes() <= 1.25
         del result
+
+
+@on_ranks(2, 3)
+def test_reused_frames_serve_any_mode_and_leave_earlier_results_alone(rank, world_size):
+    results = []
+    for step in range(6):
+        with torch.inference_mode(step % 2 == 0):
+            td = TensorDict({"x": torch.full((2,), 10.0 * step + rank), "s": "text" * (6 - step)}, [2])
+            asynchronous = (step + rank) % 3 == 0  # Ranks need not agree on this.
+            gathered = bw.td_all_gather(td, async_op=asynchronous)
+            results.append((gathered.wait() if asynchronous else gathered, bw.td_all_reduce(td, "min")))
+    for step, (gathered, least) in enumerate(results):
+        assert gathered["x"][:, 0].tolist() == [10 * step + peer for peer in range(world_size)]
+        assert (least["x"].tolist(), least["s"]) == ([10 * step] * 2, "text" * (6 - step))

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 CPU = torch.device("cpu")
+_FIRST_TAG = 1 << 30  # far from the tags that programs choose
 
 
 class Fabric(Protocol):
@@ -32,6 +33,7 @@ class _Facts:
         self.accelerator = next((d for d, name in backends.items() if d != "cpu" and name != "gloo"), None)
         self.accelerator_used = False
         self.calls = itertools.count()
+        self.spare: dict[object, Any] = {}
 
 
 _FACTS: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Facts]" = weakref.WeakKeyDictionary()
@@ -53,6 +55,9 @@ class Channel:
         """Whether messages are matched by tag (gloo), and not by the order of the calls (NCCL)."""
         self.serial = next(facts.calls)
         """The number of this call on the group, the same on every rank."""
+        self.tag = _FIRST_TAG + self.serial % _FIRST_TAG
+        self.spare = facts.spare
+        """Buffers that earlier calls have left."""
 
     def root(self, name: str, global_rank: int) -> int:
         if operator.index(global_rank) not in self.ranks:
@@ -61,7 +66,8 @@ class Channel:
 
     def accelerates(self, devices: Iterable[torch.device]) -> bool:
         """Whether the group has a backend, other than gloo, for one of these devices."""
-        return any(device.type == self._facts.accelerator for device in devices)
+        kind = self._facts.accelerator
+        return kind is not None and any(device.type == kind for device in devices)
 
     def device(self, accelerated: bool, leaves: Iterable[torch.device]) -> torch.device:
         """Where buffers must be. The CPU is preferred, since reading there does not stall a GPU."""
@@ -72,17 +78,18 @@ class Channel:
         ours = next((device for device in known if device and device.type == kind), None)
         return ours or torch.device(kind, torch.get_device_module(kind).current_device())
 
-    def all_gather(self, row: torch.Tensor) -> tuple[torch.Tensor, "dist.Work"]:
-        """Start to gather a row of bytes from each rank into `[size, nbytes]`."""
-        rows = row.new_empty(self.size * len(row))
+    def all_gather(self, rows: torch.Tensor, own: torch.Tensor) -> "dist.Work":
+        """Start to gather each rank's bytes into the flat `rows`."""
         gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before the rename
-        self._facts.accelerator_used |= row.device != CPU
-        return rows.view(self.size, -1), gather(rows, row, group=self.group, async_op=True)
+        self._facts.accelerator_used |= own.device != CPU
+        work: dist.Work = gather(rows, own, group=self.group, async_op=True)
+        return work
 
     def connect(self, device: torch.device) -> None:
         """NCCL needs every rank in its first call on a group, and a transfer may involve only some."""
         if device != CPU and not self._facts.accelerator_used:
-            self.all_gather(torch.zeros(1, dtype=torch.uint8, device=device))[1].wait()
+            rows = torch.zeros(self.size, dtype=torch.uint8, device=device)
+            self.all_gather(rows, rows.new_zeros(1)).wait()
 
 
 def _facts_of(group: "dist.ProcessGroup") -> _Facts:

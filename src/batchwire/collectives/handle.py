@@ -1,7 +1,7 @@
 """Runs a call, at once or behind a handle, without ever changing the order of calls on the group.
 
 The frame is issued before a call returns, so it keeps its place among the program's own collectives.
-On gloo all that follows is point to point under the call's own tag, and a thread can see it through.
+On gloo all that follows is point to point under the call's own tag, so a thread can see it through.
 NCCL has no tags, so there every round is issued before the call returns, and only the last is left open.
 """
 
@@ -70,7 +70,7 @@ def run(operation: str, prepare: Callable[[Channel], Call], channel: Channel, as
         signature = Signature(operation, (), None, f"{type(error).__name__}: {error}")
         call = Call(signature, functools.partial(_fail, error))
     with torch.no_grad():
-        meeting = Meeting(channel, call, check)
+        meeting = Meeting(channel, call, check, may_block=not async_op)
         if not async_op:
             return _finish(_steps(meeting))
     handle = Handle(_steps(meeting))
@@ -88,7 +88,7 @@ def run(operation: str, prepare: Callable[[Channel], Call], channel: Channel, as
 def _steps(meeting: Meeting) -> Steps:
     meeting.agree()
     result = yield from meeting.call.steps(meeting)
-    meeting.wait()
+    meeting.close()
     return result
 
 

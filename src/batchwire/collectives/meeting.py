@@ -9,7 +9,6 @@ such leaves, and takes a round of its own only if it also did not fit.
 
 import struct
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +16,7 @@ import torch
 
 from batchwire.collectives.agreement import Signature, Slack, parse_signature, require_agreement
 from batchwire.collectives.channel import CPU, Channel
+from batchwire.collectives.frames import Frames
 from batchwire.collectives.layout import Layout, Node
 from batchwire.collectives.transfer import ByPeer, Transfer
 from batchwire.collectives.values import common, load
@@ -39,8 +39,7 @@ class _Header(NamedTuple):
     invalid: bool
 
 
-@dataclass
-class Call:
+class Call(NamedTuple):
     """What one rank brings to a collective."""
 
     signature: Signature
@@ -48,12 +47,15 @@ class Call:
     tensors: Sequence[torch.Tensor] = ()
     values: bytes = b""
     weight: float = 1.0
-    slack: Slack = Slack()  # noqa: RUF009
+    slack: Slack = Slack()
     needs_metadata: bool = False
     """Whether this rank must read the others' headers even with `check=False`."""
     announces: bool = False
     """Whether another rank might, so that a header must be sent."""
     differentiable: bool = False
+
+    def carrying(self, tensors: Sequence[torch.Tensor], values: bytes, weight: float = 1.0) -> "Call":
+        return Call(self.signature, self.steps, tensors, values, weight, *self[5:])
 
 
 def payload_capacity(size: int) -> int:
@@ -64,7 +66,7 @@ def payload_capacity(size: int) -> int:
 class Meeting:
     """Sends this rank's frame when it is made. After `agree()`, it knows what every rank brought."""
 
-    def __init__(self, channel: Channel, call: Call, check: bool) -> None:
+    def __init__(self, channel: Channel, call: Call, check: bool, may_block: bool) -> None:
         self.channel, self.call, self.check = channel, call, check
         layout = call.signature.layout
         self._devices = layout.devices if layout else set()
@@ -76,27 +78,22 @@ class Meeting:
         self._values = [call.values] * channel.size
         self._reads = check or call.needs_metadata or layout is None or bool(layout.values)
         self._start = _HEADER.size if self._reads or call.announces else 0
-        self._work: torch.distributed.Work | None = None
+        self._frames: Frames | None = None
+        self._works: list[torch.distributed.Work] = []
         self.inline = False
         """Whether the tensors travelled in the frames."""
         if channel.size == 1:
             self._reads = False
         else:
-            self._send(layout)
+            self._send(layout, may_block)
 
     def agree(self) -> None:
         """Wait for the headers, and raise if the ranks differ."""
         if self._reads:
-            headers = self._read_headers()
-            if all(header.invalid for header in headers):
-                return  # each rank raises its own error
-            self.inline = all(header.inline for header in headers)
-            self.weights = [header.weight for header in headers]
-            if not self._accelerated and any(header.accelerated for header in headers):
-                self.device = self.channel.device(True, self._devices)
-            if any(header.digest != headers[0].digest or header.values_bytes for header in headers):
-                self._compare(headers)
-        if not self.inline and self.channel.size > 1:
+            raw = self.frames().read((slice(None), slice(_HEADER.size)))
+            if self.call.values or raw != raw[: _HEADER.size] * self.channel.size:
+                self._reconcile([_Header(*fields) for fields in _HEADER.iter_unpack(raw)])
+        if not self.inline and self.channel.size > 1 and not self.call.signature.error:
             self.channel.connect(self.device)
 
     def layout(self, rank: int) -> Layout:
@@ -110,54 +107,65 @@ class Meeting:
     def common_value(self, node: Node, arrays: Sequence[np.ndarray]) -> np.ndarray:
         return common(self.call.signature.operation, self.channel.ranks, node, arrays)
 
-    def payloads(self) -> torch.Tensor:
-        """The packed tensors of each rank, as `[size, nbytes]`, in a buffer that belongs to this call."""
-        self.wait()
-        return self._frames[:, self._start :]
+    def frames(self) -> Frames:
+        """What each rank sent. The buffers are this call's until `close()`."""
+        assert self._frames is not None
+        self._wait()
+        return self._frames
 
-    def wait(self) -> None:
-        if self._work is not None:
-            self._work.wait()
-            self._work = None
+    def close(self) -> None:
+        self._wait()
+        if self._frames is not None:
+            self._frames.release(self.channel)
+            self._frames = None
+
+    def _wait(self) -> None:
+        while self._works:
+            self._works.pop().wait()
 
     def transfer(self, sends: ByPeer, receives: ByPeer) -> Transfer:
         return Transfer(self.channel, self.device, sends, receives)
 
-    def _send(self, layout: Layout | None) -> None:
+    def _send(self, layout: Layout | None, may_block: bool) -> None:
         capacity = payload_capacity(self.channel.size)
         nbytes = layout.packing.nbytes if layout else 0
         device = self.channel.device(False, self._devices) if self._start else self.device
         self.inline = nbytes <= capacity and device == self.device
-        if self._start:
-            frame = self._frame(nbytes if self.inline else 0, capacity).to(device, non_blocking=True)
-        elif self.inline and nbytes:
-            frame = torch.zeros(nbytes, dtype=torch.uint8, device=device)
-        else:
+        if not self._start and not (self.inline and nbytes):
             self.inline = False
             return
-        if self.inline and layout and self.call.tensors:
-            tensors = self.call.tensors
-            moved = tensors if self._devices == {device} else [tensor.to(device) for tensor in tensors]
-            layout.packing.pack(moved, frame[self._start :])
-        self._frames, self._work = self.channel.all_gather(frame)
+        packing = layout.packing if layout and self.inline else None
+        used = self._start + (nbytes if self.inline else 0)
+        size = self._start + capacity + _NOTE_BYTES if self._start else nbytes
+        frames = self._frames = Frames.take(self.channel, device, size, self._start, packing)
+        if packing and (tensors := self.call.tensors):
+            packing.fill(frames.own_blocks, tensors if self._devices == {device} else [t.to(device) for t in tensors])
+        if self._start:
+            used = self._describe(frames, used)
+        self._works = frames.exchange(self.channel, used, may_block)
 
-    def _frame(self, payload_bytes: int, capacity: int) -> torch.Tensor:
+    def _describe(self, frames: Frames, start: int) -> int:
+        """Writes the header, and the note at `start` if it fits. Returns the bytes of the frame now in use."""
         call, text = self.call, self.call.signature.text
-        frame = bytearray(_HEADER.size + capacity + _NOTE_BYTES)
-        start = _HEADER.size + payload_bytes
         stop = start + len(text) + len(call.values)
-        if stop <= len(frame):
-            frame[start:stop] = text + call.values
+        if stop <= frames.nbytes:
+            frames.write(start, text + call.values)
         else:
-            start = 0
+            start, stop = 0, start
             self._reads = True  # a rank that asks for the note expects every rank in that round
         flags = self.inline, self._accelerated, bool(call.signature.error)
-        _HEADER.pack_into(frame, 0, call.signature.digest, len(text), len(call.values), start, call.weight, *flags)
-        return torch.frombuffer(frame, dtype=torch.uint8)
+        frames.write(0, _HEADER.pack(call.signature.digest, len(text), len(call.values), start, call.weight, *flags))
+        return stop
 
-    def _read_headers(self) -> list[_Header]:
-        self.wait()
-        return [_Header(*fields) for fields in _HEADER.iter_unpack(_read(self._frames[:, : _HEADER.size]))]
+    def _reconcile(self, headers: list[_Header]) -> None:
+        if all(header.invalid for header in headers):
+            return  # each rank raises its own error
+        self.inline = all(header.inline for header in headers)
+        self.weights = [header.weight for header in headers]
+        if not self._accelerated and any(header.accelerated for header in headers):
+            self.device = self.channel.device(True, self._devices)
+        if any(header.digest != headers[0].digest or header.values_bytes for header in headers):
+            self._compare(headers)
 
     def _compare(self, headers: list[_Header]) -> None:
         own = self.call.signature
@@ -169,24 +177,19 @@ class Meeting:
         self.layouts = tuple(signature.layout for signature in signatures)
 
     def _notes(self, headers: list[_Header]) -> list[bytes]:
-        rank, device = self.channel.rank, self._frames.device
-        notes, receives, sends = [], {}, {}
+        rank, frames = self.channel.rank, self.frames()
+        notes, receives, sends = {}, {}, {}
         for peer, header in enumerate(headers):
             nbytes = header.signature_bytes + header.values_bytes
             if header.note_start:
-                notes.append(self._frames[peer, header.note_start : header.note_start + nbytes])
+                notes[peer] = frames.read((peer, slice(header.note_start, header.note_start + nbytes)))
             elif peer == rank:
-                own = [torch.frombuffer(bytearray(self.call.signature.text + self.call.values), dtype=torch.uint8)]
+                notes[peer] = self.call.signature.text + self.call.values
+                own = [torch.frombuffer(bytearray(notes[peer]), dtype=torch.uint8)]
                 sends = {other: own for other in range(len(headers)) if other != rank}
-                notes += own
             else:
                 receives[peer] = [torch.empty(nbytes, dtype=torch.uint8, device=CPU)]
-                notes += receives[peer]
         if sends or receives:
-            Transfer(self.channel, device, sends, receives).wait()
-        return [_read(note) for note in notes]
-
-
-def _read(buffer: torch.Tensor) -> bytes:
-    """The one place where the host waits for data on a device."""
-    return buffer.cpu().numpy().tobytes()
+            Transfer(self.channel, frames.device, sends, receives).wait()
+        notes.update((peer, buffer.numpy().tobytes()) for peer, (buffer,) in receives.items())
+        return [notes[peer] for peer in range(len(headers))]

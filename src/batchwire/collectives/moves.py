@@ -11,6 +11,7 @@ from batchwire.collectives.agreement import Slack, signature_of
 from batchwire.collectives.channel import Channel, GroupLike
 from batchwire.collectives.geometry import Axis, Mode
 from batchwire.collectives.handle import run
+from batchwire.collectives.layout import CACHE_SIZE, Layout
 from batchwire.collectives.meeting import Call
 from batchwire.collectives.moving import Route, move
 
@@ -188,43 +189,50 @@ def td_all_to_all(
 
 
 def _call(operation: str, td: Any, route: Route, channel: Channel, differentiable: bool = False) -> Call:
-    steps, arguments = functools.partial(move, route), _arguments(route, channel, differentiable)
     sends = route.source in (None, channel.rank)
+    if route.pad_value is not None and (
+        isinstance(route.pad_value, bool) or not isinstance(route.pad_value, numbers.Real)
+    ):
+        raise TypeError(f"pad_value is the number to pad with, such as 0, not {route.pad_value!r}")
     if td is None and route.source is not None:
         if sends:
             raise TypeError(f"rank {channel.ranks[channel.rank]} is src, so it must pass data, not None")
-        return Call(signature_of(operation, arguments, None), steps, slack=_TEMPLATE)
-
+        return _planned(operation, None, route, channel.ranks, channel.rank, differentiable)
     layout, tensors, leaves = tree.flatten(td, track_grads=differentiable)
-    # Planning now makes a bad dim this rank's own error, which the others hear of.
-    if route.split:
-        geometry.split(layout, route.split, channel.size, channel.rank)
-    elif route.join:
+    call = _planned(operation, layout, route, channel.ranks, channel.rank, differentiable)
+    return call.carrying(tensors, values.dump(layout, leaves)) if sends else call
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _planned(
+    operation: str, layout: Layout | None, route: Route, ranks: tuple[int, ...], rank: int, differentiable: bool
+) -> Call:
+    """The call without its data. Planning now makes a bad dim this rank's own error, which the others hear of."""
+    signature = signature_of(operation, _arguments(route, ranks, differentiable), layout)
+    call = Call(signature, functools.partial(move, route), differentiable=differentiable)
+    if layout and route.split:
+        geometry.split(layout, route.split, len(ranks), rank)
+    elif layout and route.join:
         geometry.join((layout,), route.join, 0)
-    call = Call(signature_of(operation, arguments, layout), steps, differentiable=differentiable)
-    if sends:
-        call.tensors, call.values = tensors, values.dump(layout, leaves)
-    if route.join is None:
-        call.slack, call.announces = _TEMPLATE, True
-        return call
+    if layout is None or route.join is None:
+        return call._replace(slack=_TEMPLATE, announces=True)
     if route.return_counts:
         if route.join.mode != "cat":
             raise ValueError('return_counts needs mode="cat"; stacked ranks all have one length')
         geometry.length(layout, route.join)
-    call.slack = Slack(route.join, pad=route.pad_value is not None)
-    call.needs_metadata = route.join.mode == "cat" or call.slack.pad
-    return call
+    slack = Slack(route.join, pad=route.pad_value is not None)
+    return call._replace(slack=slack, needs_metadata=route.join.mode == "cat" or slack.pad)
 
 
-def _arguments(route: Route, channel: Channel, differentiable: bool) -> tuple[tuple[str, str], ...]:
+def _arguments(route: Route, ranks: tuple[int, ...], differentiable: bool) -> tuple[tuple[str, str], ...]:
     """The arguments that must be the same on every rank, as a message shows them."""
-    pad_value: object = route.pad_value
-    if pad_value is not None and (isinstance(pad_value, bool) or not isinstance(pad_value, numbers.Real)):
-        raise TypeError(f"pad_value is the number to pad with, such as 0, not {pad_value!r}")
-    arguments = [("pad_value", str(pad_value)), ("sync_grads", "on" if differentiable else "off")]
+    arguments = [
+        ("pad_value", "None" if route.pad_value is None else f"{float(route.pad_value):.17g}"),
+        ("sync_grads", "on" if differentiable else "off"),
+    ]
     if axis := route.split or route.join:
         arguments += [("mode", f'"{axis.mode}"'), ("dim", str(axis.dim))]
     for name, root in (("src", route.source), ("dst", route.target)):
         if root is not None:
-            arguments.append((name, str(channel.ranks[root])))
+            arguments.append((name, str(ranks[root])))
     return tuple(arguments)

@@ -65,16 +65,15 @@ class _Move:
         return result
 
     def _from_frames(self) -> list[torch.Tensor]:
-        payloads, join = self.meeting.payloads(), self.route.join
+        frames, join = self.meeting.frames(), self.route.join
         if join and not self.route.split and join.dim == 0 and len(set(self.pieces)) == 1:
-            packing = self.pieces[0].packing
-            tensors = packing.copies((run.block(payloads) for run in packing.runs), dim=1)
+            tensors = self.pieces[0].packing.copies(frames.blocks, dim=1)
             if join.mode == "cat":
                 tensors = [tensor.flatten(0, 1) for tensor in tensors]
-            return self.result.place(tensors, payloads.device)
+            return self.result.place(tensors, frames.device)
         tensors = self._allocate()
         for sender in self.senders:
-            packed = self.meeting.layout(sender).packing.views(payloads[sender])
+            packed = self.meeting.layout(sender).packing.views(frames.payloads[sender])
             _copy(self._slots(tensors, sender), self._cut(packed, sender, self.rank))
         return tensors
 

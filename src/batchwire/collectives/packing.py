@@ -32,7 +32,8 @@ class Packing:
         alike: dict[tuple[torch.dtype, tuple[int, ...], str], list[int]] = {}
         for index, spec in enumerate(specs):
             alike.setdefault(spec, []).append(index)
-        self.count = sum(map(len, alike.values()))
+        packed = [index for members in alike.values() for index in members]
+        self._places = sorted(range(len(packed)), key=packed.__getitem__)
         self.runs: list[Run] = []
         self.nbytes = 0
         for (dtype, shape, op), members in alike.items():
@@ -42,8 +43,11 @@ class Packing:
 
     def pack(self, tensors: Sequence[torch.Tensor], buffer: torch.Tensor) -> None:
         """Copy tensors that are on the buffer's device into it."""
-        for run in self.runs:
-            torch.stack([tensors[index] for index in run.members], out=run.block(buffer))
+        self.fill([run.block(buffer) for run in self.runs], tensors)
+
+    def fill(self, blocks: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> None:
+        for run, block in zip(self.runs, blocks, strict=True):
+            torch.stack([tensors[index] for index in run.members], out=block)
 
     def views(self, buffer: torch.Tensor) -> list[torch.Tensor]:
         return self._in_order(run.block(buffer).unbind() for run in self.runs)
@@ -54,7 +58,5 @@ class Packing:
         return self._in_order(unbind_copy(block, dim) for block in blocks)
 
     def _in_order(self, by_run: Iterable[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
-        found: dict[int, torch.Tensor] = {}
-        for run, tensors in zip(self.runs, by_run, strict=True):
-            found.update(zip(run.members, tensors, strict=True))
-        return [found[index] for index in range(self.count)]
+        packed = [tensor for tensors in by_run for tensor in tensors]
+        return [packed[place] for place in self._places]

@@ -63,9 +63,10 @@ def reduce_pieces(meeting: Meeting, cuts: Sequence[Sequence[Index]]) -> Steps:
 
 
 def _from_frames(meeting: Meeting) -> list[torch.Tensor]:
-    layout, payloads = meeting.layout(meeting.channel.rank), meeting.payloads()
-    blocks = (fold(run.block(payloads).unbind(), run.op, meeting.weights) for run in layout.packing.runs)
-    return layout.place(layout.packing.copies(blocks), payloads.device)
+    layout, frames = meeting.layout(meeting.channel.rank), meeting.frames()
+    runs = zip(layout.packing.runs, frames.blocks_by_rank, strict=True)
+    blocks = (fold(parts, run.op, meeting.weights) for run, parts in runs)
+    return layout.place(layout.packing.copies(blocks), frames.device)
 
 
 def _collect(meeting: Meeting, pieces: list[list[torch.Tensor]], *, last: bool) -> Steps:

@@ -12,7 +12,7 @@ from batchwire.collectives.arithmetic import OpLike, with_ops
 from batchwire.collectives.channel import Channel, GroupLike
 from batchwire.collectives.geometry import Axis, Mode
 from batchwire.collectives.handle import run
-from batchwire.collectives.layout import Layout
+from batchwire.collectives.layout import CACHE_SIZE, Layout
 from batchwire.collectives.meeting import Call, Meeting, Steps
 
 
@@ -128,24 +128,29 @@ def _call(
 ) -> Call:
     layout, tensors, leaves = tree.flatten(td, track_grads=grads)
     layout = with_ops(layout, op)
-    arguments = [
-        ("weight", "absent" if weight is None else "given"),
-        ("sync_grads", "on" if grads else "off"),
-    ]
+    call = _planned(operation, layout, weight is not None, channel.ranks, channel.rank, target, split, grads)
+    return call.carrying(tensors, values.dump(layout, leaves), 1.0 if weight is None else _weight(weight, layout))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _planned(
+    operation: str,
+    layout: Layout,
+    weighted: bool,
+    ranks: tuple[int, ...],
+    rank: int,
+    target: int | None,
+    split: Axis | None,
+    grads: bool,
+) -> Call:
+    arguments = [("weight", "given" if weighted else "absent"), ("sync_grads", "on" if grads else "off")]
     if target is not None:
-        arguments.append(("dst", str(channel.ranks[target])))
+        arguments.append(("dst", str(ranks[target])))
     if split:
-        geometry.split(layout, split, channel.size, channel.rank)  # a bad dim is this rank's own error
+        geometry.split(layout, split, len(ranks), rank)  # a bad dim is this rank's own error
         arguments += [("mode", f'"{split.mode}"'), ("dim", str(split.dim))]
-    return Call(
-        signature_of(operation, tuple(arguments), layout),
-        functools.partial(_steps, target, split),
-        tensors,
-        values.dump(layout, leaves),
-        weight=1.0 if weight is None else _weight(weight, layout),
-        needs_metadata=weight is not None,
-        differentiable=grads,
-    )
+    signature = signature_of(operation, tuple(arguments), layout)
+    return Call(signature, functools.partial(_steps, target, split), needs_metadata=weighted, differentiable=grads)
 
 
 def _weight(weight: SupportsFloat, layout: Layout) -> float:

@@ -16,7 +16,6 @@ SMALL_BYTES = 64 << 10
 
 _MESSAGE_BYTES = 2 << 20
 _WAVES_IN_FLIGHT = 2
-_FIRST_TAG = 1 << 30  # far from the tags that programs choose
 
 _Message: TypeAlias = list[torch.Tensor]
 _Staged: TypeAlias = list[tuple[torch.Tensor, _Message]]
@@ -69,8 +68,7 @@ class Transfer:
 
     def _post(self, wave: slice) -> tuple[list["dist.Work"], list["dist.P2POp"], _Staged]:
         """Start a wave. The ops come back too, because they keep the buffers alive."""
-        group, ranks = self._channel.group, self._channel.ranks
-        tag = _FIRST_TAG + self._channel.serial % _FIRST_TAG
+        group, ranks, tag = self._channel.group, self._channel.ranks, self._channel.tag
         ops: list[dist.P2POp] = []
         staged: _Staged = []
         for peer, messages in self._receives.items():

@@ -17,6 +17,8 @@ from batchwire.errors import MismatchError, SchemaError
 
 
 def dump(layout: Layout, leaves: Sequence[Any]) -> bytes:
+    if not leaves:
+        return b""
     entries = []
     shape: tuple[int, ...]
     for node, leaf in zip(layout.values, leaves, strict=True):
@@ -32,7 +34,7 @@ def dump(layout: Layout, leaves: Sequence[Any]) -> bytes:
             entries.append((shape, [_encode(item) for item in items]))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise SchemaError(f"{path_name(node.path)} cannot be pickled, so exclude it: {error}") from error
-    return json.dumps(entries).encode() if entries else b""
+    return json.dumps(entries).encode()
 
 
 def load(text: bytes) -> list[np.ndarray]:
