@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import io
 import os
@@ -102,3 +103,11 @@ def python(*arguments, check=True, cwd=ROOT, **environment):
     )
     assert (done.returncode == 0) == check, done.stdout + done.stderr
     return done.stdout
+
+
+def lazy_device():
+    import torch._lazy.ts_backend
+
+    with contextlib.suppress(RuntimeError):  # It can be set up only once.
+        torch._lazy.ts_backend.init()
+    return torch.device("lazy")

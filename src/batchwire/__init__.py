@@ -7,6 +7,7 @@ from batchwire.errors import BatchwireError, FormatError, MismatchError, PlanErr
 
 if TYPE_CHECKING:
     from batchwire import fields, stages
+    from batchwire.batch import apply, move
     from batchwire.collectives import (
         td_all_gather,
         td_all_reduce,
@@ -29,7 +30,9 @@ __all__ = [
     "PlanError",
     "SchemaError",
     "StageError",
+    "apply",
     "fields",
+    "move",
     "open",
     "stages",
     "td_all_gather",
@@ -47,6 +50,8 @@ __all__ = [
 _SUBMODULES = ("fields", "stages")
 _HOMES = {
     "Loader": "loading.loader",
+    "apply": "batch",
+    "move": "batch",
     "open": "data.opening",
     "write": "data.writer",
     **{name: "collectives" for name in __all__ if name.startswith("td_")},

@@ -1,19 +1,23 @@
-"""Between leaves and TensorDicts."""
+"""Between leaves and TensorDicts, and over containers that hold TensorDicts."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import torch
-from tensordict import TensorDict
+from lightning_utilities.core.apply_func import apply_to_collection
+from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_collection
 
 from batchwire.schema import Key
 
 CPU = torch.device("cpu")
 
-Leaf = TypeVar("Leaf")
+Leaves: TypeAlias = dict[Key, Any]
+"""Tensors, and for text a string or a list of them."""
+
+_Value = TypeVar("_Value")
 
 
-def nest(leaves: Mapping[Key, Leaf]) -> dict[str, Any]:
+def nest(leaves: Mapping[Key, _Value]) -> dict[str, Any]:
     """Nested dicts, in the order of `leaves`."""
     tree: dict[str, Any] = {}
     for key, leaf in leaves.items():
@@ -24,6 +28,69 @@ def nest(leaves: Mapping[Key, Leaf]) -> dict[str, Any]:
     return tree
 
 
-def to_tensordict(leaves: Mapping[Key, torch.Tensor], batch_size: Iterable[int]) -> TensorDict:
-    """An unlocked TensorDict of tensors that are on the CPU."""
-    return TensorDict(nest(leaves), batch_size=torch.Size(batch_size), device=CPU)
+def to_tensordict(leaves: Leaves, batch_size: Iterable[int], device: torch.device = CPU) -> TensorDict:
+    """An unlocked TensorDict of leaves that are on `device` already."""
+    # Each string is given the device here. TensorDict would take three times as long to do that.
+    wrapped = {
+        key: NonTensorStack(*(NonTensorData(data=text, device=device) for text in leaf)) if type(leaf) is list else leaf
+        for key, leaf in leaves.items()
+    }
+    return TensorDict(nest(wrapped), batch_size=torch.Size(batch_size), device=device)
+
+
+class _ByPredicate(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return bool(is_tensor_collection(value)) and not isinstance(value, type)
+
+
+class AnyTensorDict(metaclass=_ByPredicate):
+    """For `isinstance`: a TensorDict of any kind, or a tensorclass, which share no base class."""
+
+
+@runtime_checkable
+class _Movable(Protocol):
+    def to(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def apply(data: Any, dtype: type | tuple[type, ...], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Like Lightning's `apply_to_collection`, but a TensorDict keeps its batch size, names and class.
+
+    Args:
+        data: A value, or lists, tuples, dicts, dataclasses and TensorDicts of values.
+        dtype: The type, or types, to call `function` on. Inside a TensorDict only tensors are looked at, and
+            `function` must keep their batch dimensions.
+        function: Called with each such value, then `args` and `kwargs`.
+
+    >>> td = TensorDict({"x": torch.zeros(3)}, [3])
+    >>> apply({"batch": td}, torch.Tensor, torch.Tensor.double)["batch"].batch_size
+    torch.Size([3])
+    """
+
+    def on_leaf(leaf: Any) -> Any:
+        return function(leaf, *args, **kwargs) if isinstance(leaf, dtype) else leaf
+
+    def on_value(value: Any) -> Any:
+        if isinstance(value, dtype):
+            return function(value, *args, **kwargs)
+        # Without its device at first, or it would move back what `function` has moved.
+        result = value.apply(on_leaf, device=None, filter_empty=False)
+        stayed = all(leaf.device == value.device for leaf in result.values(True, True))
+        return result.to(value.device) if stayed and value.device is not None else result
+
+    return apply_to_collection(data, (dtype, AnyTensorDict), on_value)
+
+
+def move(data: _Value, device: torch.device | str | int) -> _Value:
+    """Moves everything in `data` that has a `to` method. A TensorDict moves whole, with its batch size.
+
+    >>> move([TensorDict({"x": torch.zeros(3)}, [3]), "name"], "meta")[0].device
+    device(type='meta')
+    """
+    target = torch.device(device)
+
+    def moved(value: _Movable) -> Any:
+        result = value.to(target)
+        return value if result is None else result
+
+    result: _Value = apply_to_collection(data, _Movable, moved)
+    return result

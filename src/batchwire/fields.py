@@ -2,5 +2,6 @@
 
 from batchwire.data.array_field import Array
 from batchwire.data.image_field import Image
+from batchwire.data.text_field import Text
 
-__all__ = ["Array", "Image"]
+__all__ = ["Array", "Image", "Text"]

@@ -16,8 +16,8 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
+from numba import extending
 from numba.core import caching, serialize
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -41,7 +41,12 @@ def brief_kernel(function: Function) -> Function:
 
 def routine(function: Function) -> Function:
     """A helper for kernels, compiled into each kernel that calls it."""
-    return cast(Function, register_jitable(error_model="numpy", forceinline=True)(function))
+    return cast(Function, extending.register_jitable(error_model="numpy", forceinline=True)(function))
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """A helper for kernels that is written in LLVM's own terms. It is given constants as literal types."""
+    return cast(Callable[..., Any], extending.intrinsic(prefer_literal=True)(definition))
 
 
 def _compile(function: Function, nogil: bool) -> Function:

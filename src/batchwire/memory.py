@@ -12,10 +12,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from batchwire.jit import Bytes, Ints, brief_kernel, kernel, routine
+from batchwire.jit import Bytes, Ints, brief_kernel, intrinsic, kernel, routine
 
 CACHE_LINE = 64
 _ROWS_AHEAD = 8

@@ -56,19 +56,24 @@ class Spec:
     An image's shape is `(channels, height, width)`, with `None` for a side that varies.
     """
 
-    kind: Literal["array", "image"]
+    kind: Literal["array", "image", "text"]
     dtype: torch.dtype
     shape: tuple[int | None, ...]
     extent: tuple[Size, Size] | None = field(default=None, compare=False, repr=False)
     """The smallest and the largest image seen, where sizes vary."""
 
     @classmethod
-    def of_images(cls, channels: int, sizes: Iterable[Size]) -> "Spec":
-        """The spec that covers uint8 images of the given sizes."""
-        ordered = sorted(set(sizes), key=lambda size: (size[0] * size[1], size))
+    def of_images(cls, channels: int) -> "Spec":
+        """uint8 images whose sizes are not known."""
+        return cls("image", torch.uint8, (channels, None, None))
+
+    def covering(self, sizes: Iterable[Size]) -> "Spec":
+        """This image spec, widened to cover more sizes. One that varies but has no extent has seen none yet."""
+        seen = self.extent or ([] if self.varies else [(self.dims[1], self.dims[2])])
+        ordered = sorted({*seen, *sizes}, key=lambda size: (size[0] * size[1], size))
         if len(ordered) == 1:
-            return cls("image", torch.uint8, (channels, *ordered[0]))
-        return cls("image", torch.uint8, (channels, None, None), (ordered[0], ordered[-1]))
+            return Spec(self.kind, self.dtype, (self.shape[0], *ordered[0]))
+        return Spec(self.kind, self.dtype, (self.shape[0], None, None), (ordered[0], ordered[-1]))
 
     @property
     def varies(self) -> bool:
@@ -85,6 +90,8 @@ class Spec:
         return math.prod(self.dims) * self.dtype.itemsize
 
     def __str__(self) -> str:
+        if self.kind == "text":
+            return "text"
         sides = ", ".join("?" if side is None else str(side) for side in self.shape)
         return f"{'image ' if self.kind == 'image' else ''}{dtype_name(self.dtype)} [{sides}]"
 

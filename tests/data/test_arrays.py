@@ -110,7 +110,7 @@ def test_python_numbers_take_a_declared_dtype_that_holds_them(tmp_path):
 )
 def test_a_value_that_would_not_come_back_is_refused_by_sample_and_key(tmp_path, good, bad, field, message):
     samples = [{"next": {"x": value}} for value in [good] * 5 + [bad]]
-    with pytest.raises(bw.SchemaError, match=r'sample 5, \("next", "x"\): .*' + re.escape(message)):
+    with pytest.raises(bw.SchemaError, match=r'sample 5: \("next", "x"\): .*' + re.escape(message)):
         pack(tmp_path / "ds", samples, field and {("next", "x"): field})
     assert not list(tmp_path.iterdir())
 
@@ -118,8 +118,8 @@ def test_a_value_that_would_not_come_back_is_refused_by_sample_and_key(tmp_path,
 @pytest.mark.parametrize(
     ("samples", "options", "message"),
     [
-        ([{"a": 1, "b": 2}, {"a": 1}], {}, 'sample 1 lacks "b"'),
-        ([{"a": 1}, {"a": 1, "\x1b[2J": 2}], {}, r'sample 1 has the new key "\u001b[2J"'),
+        ([{"a": 1, "b": 2}, {"a": 1}], {}, 'sample 1: it lacks "b"'),
+        ([{"a": 1}, {"a": 1, "\x1b[2J": 2}], {}, r'sample 1: it has the new key "\u001b[2J"'),
         ([np.zeros(3)], {}, "sample 0: a sample is a dict"),
         ([{"a": {}}], {}, '"a" is empty'),
         ([{}], {}, "no keys"),

@@ -99,7 +99,8 @@ def test_re_encoding_gives_a_plain_jpeg_of_the_true_size(tmp_path, mode):
     (data,) = stored_bytes(tmp_path)
     ordinary = encoded(np.array(original.resize((201, 142), PIL.Image.BICUBIC)), quality=95)
     assert torch.equal(pillow(data, mode), pillow(ordinary, mode))
-    assert (ds[0]["image"].float() - pillow(ordinary, mode)).abs().mean() < 1.5  # chroma is not smoothed
+    colorspace = "GRAY" if mode == "L" else mode
+    assert torch.equal(ds[0]["image"], chw(simplejpeg.decode_jpeg(ordinary, colorspace, fastupsample=True)))
 
 
 def test_rows_of_different_sizes_come_as_a_lazy_stack(lossless, photos):
@@ -127,13 +128,13 @@ def test_rows_of_different_sizes_come_as_a_lazy_stack(lossless, photos):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_image_is_refused_by_sample_and_key(tmp_path, bad, field, message):
-    with pytest.raises(bw.SchemaError, match='sample 2, "image": .*' + re.escape(message)):
+    with pytest.raises(bw.SchemaError, match='sample 2: "image": .*' + re.escape(message)):
         pack(tmp_path / "ds", [{"image": value} for value in (PIXELS, PIXELS, bad, PIXELS)], {"image": field})
     assert not list(tmp_path.iterdir())
 
 
 def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(bw.SchemaError, match=r'sample 0, "image": .*gone\.jpg'):
+    with pytest.raises(bw.SchemaError, match=r'sample 0: "image": .*gone\.jpg'):
         pack(tmp_path / "ds", [{"image": tmp_path / "gone.jpg"}])
 
 

@@ -70,7 +70,7 @@ def test_a_file_that_changes_size_after_planning_is_refused(tmp_path):
     (tmp_path / "a" / "1.jpg").write_bytes(encoded(photo(8, 8)))
     loader = bw.Loader(tmp_path)
     (tmp_path / "a" / "1.jpg").write_bytes(encoded(photo(400, 400)))
-    with pytest.raises(bw.FormatError, match=r"1\.jpg.*size"):
+    with pytest.raises(bw.SchemaError, match=r"1\.jpg.*size"):
         loader.peek()
 
 

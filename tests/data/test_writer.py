@@ -40,11 +40,11 @@ def test_order_is_kept_across_workers_blocks_and_parts(tmp_path, small_parts, wo
 def test_images_are_encoded_in_parallel_and_input_is_read_only_a_little_ahead(tmp_path, monkeypatch):
     encode, threads, done, ahead = ImageEncoder.encode, set(), [], []
 
-    def slow_encode(self, captured):
+    def slow_encode(self, captured, verify):
         threads.add(threading.get_ident())
         time.sleep(0.005)
         done.append(None)
-        return encode(self, captured)
+        return encode(self, captured, verify)
 
     def endless_looking():
         for made in range(100):

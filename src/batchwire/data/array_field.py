@@ -84,7 +84,7 @@ def _with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, 
     if isinstance(value, list | tuple | int | float | complex):
         return _python_numbers(value, wanted)
     raise SchemaError(
-        f"cannot store a value of type {type(value).__name__}. Give a number, an array, a tensor, or an "
+        f"cannot store a value of type {type(value).__name__}. Give a number, an array, a tensor, a string, or an "
         "image as a PIL image, a pathlib.Path or encoded bytes"
     )
 

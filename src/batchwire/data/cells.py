@@ -1,6 +1,6 @@
 """The form in which every source hands rows to kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ class Cells(NamedTuple):
     """Where one key's value lies, for each of some rows."""
 
     table: np.ndarray
-    """An address per row for an array; an `IMAGE_CELL` per row for an image."""
+    """An address per row for an array; an `IMAGE_CELL` per row for an image; the strings for text."""
     owner: object
     """Whatever keeps that memory alive."""
 
@@ -54,6 +54,10 @@ class StoredImage(NamedTuple):
 
 def image_cells(images: Sequence[StoredImage]) -> Cells:
     return Cells(np.array([image.cell() for image in images], IMAGE_CELL), images)
+
+
+def text_cells(texts: Iterable[str]) -> Cells:
+    return Cells(np.fromiter(texts, object), None)
 
 
 @brief_kernel

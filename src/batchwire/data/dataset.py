@@ -1,19 +1,20 @@
 """What `batchwire.open` returns."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, lazy_stack
+from tensordict import TensorDictBase, lazy_stack
 
-from batchwire.batch import to_tensordict
-from batchwire.data.cells import StoredImage
+from batchwire.batch import Leaves, to_tensordict
+from batchwire.data.cells import Cells, StoredImage
 from batchwire.data.decode import decode_image
 from batchwire.data.source import Source, gather
-from batchwire.errors import FormatError
+from batchwire.errors import SchemaError
 from batchwire.jit import Ints
-from batchwire.schema import Key, Schema, key_name
+from batchwire.schema import Schema, Spec
 
 
 class Dataset(torch.utils.data.Dataset[TensorDictBase]):
@@ -33,7 +34,7 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
 
     @property
     def classes(self) -> list[str] | None:
-        """The name of each label, if the data came from an image folder."""
+        """The name of each label, if the data came from an image folder or a dataset that has `classes`."""
         return self._source.classes
 
     def __len__(self) -> int:
@@ -49,35 +50,39 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         if isinstance(index, slice):
             index = np.arange(*index.indices(len(self)))
         rows = as_rows(index, len(self))
-        if rows.ndim == 0:
-            return self._sample(int(rows))
         specs = self._source.specs
-        if not len(rows) or all(spec.kind == "array" for spec in specs.values()):
-            return to_tensordict({key: self._column(rows, key) for key in specs}, rows.shape)
-        samples = [self._sample(row) for row in rows]
-        if all(len({sample[key].shape for sample in samples}) == 1 for key in specs):
-            return to_tensordict({key: torch.stack([sample[key] for sample in samples]) for key in specs}, rows.shape)
-        return lazy_stack(samples)
-
-    def _column(self, rows: Ints, key: Key) -> torch.Tensor:
-        spec = self._source.specs[key]
+        if rows.ndim == 0:
+            return to_tensordict(self._sample(int(rows)), ())
         if not len(rows):
-            return torch.empty((0, *(side or 0 for side in spec.shape)), dtype=spec.dtype, device="cpu")
-        return gather(self._source.read(rows, [key])[key], spec)
+            return to_tensordict({key: _no_rows(spec) for key, spec in specs.items()}, (0,))
+        if all(spec.kind == "array" for spec in specs.values()):
+            with contextlib.suppress(SchemaError):  # Then row by row, which names the one at fault.
+                columns = self._source.read(rows, specs)
+                return to_tensordict({key: gather(columns[key], specs[key]) for key in specs}, rows.shape)
+        samples = [self._sample(row) for row in rows.tolist()]
+        if any(len({sample[key].shape for sample in samples}) > 1 for key, spec in specs.items() if spec.varies):
+            return lazy_stack([to_tensordict(sample, ()) for sample in samples])
+        values = {key: [sample[key] for sample in samples] for key in specs}
+        return to_tensordict(
+            {key: own if specs[key].kind == "text" else torch.stack(own) for key, own in values.items()}, rows.shape
+        )
 
-    def _sample(self, row: int) -> TensorDict:
-        leaves = {}
-        for key, spec in self._source.specs.items():
-            try:
-                cells = self._source.read(np.array([row]), [key])[key]
-                if spec.kind == "array":
-                    leaves[key] = gather(cells, spec)[0]
-                else:
-                    pixels = decode_image(StoredImage.of_cell(cells.table[0], spec.dims[0]))
-                    leaves[key] = torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
-            except FormatError as error:
-                raise FormatError(f"{self._source.name(row)}, {key_name(key)}: {error}") from error
-        return to_tensordict(leaves, ())
+    def _sample(self, row: int) -> Leaves:
+        specs, cells = self._source.specs, self._source.read_one(row, self._source.specs)
+        with self._source.naming(row):
+            return {key: _value(cells[key], spec) for key, spec in specs.items()}
+
+
+def _value(cells: Cells, spec: Spec) -> object:
+    if spec.kind == "image":
+        pixels = decode_image(StoredImage.of_cell(cells.table[0], spec.dims[0]))
+        return torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
+    return cells.table[0] if spec.kind == "text" else gather(cells, spec)[0]
+
+
+def _no_rows(spec: Spec) -> object:
+    shape = (0, *(side or 0 for side in spec.shape))
+    return [] if spec.kind == "text" else torch.empty(shape, dtype=spec.dtype, device="cpu")
 
 
 def source_of(dataset: Dataset) -> Source:

@@ -1,7 +1,6 @@
-"""From flat samples to Arrow rows, with errors that name the sample and the key."""
+"""From flat samples to checked values, and from those to Arrow rows."""
 
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
@@ -9,21 +8,26 @@ import pyarrow as pa
 from batchwire.data import layout
 from batchwire.data.array_field import Array, ArrayEncoder
 from batchwire.data.image_field import Image, ImageEncoder, is_image
+from batchwire.data.text_field import Text, TextEncoder
 from batchwire.errors import SchemaError
-from batchwire.schema import Key, Size, Spec, key_name, key_names
+from batchwire.schema import Key, KeyLike, Size, as_key, key_name, key_names
 
-Field: TypeAlias = Array | Image
+Field: TypeAlias = Array | Image | Text
 
 
-class Captured(NamedTuple):
-    """A sample that has been checked and copied, but not yet encoded."""
+def declared(fields: Mapping[KeyLike, Field] | None) -> dict[Key, Field]:
+    """A `fields=` argument, checked."""
+    checked = {as_key(key): field for key, field in (fields or {}).items()}
+    for key, field in checked.items():
+        if not isinstance(field, Field):
+            raise TypeError(f"fields[{key_name(key)}] must be such as fields.Array() or fields.Image(), not {field!r}")
+    return checked
 
-    row: int
-    values: list[Any]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(len(value if isinstance(value, bytes) else value.data) for value in self.values)
+class Block(NamedTuple):
+    rows: pa.RecordBatch
+    sizes: dict[Key, set[Size]]
+    """The sizes of each image key."""
 
 
 class SampleEncoder:
@@ -38,56 +42,45 @@ class SampleEncoder:
         for key in first:
             if outer := next((key[:n] for n in range(1, len(key)) if key[:n] in first), None):
                 raise SchemaError(f"{key_name(outer)} holds a value, so it cannot also hold {key_name(key)}")
-        self._encoders: dict[Key, ArrayEncoder | ImageEncoder] = {}
-        for key, value in first.items():
-            field = fields.get(key) or (Image() if is_image(value) else Array())
-            self._encoders[key] = ImageEncoder(field) if isinstance(field, Image) else ArrayEncoder(field)
-        self._extents: dict[Key, Sequence[Size]] = {}
-        self._lock = threading.Lock()
+        self.encoders = {key: _encoder(fields.get(key) or _inferred(value)) for key, value in first.items()}
 
-    def capture(self, row: int, sample: Mapping[Key, object]) -> Captured:
-        """Called for each sample in order, before the next one is made."""
-        if sample.keys() != self._encoders.keys():
-            missing = [key for key in self._encoders if key not in sample]
-            extra = [key for key in sample if key not in self._encoders]
+    def capture(self, sample: Mapping[Key, object], keys: Iterable[Key] | None = None) -> dict[Key, Any]:
+        """Checks and copies a sample's values. Call it before the next sample is made."""
+        if sample.keys() != self.encoders.keys():
+            missing = [key for key in self.encoders if key not in sample]
+            extra = [key for key in sample if key not in self.encoders]
             found = f"lacks {key_names(missing)}" if missing else f"has the new key {key_names(extra)}"
-            raise SchemaError(f"sample {row} {found}. Every sample needs the keys of the first")
-        values = []
-        for key, encoder in self._encoders.items():
+            raise SchemaError(f"it {found}. Every sample needs the keys of the first")
+        values = {}
+        for key in self.encoders if keys is None else keys:
             try:
-                values.append(encoder.capture(sample[key]))
+                values[key] = self.encoders[key].capture(sample[key])
             except (ValueError, TypeError, OSError) as error:
-                raise _refusal(row, key, error) from error
-        return Captured(row, values)
+                raise SchemaError(f"{key_name(key)}: {error}") from error
+        return values
 
-    def encode(self, samples: Sequence[Captured]) -> pa.RecordBatch:
-        """Called from any thread."""
-        columns = {}
-        for index, (key, encoder) in enumerate(self._encoders.items()):
-            if isinstance(encoder, ArrayEncoder):
-                columns[key] = layout.array_column(encoder.spec, [sample.values[index] for sample in samples])
+    def encode(self, samples: Sequence[tuple[int, dict[Key, Any]]]) -> Block:
+        """The slow half, for any thread. `samples` are numbered, and captured."""
+        columns, sizes = {}, {}
+        for key, encoder in self.encoders.items():
+            if not isinstance(encoder, ImageEncoder):
+                columns[key] = layout.plain_column(encoder.spec, [values[key] for _, values in samples])
                 continue
             images = []
-            for sample in samples:
+            for row, values in samples:
                 try:
-                    images.append(encoder.encode(sample.values[index]))
+                    images.append(encoder.encode(values[key], verify=True))
                 except ValueError as error:
-                    raise _refusal(sample.row, key, error) from error
-            columns[key] = layout.image_column(images)
-            with self._lock:
-                sizes = [*self._extents.get(key, ()), *((image.height, image.width) for image in images)]
-                self._extents[key] = Spec.of_images(encoder.channels, sizes).extent or sizes[:1]
-        return layout.record_batch(columns)
-
-    def specs(self) -> dict[Key, Spec]:
-        """The specs that cover all that was encoded."""
-        return {
-            key: encoder.spec
-            if isinstance(encoder, ArrayEncoder)
-            else Spec.of_images(encoder.channels, self._extents[key])
-            for key, encoder in self._encoders.items()
-        }
+                    raise SchemaError(f"sample {row}: {key_name(key)}: {error}") from error
+            columns[key], sizes[key] = layout.image_column(images), {(image.height, image.width) for image in images}
+        return Block(layout.record_batch(columns), sizes)
 
 
-def _refusal(row: int, key: Key, error: Exception) -> SchemaError:
-    return SchemaError(f"sample {row}, {key_name(key)}: {error}")
+def _inferred(value: object) -> Field:
+    return Text() if isinstance(value, str) else Image() if is_image(value) else Array()
+
+
+def _encoder(field: Field) -> ArrayEncoder | ImageEncoder | TextEncoder:
+    if isinstance(field, Text):
+        return TextEncoder()
+    return ImageEncoder(field) if isinstance(field, Image) else ArrayEncoder(field)

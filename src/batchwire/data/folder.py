@@ -30,7 +30,7 @@ class FolderSource(Source):
         self._files = [f"{folder}/{name}" for files in by_class for folder, name in files]
         self._labels = np.repeat(np.arange(len(by_class), dtype=np.int64), [len(files) for files in by_class])
         self.specs = {
-            _IMAGE: Spec("image", torch.uint8, (3, None, None)),
+            _IMAGE: Spec.of_images(3),
             _LABEL: Spec("array", torch.int64, ()),
         }
         if not self._files:
@@ -66,13 +66,11 @@ class FolderSource(Source):
     def measured_specs(self) -> dict[Key, Spec]:
         sizes: set[Size] = set()
         for row in range(len(self)):
-            try:
+            with self.naming(row):
                 sizes.add(imagefile.upright_size(self._path(row)))
-            except FormatError as error:
-                raise FormatError(f"{self.name(row)}: {error}") from error
             if len(sizes) > 1 and row >= _FILES_TO_SHOW_VARIETY:
                 break
-        return {**self.specs, _IMAGE: Spec.of_images(3, sizes)}
+        return {**self.specs, _IMAGE: self.specs[_IMAGE].covering(sizes)}
 
     def samples(self) -> Iterator[dict[Key, object]]:
         return ({_IMAGE: self._path(row), _LABEL: label} for row, label in enumerate(self._labels))

@@ -13,7 +13,7 @@ from batchwire.data.cells import JPEG, TILED, StoredImage
 from batchwire.data.decode import decode_image
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Bytes
-from batchwire.schema import quote
+from batchwire.schema import Spec, quote
 
 _CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 _DEFAULT_QUALITY = 90
@@ -84,19 +84,23 @@ class ImageEncoder:
             raise SchemaError('JPEG has no alpha channel. Pass mode="RGB", or leave out max_side and quality')
         return captured
 
-    def encode(self, captured: _File | StoredImage) -> StoredImage:
-        """The slow half, for any thread."""
+    @property
+    def spec(self) -> Spec:
+        return Spec.of_images(self.channels)
+
+    def encode(self, captured: _File | StoredImage, verify: bool) -> StoredImage:
+        """The slow half, for any thread. `verify` decodes even a JPEG that is kept as it is."""
         if isinstance(captured, StoredImage):
-            return self._encode(captured)
+            return self._encode(captured, verify)
         try:
-            return self._encode(imagefile.read_file(captured.data, self.channels))
+            return self._encode(imagefile.read_file(captured.data, self.channels), verify)
         except FormatError as error:
             raise SchemaError(f"{quote(captured.path) if captured.path else 'the bytes'}: {error}") from error
 
-    def _encode(self, image: StoredImage) -> StoredImage:
+    def _encode(self, image: StoredImage, verify: bool) -> StoredImage:
         if not self._lossy and image.channels == self.channels:
-            if image.encoding == JPEG:
-                imagefile.decode_jpeg(image)  # Fail now, rather than hours into training.
+            if verify and image.encoding == JPEG:
+                imagefile.decode_jpeg(image)
             return image
         pixels = imagefile.to_pil(decode_image(image))
         if image.channels != self.channels:

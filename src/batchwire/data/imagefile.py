@@ -36,7 +36,7 @@ def _opened(file: Path | io.BytesIO) -> Iterator[PIL.Image.Image]:
 
 
 def _upright(image: PIL.Image.Image) -> tuple[Size, int]:
-    orientation = image.getexif().get(Tag.Orientation)
+    orientation = image.getexif().get(Tag.Orientation, UPRIGHT)
     if orientation not in range(2, 9) or image.format == "TIFF":  # Pillow turns a TIFF itself.
         orientation = UPRIGHT
     width, height = image.size

@@ -37,7 +37,7 @@ def _array_type(spec: Spec) -> pa.DataType:
 
 def _node_type(node: Any) -> pa.DataType:
     if isinstance(node, Spec):
-        return _IMAGE if node.kind == "image" else _array_type(node)
+        return _array_type(node) if node.kind == "array" else _IMAGE if node.kind == "image" else pa.large_string()
     return pa.struct({name: _node_type(child) for name, child in node.items()})
 
 
@@ -46,7 +46,10 @@ def arrow_schema(specs: Mapping[Key, Spec]) -> pa.Schema:
     return pa.schema(_node_type(nest(specs)))
 
 
-def array_column(spec: Spec, values: Sequence[bytes]) -> pa.Array:
+def plain_column(spec: Spec, values: Sequence[bytes]) -> pa.Array:
+    """Arrays or text, from the bytes of each value."""
+    if spec.kind == "text":
+        return pa.array(values, pa.large_string())
     kind, buffers = _array_type(spec), [None, pa.py_buffer(b"".join(values))]
     if not isinstance(kind, pa.FixedShapeTensorType):
         return pa.Array.from_buffers(kind, len(values), buffers)
@@ -72,22 +75,26 @@ def record_batch(columns: Mapping[Key, pa.Array]) -> pa.RecordBatch:
     return pa.RecordBatch.from_struct_array(join(nest(columns)))
 
 
-def locate(batch: pa.RecordBatch, key: Key, spec: Spec) -> list[int]:
-    """Where a key lies in a batch that has been validated and is of the right schema.
-
-    For an array, the address of its values. For an image: the address and size of the bytes, then the
-    addresses of their offsets, and of the heights, widths, encodings and orientations.
-    """
+def column_of(batch: pa.RecordBatch, key: Key) -> pa.Array:
     column = _whole(batch.column(key[0]))
     for name in key[1:]:
         column = _whole(column.field(name))
+    return column
+
+
+def locate(column: pa.Array, spec: Spec) -> list[int]:
+    """Where the values lie in a column that has been validated and is of the right type.
+
+    For an array, the address of its values. For text, the address and size of the bytes, and the address of their
+    offsets. For an image the same, and then the addresses of the heights, widths, encodings and orientations.
+    """
     if spec.kind == "array":
         if isinstance(column, pa.FixedShapeTensorArray):
             column = _whole(column.storage.values)
         return [_address(column.buffers()[1])]
-    _, offsets, data = _whole(column.field("bytes")).buffers()
-    numbers = (_address(_whole(column.field(name)).buffers()[1]) for name in _IMAGE_NUMBERS)
-    return [_address(data), 0 if data is None else data.size, _address(offsets), *numbers]
+    _, offsets, data = (column if spec.kind == "text" else _whole(column.field("bytes"))).buffers()
+    numbers = [] if spec.kind == "text" else [_whole(column.field(name)).buffers()[1] for name in _IMAGE_NUMBERS]
+    return [_address(data), 0 if data is None else data.size, *map(_address, (offsets, *numbers))]
 
 
 def _whole(column: pa.Array) -> pa.Array:

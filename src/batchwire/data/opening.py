@@ -1,29 +1,41 @@
 """`batchwire.open`: picks the source that fits."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import is_tensor_collection
 
 from batchwire.data.dataset import Dataset
+from batchwire.data.encoder import Field, declared
 from batchwire.data.folder import FolderSource
+from batchwire.data.indexed import IndexedSource
 from batchwire.data.manifest import MANIFEST
 from batchwire.data.packed import PackedSource
+from batchwire.data.samples import is_map_style
 from batchwire.data.tensors import TensorSource
 from batchwire.errors import FormatError
-from batchwire.schema import quote
-
-Openable: TypeAlias = str | os.PathLike[str] | TensorDictBase | Dataset
+from batchwire.schema import KeyLike, as_key, quote
 
 
-def open(data: Openable) -> Dataset:
+def open(
+    data: Any,
+    *,
+    names: Sequence[KeyLike] | None = None,
+    fields: Mapping[KeyLike, Field] | None = None,
+    thread_safe: bool = False,
+) -> Dataset:
     """Opens data for reading, without loading it.
 
     Args:
-        data: The folder of a dataset that `write` made; a folder of images with a subfolder for each
-            class, which gives the keys `"image"` and `"label"`; or a TensorDict, in memory or
-            memory-mapped, whose first batch dimension counts the rows.
+        data: The folder of a dataset that `write` made; a folder of images with a subfolder for each class, which
+            gives the keys `"image"` and `"label"`; a TensorDict, in memory or memory-mapped, whose first batch
+            dimension counts the rows; or any map-style dataset of dicts, tuples or TensorDicts.
+        names: For a map-style dataset, as for `write`.
+        fields: Likewise.
+        thread_safe: For a map-style dataset, your word that several threads may be in its `__getitem__` at once.
+            Without it they take turns, since a shared file position or buffer would silently mix up samples.
 
     >>> import torch
     >>> from tensordict import TensorDict
@@ -33,12 +45,18 @@ def open(data: Openable) -> Dataset:
     >>> ds[[3, 1]].batch_size
     torch.Size([2])
     """
+    if not has_own_keys(data):
+        if not is_map_style(data):
+            raise TypeError(
+                f"cannot open a {type(data).__name__}. Give a path, a TensorDict or a map-style dataset; "
+                "or pack an iterable first, with batchwire.write"
+            )
+        keys = None if names is None else [as_key(name) for name in names]
+        return Dataset(IndexedSource(data, keys, declared(fields), thread_safe))
+    if names is not None or fields is not None:
+        raise TypeError("this data has keys and fields of its own. names= and fields= are for map-style datasets")
     if isinstance(data, Dataset):
         return data
-    if not is_openable(data):
-        raise TypeError(
-            f"cannot open a {type(data).__name__}. Give a path or a TensorDict, or pack it first with batchwire.write"
-        )
     if not isinstance(data, str | os.PathLike):
         return Dataset(TensorSource(data))
     path = Path(data)
@@ -49,5 +67,5 @@ def open(data: Openable) -> Dataset:
     return Dataset(PackedSource(path) if (path / MANIFEST).exists() else FolderSource(path))
 
 
-def is_openable(data: Any) -> bool:
+def has_own_keys(data: Any) -> bool:
     return isinstance(data, str | os.PathLike | Dataset) or is_tensor_collection(data)

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire.data import layout
-from batchwire.data.cells import IMAGE_CELL, Cells
+from batchwire.data.cells import IMAGE_CELL, Cells, text_cells
 from batchwire.data.manifest import Manifest, Part
 from batchwire.data.source import Source
 from batchwire.errors import FormatError
 from batchwire.jit import Ints, Records, brief_kernel, routine
-from batchwire.memory import array_at
+from batchwire.memory import array_at, bytes_at
 from batchwire.schema import Key, quote
 
 _MAX_PIXELS = 2**31
@@ -34,7 +34,7 @@ class PackedSource(Source):
                 for block in _map(folder / part.file, part, schema):
                     self._blocks.append(block)
                     for key, spec in self.specs.items():
-                        places[key].append(layout.locate(block, key, spec))
+                        places[key].append(layout.locate(layout.column_of(block, key), spec))
             except (OSError, pa.ArrowException, FormatError) as error:
                 raise FormatError(f"{quote(folder / part.file)} is missing or damaged: {error}") from error
         self._starts = np.cumsum([0, *map(len, self._blocks)], dtype=np.int64)
@@ -49,13 +49,20 @@ class PackedSource(Source):
         return int(self._starts[-1])
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
-        return {key: Cells(self._table(rows, key), self._blocks) for key in keys}
+        return {key: self._cells(rows, key) for key in keys}
 
-    def _table(self, rows: Ints, key: Key) -> np.ndarray:
-        spec = self.specs[key]
+    def _cells(self, rows: Ints, key: Key) -> Cells:
+        spec, places = self.specs[key], self._places[key]
+        if spec.kind == "array":
+            return Cells(_array_cells(self._starts, places, rows, spec.nbytes), self._blocks)
         if spec.kind == "image":
-            return _image_cells(self._starts, self._places[key], rows)
-        return _array_cells(self._starts, self._places[key], rows, spec.nbytes)
+            return Cells(_image_cells(self._starts, places, rows), self._blocks)
+        try:
+            return text_cells(
+                str(bytes_at(*span).data, "utf-8") for span in _spans(self._starts, places, rows).tolist()
+            )
+        except UnicodeDecodeError as error:
+            raise FormatError(f"the stored text is damaged: {error}") from None
 
     def identity(self) -> bytes:
         return " ".join(str(part.sha256) for part in self._parts).encode()
@@ -99,20 +106,35 @@ def _array_cells(starts: Ints, places: Ints, rows: Ints, nbytes: int) -> Ints:
     return addresses
 
 
+@routine
+def _span(place: Ints, count: int, at: int) -> tuple[int, int]:
+    """The address and length of a value that varies in length."""
+    offsets = array_at(place[2], count + 1, np.int64)
+    if not 0 <= offsets[at] <= offsets[at + 1] <= place[1]:
+        raise FormatError("the stored value is damaged: it lies outside its part")
+    return place[0] + offsets[at], offsets[at + 1] - offsets[at]
+
+
+@brief_kernel
+def _spans(starts: Ints, places: Ints, rows: Ints) -> Ints:
+    spans = np.empty((len(rows), 2), np.int64)
+    for i in range(len(rows)):
+        block = _block_of(starts, rows[i])
+        spans[i, 0], spans[i, 1] = _span(places[block], starts[block + 1] - starts[block], rows[i] - starts[block])
+    return spans
+
+
 @brief_kernel
 def _image_cells(starts: Ints, places: Ints, rows: Ints) -> Records:
     cells = np.empty(len(rows), IMAGE_CELL)
     for i in range(len(rows)):
         block = _block_of(starts, rows[i])
         cell, at, count = cells[i], rows[i] - starts[block], starts[block + 1] - starts[block]
-        offsets = array_at(places[block, 2], count + 1, np.int64)
-        cell["address"], cell["length"] = places[block, 0] + offsets[at], offsets[at + 1] - offsets[at]
+        cell["address"], cell["length"] = _span(places[block], count, at)
         cell["height"] = array_at(places[block, 3], count, np.int32)[at]
         cell["width"] = array_at(places[block, 4], count, np.int32)[at]
         cell["encoding"] = array_at(places[block, 5], count, np.uint8)[at]
         cell["orientation"] = array_at(places[block, 6], count, np.uint8)[at]
-        if not 0 <= offsets[at] <= offsets[at + 1] <= places[block, 1]:
-            raise FormatError("the stored image is damaged: it lies outside its part")
         if min(cell["height"], cell["width"]) < 1 or cell["height"] * cell["width"] > _MAX_PIXELS:
             raise FormatError("the stored image is damaged: its size is impossible")
     return cells

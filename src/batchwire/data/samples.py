@@ -1,10 +1,11 @@
 """Users' samples, which are dicts, tuples or TensorDicts, as flat dicts of keys."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from tensordict import is_tensor_collection
 from tensordict.utils import is_non_tensor
+from torch.utils.data import IterableDataset
 
 from batchwire.errors import SchemaError
 from batchwire.schema import Key, key_name, key_names
@@ -33,13 +34,25 @@ def flatten(sample: object, names: Sequence[Key] | None = None) -> dict[Key, obj
     return flat
 
 
+def tuple_names(first: object, names: Sequence[Key] | None, declared: Sequence[Key]) -> Sequence[Key] | None:
+    """`names` or, failing that, the declared fields, if there is one for each item of a plain tuple."""
+    if names is not None or not isinstance(first, tuple | list) or hasattr(first, "_fields"):
+        return names
+    return declared if len(first) == len(declared) and not any(key[0].isdigit() for key in declared) else None
+
+
+def is_map_style(data: object) -> bool:
+    indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    return indexed and not isinstance(data, Mapping | IterableDataset | bytes)
+
+
 def _is_node(value: object) -> bool:
     return (isinstance(value, Mapping) or is_tensor_collection(value)) and not is_non_tensor(value)
 
 
 def _leaves(key: Key, value: Any) -> Iterator[tuple[Key, object]]:
     if not _is_node(value):
-        yield key, value
+        yield key, value.data if is_non_tensor(value) and not value.batch_dims else value
         return
     items = list(value.items())
     if key and not items:

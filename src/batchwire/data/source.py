@@ -1,5 +1,6 @@
 """What the loader and the writer need from any kind of data."""
 
+import contextlib
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -9,11 +10,10 @@ import torch
 
 from batchwire.data.cells import Cells, StoredImage
 from batchwire.dtypes import carrier, to_torch
+from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
 from batchwire.memory import address_of, copy_rows
 from batchwire.schema import Key, Schema, Spec
-
-_BLOCK_ROWS = 64
 
 
 class Source(ABC):
@@ -45,13 +45,22 @@ class Source(ABC):
         """The specs with image sizes filled in, for sources that must read files to learn them."""
         return self.specs
 
+    def read_one(self, row: int, keys: Iterable[Key]) -> dict[Key, Cells]:
+        with self.naming(row):
+            return self.read(np.array([row]), keys)
+
+    @contextlib.contextmanager
+    def naming(self, row: int) -> Iterator[None]:
+        """Makes errors about the data name the sample."""
+        try:
+            yield
+        except (FormatError, SchemaError) as error:
+            raise type(error)(f"{self.name(row)}: {error}") from error
+
     def samples(self) -> Iterator[dict[Key, object]]:
         """Each row in a form that the writer stores without loss."""
-        for first in range(0, len(self), _BLOCK_ROWS):
-            rows = np.arange(first, min(first + _BLOCK_ROWS, len(self)))
-            columns = [_values(cells, self.specs[key]) for key, cells in self.read(rows, self.specs).items()]
-            for values in zip(*columns, strict=True):
-                yield dict(zip(self.specs, values, strict=True))
+        for row in range(len(self)):
+            yield {key: _storable(cells, self.specs[key]) for key, cells in self.read_one(row, self.specs).items()}
 
 
 def gather(cells: Cells, spec: Spec) -> torch.Tensor:
@@ -61,8 +70,8 @@ def gather(cells: Cells, spec: Spec) -> torch.Tensor:
     return to_torch(out, spec.dtype)
 
 
-def _values(cells: Cells, spec: Spec) -> Iterable[object]:
-    if spec.kind == "array":
-        return gather(cells, spec).unbind()
-    views = (StoredImage.of_cell(cell, spec.dims[0]) for cell in cells.table)
-    return (view._replace(data=view.data.copy()) for view in views)
+def _storable(cells: Cells, spec: Spec) -> object:
+    if spec.kind == "image":
+        view = StoredImage.of_cell(cells.table[0], spec.dims[0])
+        return view._replace(data=view.data.copy())
+    return cells.table[0] if spec.kind == "text" else gather(cells, spec)[0]

@@ -2,14 +2,17 @@
 
 import hashlib
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import is_non_tensor
 
-from batchwire.data.cells import Cells
+from batchwire.data.cells import Cells, text_cells
 from batchwire.data.samples import flatten
 from batchwire.data.source import Source, gather
+from batchwire.data.text_field import TEXT
 from batchwire.dtypes import to_numpy
 from batchwire.errors import SchemaError
 from batchwire.jit import Ints, brief_kernel
@@ -25,8 +28,11 @@ class TensorSource(Source):
         if not data.batch_dims:
             raise SchemaError("the TensorDict has batch size [], so it has no rows. Set td.batch_size = [rows]")
         self._length = data.batch_size[0]
-        self._leaves = {key: _readable(key, leaf) for key, leaf in flatten(data).items()}
-        self.specs = {key: Spec("array", leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in self._leaves.items()}
+        leaves = flatten(data)
+        self._texts = {key: _strings(key, leaf) for key, leaf in leaves.items() if is_non_tensor(leaf)}
+        self._leaves = {key: _readable(key, leaf) for key, leaf in leaves.items() if key not in self._texts}
+        arrays = {key: Spec("array", leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in self._leaves.items()}
+        self.specs = {key: arrays.get(key, TEXT) for key in leaves}
 
     def __len__(self) -> int:
         return self._length
@@ -35,6 +41,8 @@ class TensorSource(Source):
         return {key: self._cells(rows, key) for key in keys}
 
     def _cells(self, rows: Ints, key: Key) -> Cells:
+        if key in self._texts:
+            return Cells(self._texts[key][rows], None)
         # The address is looked up on each read: sharing a tensor with another process moves its data.
         leaf = self._leaves[key]
         if leaf.shape != (self._length, *self.specs[key].shape) or leaf.dtype != self.specs[key].dtype:
@@ -45,8 +53,20 @@ class TensorSource(Source):
         digest = hashlib.sha256()
         rows = np.linspace(0, len(self) - 1, min(len(self), _ROWS_TO_IDENTIFY), dtype=np.int64)
         for key, cells in self.read(rows, self.specs).items():
-            digest.update(to_numpy(gather(cells, self.specs[key])).tobytes())
+            if key in self._texts:
+                digest.update(ascii(cells.table.tolist()).encode())
+            else:
+                digest.update(to_numpy(gather(cells, self.specs[key])).tobytes())
         return digest.digest()
+
+
+def _strings(key: Key, leaf: Any) -> np.ndarray:
+    texts = leaf.tolist()
+    if not all(isinstance(text, str) for text in texts):
+        raise SchemaError(
+            f"{key_name(key)} is neither a tensor nor a string per row. Leave it out with td.exclude(...)"
+        )
+    return text_cells(texts).table
 
 
 def _readable(key: Key, leaf: object) -> torch.Tensor:

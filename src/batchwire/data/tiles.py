@@ -14,10 +14,9 @@ import PIL.Image
 import simplejpeg
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
 from batchwire.errors import FormatError
-from batchwire.jit import Bytes, Ints, Records, kernel, routine
+from batchwire.jit import Bytes, Ints, Records, intrinsic, kernel, routine
 from batchwire.memory import address_of, array_at, copy_bytes
 
 TILE = 16

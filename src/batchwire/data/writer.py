@@ -2,20 +2,19 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from tqdm.auto import tqdm
 
 from batchwire.data import opening
 from batchwire.data.dataset import Dataset, source_of
-from batchwire.data.encoder import Captured, Field, SampleEncoder
-from batchwire.data.samples import flatten
+from batchwire.data.encoder import Field, SampleEncoder, declared
+from batchwire.data.samples import flatten, is_map_style, tuple_names
 from batchwire.data.transaction import Transaction
 from batchwire.errors import SchemaError
-from batchwire.schema import Key, KeyLike, as_key, key_name
+from batchwire.schema import Key, KeyLike, Spec, as_key
 from batchwire.threads import ordered_map, thread_count
 
 _GROUP_ROWS, _GROUP_BYTES = 1024, 2 << 20
@@ -40,7 +39,7 @@ def write(
         samples: An iterable or map-style dataset of dicts, tuples or TensorDicts, which may be nested; or
             anything that `open` takes. It is read in the calling thread only.
         fields: How to store some of the keys. Other keys are inferred from the first sample: PIL images,
-            paths and bytes are an `Image`, everything else an `Array`.
+            paths and bytes are an `Image`, strings `Text`, and everything else an `Array`.
         names: The keys of tuples. By default, those of `fields` if it names every item, else "0", "1", ...
         mode: `"create"` refuses to replace a dataset, `"overwrite"` does replace it.
         num_workers: Threads that encode. By default one per usable core; 0 encodes in the calling thread.
@@ -53,41 +52,36 @@ def write(
     """
     if mode not in ("create", "overwrite"):
         raise ValueError(f'mode must be "create" or "overwrite", not {mode!r}')
-    declared = _declared(fields or {})
+    given = declared(fields)
     workers = thread_count(num_workers)
     keys = None if names is None else [as_key(name) for name in names]
+    total: int | None
     classes = None
-    if opening.is_openable(samples):
+    if opening.has_own_keys(samples):
         if keys is not None:
             raise SchemaError("an opened dataset has keys of its own. names= is for samples that are tuples")
         source = source_of(opening.open(samples))
         flat, total, classes = source.samples(), len(source), source.classes
     else:
-        flat, total = _flat_samples(samples, keys, list(declared)), _length(samples)
+        flat, total = _flat_samples(samples, keys, list(given)), _length(samples)
 
     with Transaction(Path(path).absolute(), overwrite=mode == "overwrite") as transaction:
         first = next(flat, None)
         if first is None:
             raise SchemaError("there are no samples to write")
-        encoder = SampleEncoder(first, declared)
-        captured = itertools.starmap(encoder.capture, enumerate(itertools.chain([first], flat)))
+        encoder = SampleEncoder(first, given)
+        groups, measured = _groups(encoder, itertools.chain([first], flat)), dict[Key, Spec]()
         with (
             tqdm(total=total, desc="Packing", unit=" samples", disable=not progress) as bar,
-            ordered_map(encoder.encode, _groups(captured), workers, ahead=2 * workers) as blocks,
+            ordered_map(encoder.encode, groups, workers, ahead=2 * workers) as blocks,
         ):
             for block in blocks:
-                transaction.add(block)
-                bar.update(len(block))
-        transaction.commit(encoder.specs(), classes)
+                transaction.add(block.rows)
+                bar.update(len(block.rows))
+                for key, sizes in block.sizes.items():
+                    measured[key] = measured.get(key, encoder.encoders[key].spec).covering(sizes)
+        transaction.commit({key: measured.get(key, own.spec) for key, own in encoder.encoders.items()}, classes)
     return opening.open(path)
-
-
-def _declared(fields: Mapping[KeyLike, Field]) -> dict[Key, Field]:
-    declared = {as_key(key): field for key, field in fields.items()}
-    for key, field in declared.items():
-        if not isinstance(field, Field):
-            raise TypeError(f"fields[{key_name(key)}] must be such as fields.Array() or fields.Image(), not {field!r}")
-    return declared
 
 
 def _length(samples: Any) -> int | None:
@@ -97,11 +91,10 @@ def _length(samples: Any) -> int | None:
         return None
 
 
-def _flat_samples(samples: Any, names: list[Key] | None, declared: list[Key]) -> Iterator[dict[Key, object]]:
+def _flat_samples(samples: Any, names: Sequence[Key] | None, fields: list[Key]) -> Iterator[dict[Key, object]]:
     if isinstance(samples, Mapping):
         raise TypeError("samples is one dict. Give a list of samples, or a TensorDict with a batch size")
-    indexed = isinstance(samples, Sized) and hasattr(samples, "__getitem__")
-    if indexed and not isinstance(samples, torch.utils.data.IterableDataset):
+    if is_map_style(samples):
         # Iterating over a map-style dataset would take any IndexError inside it for the end.
         stream: Iterator[Any] = (samples[row] for row in range(len(samples)))
     else:
@@ -113,8 +106,8 @@ def _flat_samples(samples: Any, names: list[Key] | None, declared: list[Key]) ->
             return
         except Exception as error:
             raise SchemaError(f"sample {row} could not be made: {type(error).__name__}: {error}") from error
-        if row == 0 and names is None and _fields_name_items(sample, declared):
-            names = declared
+        if row == 0:
+            names = tuple_names(sample, names, fields)
         try:
             flat = flatten(sample, names)
         except SchemaError as error:
@@ -122,18 +115,15 @@ def _flat_samples(samples: Any, names: list[Key] | None, declared: list[Key]) ->
         yield flat
 
 
-def _fields_name_items(sample: object, declared: list[Key]) -> bool:
-    if type(sample) not in (tuple, list):
-        return False
-    assert isinstance(sample, Sized)
-    return len(sample) == len(declared) and not any(key[0].isdigit() for key in declared)
-
-
-def _groups(samples: Iterable[Captured]) -> Iterator[list[Captured]]:
+def _groups(encoder: SampleEncoder, samples: Iterable[dict[Key, object]]) -> Iterator[list[tuple[int, dict[Key, Any]]]]:
     group, nbytes = [], 0
-    for sample in samples:
-        group.append(sample)
-        nbytes += sample.nbytes
+    for row, sample in enumerate(samples):
+        try:
+            values = encoder.capture(sample)
+        except SchemaError as error:
+            raise SchemaError(f"sample {row}: {error}") from error.__cause__
+        group.append((row, values))
+        nbytes += sum(len(value if isinstance(value, bytes) else value.data) for value in values.values())
         if len(group) >= _GROUP_ROWS or nbytes >= _GROUP_BYTES:
             yield group
             group, nbytes = [], 0

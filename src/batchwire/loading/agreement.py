@@ -35,7 +35,7 @@ class Agreement:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
         self._rank, self._size = group.rank(), group.size()
-        self._store: dist.Store | None = None
+        self._store: Any = None
         self._loop = self._steps = 0
         self._start: Place | None = None
         self._position = 0
@@ -43,7 +43,8 @@ class Agreement:
         self._next_check = 0.0
         with self._while_reachable():
             shared = group.get_group_store()
-            self._store = dist.PrefixStore(f"batchwire/{shared.add(f'batchwire/rank{self._rank}', 1)}", shared)
+            number = shared.add(f"batchwire/rank{self._rank}", 1)
+            self._store = dist.PrefixStore(f"batchwire/{number}", shared)  # type: ignore[attr-defined]
 
     def begin(self, start: Place, identity: dict[str, Any], chosen: bool) -> None:
         """Before a loop's first batch. `chosen`: the user set its epoch, so earlier loops do not bear on it."""
@@ -87,7 +88,6 @@ class Agreement:
                 )
 
     def _compare(self, own: dict[str, Any]) -> None:
-        assert self._store is not None
         rank, first = json.loads(self._store.compare_set(f"{self._loop}/claim", "", json.dumps([self._rank, own])))
         for name, value in own.items():
             if first.get(name) != value:
@@ -110,7 +110,6 @@ class Agreement:
 
     def _polls(self, seconds: float) -> Iterator[None]:
         """Yields at least once, and raises any error that another rank has posted."""
-        assert self._store is not None
         deadline, pause = time.monotonic() + seconds, 1e-4
         while True:
             if self._store.check(["error"]):
@@ -121,11 +120,9 @@ class Agreement:
             time.sleep(pause := min(2 * pause, 0.05))
 
     def _count(self, loop: int, name: str) -> int:
-        assert self._store is not None
-        return self._store.add(f"{loop}/{name}", 0)
+        return int(self._store.add(f"{loop}/{name}", 0))
 
     def _fail(self, found: str) -> NoReturn:
-        assert self._store is not None
         raise MismatchError(self._store.compare_set("error", "", f"Loader: {found}. {_ADVICE}.").decode())
 
     @contextlib.contextmanager

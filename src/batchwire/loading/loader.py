@@ -72,7 +72,7 @@ class Loader(DataLoader[TensorDict]):
     @rebuildable
     def __init__(
         self,
-        dataset: opening.Openable,
+        dataset: Any,
         batch_size: int = 1,
         shuffle: bool = False,
         *,

@@ -47,10 +47,12 @@ class Order:
     def of(self, epoch: int) -> Rows:
         """A user's function is called here, in the caller's thread. The result serves any thread."""
         table = self._indices
-        if self._function is not None and len(table := self._call(self._function, epoch)) != self._length:
-            raise PlanError(
-                f"order returned {len(table)} rows for epoch {epoch}, but {self._length} for epoch 0. Keep it constant"
-            )
+        if self._function is not None:
+            table = self._call(self._function, epoch)
+            if len(table) != self._length:
+                raise PlanError(
+                    f"order gave {len(table)} rows for epoch {epoch}, but {self._length} for epoch 0. Keep it constant"
+                )
         stream = stream_of(self.seed, epoch, "order")
 
         def rows(positions: Ints) -> Ints:

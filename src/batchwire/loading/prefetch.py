@@ -1,5 +1,6 @@
 """Runs a plan's steps ahead of the training loop, on chunks of samples."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from batchwire.batch import Leaves
 from batchwire.data.source import Source
 from batchwire.errors import BatchwireError, FormatError, SchemaError, StageError
 from batchwire.loading.order import Order, Rows
@@ -30,7 +32,7 @@ _PHOTO_BYTES = 500 * 375 * 3
 @dataclass
 class _Batch:
     slice: Slice
-    leaves: dict[Key, torch.Tensor]
+    leaves: Leaves
     addresses: dict[Key, int]
 
 
@@ -52,19 +54,18 @@ class Prefetcher:
 
     def __init__(self, source: Source, order: Order, plan: Plan, batch_size: int) -> None:
         self._source, self._order, self._plan = source, order, plan
-        self._nbytes = {key: spec.nbytes for key, spec in plan.staged.items()}
+        self._texts = [key for key, spec in plan.staged.items() if spec.kind == "text"]
+        self._nbytes = {key: spec.nbytes for key, spec in plan.staged.items() if spec.kind != "text"}
         pool = PinnedPool if uses_streams(plan.device) else Pool
         most = min(batch_size, len(order))
-        self._pools = {key: pool(spec, most, plan.channels_last) for key, spec in plan.staged.items()}
+        self._pools = {key: pool(plan.staged[key], most, plan.channels_last) for key in self._nbytes}
         touched = sum(self._nbytes.values()) + sum(map(_bytes_read, plan.sources.values()))
         share = max(touched, 1) * batch_size / _CHUNK_BYTES
         self._pieces_per_batch = math.ceil(share)
         # Small batches are joined only up to a third of that, since all that are under way take memory.
         self._pieces_per_chunk = min(max(int(1 / (3 * share)), 1), _CHUNK_BATCHES)
 
-    def batches(
-        self, epoch: int, slices: Iterable[Slice], workers: int
-    ) -> Generator[tuple[Slice, dict[Key, torch.Tensor]], None, None]:
+    def batches(self, epoch: int, slices: Iterable[Slice], workers: int) -> Generator[tuple[Slice, Leaves], None, None]:
         """Raises a sample's error when its batch is due."""
         ahead = max(2 * workers, self._pieces_per_batch + workers)
         rows = self._order.of(epoch)
@@ -79,7 +80,7 @@ class Prefetcher:
                     if failure and failure.position < batch.slice.first + end:
                         raise failure.error
                     if end == batch.slice.size:
-                        yield batch.slice, {key: batch.leaves.pop(key) for key in self._nbytes}
+                        yield batch.slice, {key: batch.leaves.pop(key) for key in self._plan.staged}
 
     def _chunks(self, slices: Iterable[Slice]) -> Iterator[list[_Piece]]:
         pieces: list[_Piece] = []
@@ -87,6 +88,7 @@ class Prefetcher:
             with torch.inference_mode(False):  # The mode now need not be the mode when the batch is due.
                 leaves = {key: pool.take(own.size) for key, pool in self._pools.items()}
             batch = _Batch(own, leaves, {key: leaf.data_ptr() for key, leaf in leaves.items()})
+            batch.leaves.update({key: [""] * own.size for key in self._texts})
             count = max(min(self._pieces_per_batch, own.size), 1)
             for n in range(count):
                 pieces.append(_Piece(batch, own.size * n // count, own.size * (n + 1) // count))
@@ -109,13 +111,17 @@ class Prefetcher:
             )
             for key, nbytes in self._nbytes.items()
         }
-        chunk = Chunk(self._order.seed, epoch, positions, rows(positions), targets)
+        texts = {key: np.empty(len(positions), object) for key in self._texts}
+        chunk = Chunk(self._order.seed, epoch, positions, rows(positions), targets | texts)
         failure = self._run(chunk)
-        if failure is None or len(positions) == 1:
-            return failure
-        # Steps work on whole chunks. Samples are independent, so running each alone finds the one at fault.
-        alone = (self._run(chunk.only(i)) for i in range(len(positions)))
-        return next(filter(None, alone), failure)
+        if failure and len(positions) > 1:
+            # Steps work on whole chunks. Samples are independent, so running each alone finds the one at fault.
+            failure = next(filter(None, (self._run(chunk.only(i)) for i in range(len(positions)))), failure)
+        for key, column in texts.items():
+            remaining = iter(column)
+            for batch, begin, end in pieces:
+                batch.leaves[key][begin:end] = itertools.islice(remaining, end - begin)
+        return failure
 
     def _run(self, chunk: Chunk) -> _Failure | None:
         for step in self._plan.steps:

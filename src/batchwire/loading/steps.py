@@ -11,7 +11,7 @@ from batchwire.data.cells import IMAGE_CELL, RAW, UPRIGHT, Cells, raw_cells
 from batchwire.data.decode import decode
 from batchwire.data.source import Source
 from batchwire.data.tiles import TILE
-from batchwire.errors import FormatError
+from batchwire.errors import SchemaError
 from batchwire.jit import Ints, Records, brief_kernel
 from batchwire.memory import address_of, copy_rows
 from batchwire.rng import stream_of
@@ -33,8 +33,8 @@ class Chunk:
     epoch: int
     positions: Ints
     rows: Ints
-    targets: dict[Key, Ints]
-    """For each key, the address of each sample's place in its batch."""
+    targets: dict[Key, np.ndarray]
+    """For each key, the address of each sample's place in its batch. For text, room for the strings."""
     cells: dict[Key, Cells] = field(default_factory=dict)
     """Where each key's value is so far."""
 
@@ -78,7 +78,10 @@ class Copy:
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        copy_rows(chunk.targets[self.key], chunk.cells[self.key].table, self.result.nbytes)
+        if self.result.kind == "text":
+            chunk.targets[self.key][:] = chunk.cells[self.key].table
+        else:
+            copy_rows(chunk.targets[self.key], chunk.cells[self.key].table, self.result.nbytes)
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: copy"
@@ -108,7 +111,11 @@ class Render:
 
     def run(self, chunk: Chunk) -> None:
         channels, given = self.result.dims[0], chunk.cells[self.key]
-        cells = given.table if self.source.kind == "image" else raw_cells(given.table, *self.source.dims[:2], channels)
+        cells = (
+            given.table
+            if self.source.kind == "image"
+            else raw_cells(given.table, self.source.dims[0], self.source.dims[1], channels)
+        )
         views = whole_views(cells)
         for edit in self.edits:
             edit.stage.edit(views, stream_of(chunk.seed, chunk.epoch, edit.stream), chunk.positions)
@@ -131,7 +138,7 @@ class Render:
 def _check_sizes(views: Records, height: int, width: int) -> None:
     for i in range(len(views)):
         if views[i, Y]["size"] != height or views[i, X]["size"] != width:
-            raise FormatError("the image does not have the size that it had when the loader was made")
+            raise SchemaError("its size is not that of the other images. Add Resize, CenterCrop or RandomResizedCrop")
 
 
 @brief_kernel

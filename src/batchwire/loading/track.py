@@ -73,6 +73,8 @@ class Track:
         self._passes = [_Pass(self.spec)]
 
     def convert(self, stage: Conversion, name: str) -> None:
+        if self.spec.kind == "text":
+            raise PlanError("is text, which has no dtype. Leave it out")
         self.casts.append(Cast(name, stage.affine(self.spec), stage.on_host))
         self.spec = stage.output(self.spec)
 
@@ -160,7 +162,7 @@ def _finish(current: _Pass, casts: list[Cast], result: Spec, planar: bool) -> Fi
         colour, casts_before, _ = fill or _Fill()
         pixel = torch.tensor(colour, dtype=torch.float32, device="cpu").view(1, -1, 1, 1).expand(1, channels, 1, 1)
         converted = replace(_compose(casts[casts_before:]), dtype=whole.dtype)(pixel)
-        return to_numpy(converted.flatten()).view(ELEMENTS[whole.dtype]).copy()
+        return np.array(to_numpy(converted.flatten()).view(ELEMENTS[whole.dtype]))
 
     scale, shift = (np.full(channels, values, np.float32) for values in (whole.scale, whole.shift))
     return Finish(scale, shift, element(current.padding), element(current.hole), planar)

@@ -34,7 +34,7 @@ class Affine:
             return batch.to(self.dtype)
         working = torch.float64 if self.dtype == torch.float64 else torch.float32
         scale, shift = (_constant(values, working, batch.device) for values in (self.scale, self.shift))
-        return batch.to(working, copy=True).mul_(scale).add_(shift).to(self.dtype)
+        return (batch.to(working) * scale + shift).to(self.dtype)
 
 
 @functools.lru_cache(maxsize=64)

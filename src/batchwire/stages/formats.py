@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 from numba import types
-from numba.extending import intrinsic
 
-import batchwire.jit  # noqa: F401  (ties the kernel cache to this file)
+from batchwire.jit import intrinsic
 
 ELEMENTS: dict[torch.dtype, Any] = {
     torch.uint8: np.uint8,

@@ -9,9 +9,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
-import batchwire.jit  # noqa: F401  (ties the kernel cache to this file)
+from batchwire.jit import intrinsic
 
 
 class _Lanes(types.Type):  # type: ignore[misc]
@@ -35,7 +35,7 @@ def _vector_pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, 
     return builder.bitcast(builder.gep(array.data, [at]), vector.as_pointer())
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def zeros(_: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.get_value_type(signature.return_type)(None)

@@ -102,11 +102,11 @@ def _blend_lines(lines: Ints, weights: Floats, length: int, row: Floats) -> None
             for k in range(count):
                 row[j] += weights[k] * np.float32(array_at(lines[k], length, np.uint8)[j])
     elif count == 2:  # A constant count is unrolled, which halves the time.
-        _blend_runs(lines, weights, np.int64(2), length, row)
+        _blend_runs(lines, weights, 2, length, row)
     elif count == 3:
-        _blend_runs(lines, weights, np.int64(3), length, row)
+        _blend_runs(lines, weights, 3, length, row)
     elif count == 4:
-        _blend_runs(lines, weights, np.int64(4), length, row)
+        _blend_runs(lines, weights, 4, length, row)
     else:
         _blend_runs(lines, weights, count, length, row)
 
@@ -135,11 +135,11 @@ def _blend_pixels(rows: Floats, firsts: Ints, weights: Floats, count: int, chann
 def _blend_across(rows: Floats, firsts: Ints, weights: Floats, channels: int, out: Floats) -> None:
     count = weights.shape[1]
     if count == 2:
-        _blend_pixels(rows, firsts, weights, np.int64(2), channels, out)
+        _blend_pixels(rows, firsts, weights, 2, channels, out)
     elif count == 3:
-        _blend_pixels(rows, firsts, weights, np.int64(3), channels, out)
+        _blend_pixels(rows, firsts, weights, 3, channels, out)
     elif count == 4:
-        _blend_pixels(rows, firsts, weights, np.int64(4), channels, out)
+        _blend_pixels(rows, firsts, weights, 4, channels, out)
     else:
         _blend_pixels(rows, firsts, weights, count, channels, out)
 

@@ -1,0 +1,129 @@
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
+from tensordict import NonTensorStack
+
+import batchwire as bw
+from batchwire.integrations.lightning import precision_plugin
+from tests.distributed.frameworks import interleaved, launched, linear, points
+from tests.helpers import flat, rows_of
+
+
+def data():
+    return points(23).set("name", NonTensorStack(*map(str, range(23))))
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = linear(), []
+
+    def training_step(self, batch):
+        self.seen.append((self.current_epoch, batch["row"].tolist()))
+        loss = torch.nn.functional.cross_entropy(self.layer(batch["x"]), batch["label"])
+        self.log("loss", loss, on_epoch=True, sync_dist=True)
+        return loss
+
+    def validation_step(self, batch):
+        assert batch.batch_size == batch["row"].shape
+        self.log("seen", float(len(batch)), reduce_fx="sum", sync_dist=True)
+        self.log("rows", batch["row"].double().sum(), reduce_fx="sum", sync_dist=True)
+
+    test_step = validation_step
+
+    def predict_step(self, batch):
+        return batch.set("logits", self.layer(batch["x"]))
+
+    def predict_dataloader(self):
+        return bw.Loader(data(), 4, True, drop_last=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
+
+
+def trainer(**options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = {"enable_checkpointing": "callbacks" in options, "max_epochs": 3, **quiet, **options}
+    return lightning.Trainer(accelerator="cpu", devices=dist.get_world_size(), **options)
+
+
+@launched()
+def fit(options, checkpoint=None):
+    model = Model()
+    trainer(**options).fit(model, bw.Loader(data(), 4, shuffle=True), bw.Loader(data(), 4), ckpt_path=checkpoint)
+    return model.seen, model.layer.weight.tolist()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"limit_train_batches": 2}, {"use_distributed_sampler": False}, {"reload_dataloaders_every_n_epochs": 1}],
+    ids=str,
+)
+def test_fit_shards_once_and_reshuffles(ranks, options):
+    results, alone = ranks.run(2, fit, options), bw.Loader(points(23), 23, shuffle=True)
+    for epoch in range(3):
+        rows = interleaved([[rows for number, rows in seen if number == epoch] for seen, _ in results])
+        assert rows == flat(rows_of(alone))[: 8 * options.get("limit_train_batches", 3)]
+
+
+@launched()
+def evaluate():
+    loader = bw.Loader(data(), 4)
+    return [run(Model(), loader, verbose=False)[0] for run in (trainer().validate, trainer().test)]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_validate_and_test_see_every_sample_once(ranks, world):
+    assert ranks.run(world, evaluate) == [[{"seen": 23, "rows": sum(range(23))}] * 2] * world
+
+
+@launched()
+def predict(from_hook, precision):
+    indices = []
+
+    class Writer(BasePredictionWriter):
+        def write_on_batch_end(self, trainer, module, prediction, batch_indices, *_):
+            indices.append(batch_indices)
+
+    loader = None if from_hook else Model().predict_dataloader()
+    options = {"plugins": precision_plugin(precision)} if precision.endswith("true") else {"precision": precision}
+    batches = trainer(callbacks=[Writer()], enable_checkpointing=False, **options).predict(Model(), loader)
+    assert indices == rows_of(batches)
+    assert all(batch.batch_size == batch["row"].shape and batch["row"].dtype == torch.int64 for batch in batches)
+    return rows_of(batches), batches[0]["logits"].dtype
+
+
+@pytest.mark.parametrize(
+    ("from_hook", "precision", "dtype"),
+    [
+        (False, "32-true", torch.float32),
+        (True, "bf16-true", torch.bfloat16),
+        (False, "bf16-mixed", torch.bfloat16),
+        (False, "64-true", torch.float64),
+    ],
+)
+def test_predict_gives_every_sample_once_with_its_index_at_any_precision(ranks, from_hook, precision, dtype):
+    rows, dtypes = zip(*ranks.run(2, predict, from_hook, precision), strict=True)
+    assert interleaved(rows) == flat(rows_of(bw.Loader(points(23), 23, shuffle=True)))
+    assert dtypes == (dtype, dtype)
+
+
+def fit_and_save(folder, options):
+    by_step = ModelCheckpoint(folder, "step{step}", every_n_train_steps=1, save_top_k=-1, auto_insert_metric_name=False)
+    by_epoch = ModelCheckpoint(folder, "epoch{step}", save_top_k=-1, auto_insert_metric_name=False)
+    return fit({**options, "callbacks": [by_step, by_epoch]})
+
+
+@pytest.mark.parametrize("options", [{}, {"limit_val_batches": 0}, {"limit_train_batches": 2}], ids=str)
+def test_every_checkpoint_resumes_to_the_batches_and_weights_of_the_unbroken_run(ranks, tmp_path, options):
+    unbroken = ranks.run(2, fit_and_save, tmp_path, options)
+    checkpoints = sorted(tmp_path.iterdir())
+    assert len(checkpoints) == len(unbroken[0][0]) + 3
+    for path in checkpoints:
+        steps = int(path.stem.lstrip("stepoch"))
+        resumed = ranks.run(2, fit, options, path)
+        for (seen, weights), (all_seen, final) in zip(resumed, unbroken, strict=True):
+            assert [rows for _, rows in seen] == [rows for _, rows in all_seen[steps:]], path.name
+            assert weights == final

@@ -1,0 +1,53 @@
+import collections
+import dataclasses
+
+import pytest
+import torch
+from tensordict import NonTensorStack, TensorDict, lazy_stack, tensorclass
+
+import batchwire as bw
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass
+class Holder:
+    inside: object
+
+
+@tensorclass
+class Point:
+    x: torch.Tensor
+
+
+def sample():
+    inner = TensorDict({"y": torch.ones(2, 3)}, [2, 3])
+    leaves = {"x": torch.ones(2), "inner": inner, "empty": TensorDict({}, [2]), "name": NonTensorStack("a", "b")}
+    return TensorDict(leaves, [2], device="cpu", names=["row"])
+
+
+def test_apply_reaches_tensors_in_tensordicts_in_containers_and_keeps_their_shape():
+    td = sample().lock_()
+    result = bw.apply({"a": [Pair(td, torch.ones(1))], "b": Holder("text")}, torch.Tensor, torch.mul, other=3)
+    got, plain = result["a"][0]
+    assert (plain.tolist(), result["b"], got["x"].tolist(), td["x"].tolist()) == ([3], Holder("text"), [3, 3], [1, 1])
+    assert (got.batch_size, got["inner"].batch_size, got.names, got.device) == ((2,), (2, 3), ["row"], td.device)
+    assert (list(got.keys()), list(got["name"]), got["inner", "y"].sum()) == (list(td.keys()), ["a", "b"], 18)
+
+
+@pytest.mark.parametrize("td", [Point(torch.ones(2), batch_size=[2]), lazy_stack([TensorDict(x=torch.ones(()))] * 2)])
+def test_apply_and_move_keep_the_class(td):
+    for result in (bw.apply([td], torch.Tensor, torch.neg)[0], bw.move([td], "meta")[0]):
+        assert (type(result), result.batch_size) == (type(td), (2,))
+    assert bw.apply(td, torch.Tensor, torch.neg).get("x").tolist() == [-1, -1]
+
+
+def test_apply_can_take_whole_tensordicts_and_does_not_undo_a_move():
+    assert bw.apply([sample(), 1], TensorDict, len) == [2, 1]
+    assert bw.apply(sample(), torch.Tensor, torch.Tensor.to, "meta")["inner", "y"].is_meta
+
+
+def test_move_moves_everything_and_casts_nothing():
+    td, holder, text = bw.move((sample(), Holder(torch.arange(2)), "text"), "meta")
+    assert (td.batch_size, td["inner"].batch_size, td["inner", "y"].is_meta) == ((2,), (2, 3), True)
+    assert (holder.inside.is_meta, holder.inside.dtype, text) == (True, torch.int64, "text")

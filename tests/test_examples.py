@@ -1,0 +1,45 @@
+import re
+
+import pytest
+
+from tests.helpers import encoded, photo, python
+
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+
+
+def test_the_demo_reaches_97_percent_on_every_held_out_digit():
+    printed = python("examples/supervised/digits.py")
+    assert float(re.search(r"accuracy: ([\d.]+)%", printed)[1]) >= 97
+    assert "batch size: [450], from 2 ranks" in printed
+
+
+@pytest.mark.parametrize("name", ["fabric", "trainer", "accelerate", "torchrun"])
+def test_each_framework_learns_and_counts_each_sample_once(tmp_path, name):
+    launcher = TORCHRUN if name in ("accelerate", "torchrun") else []
+    printed = python(*launcher, f"examples/frameworks/with_{name}.py", tmp_path / "run.ckpt")
+    assert int(re.search(r"(\d+) of 1001 right", printed)[1]) > 970
+
+
+def test_the_image_folder_script_packs_trains_and_evaluates(tmp_path):
+    for seed in range(12):
+        path = tmp_path / "images" / ("pagoda", "flower")[seed % 2] / f"{seed}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(encoded(photo(300, 400, seed)))
+    script, packed = "examples/supervised/image_folder.py", tmp_path / "packed"
+    options = [
+        "--model",
+        "test_resnet",
+        "--size",
+        32,
+        "--batch-size",
+        4,
+        "--devices",
+        1,
+        "--checkpoint",
+        tmp_path / "c",
+    ]
+    assert "12 rows" in python(script, "pack", tmp_path / "images", packed)
+    trained = python(script, "train", packed, "--val", packed, "--epochs", 2, *options).splitlines()
+    assert len(trained) == 2
+    assert "of 12" in trained[-1]
+    assert python(script, "evaluate", packed, *options).splitlines() == trained[-1:]
