@@ -29,7 +29,7 @@ class Model(lightning.LightningModule):
     def validation_step(self, batch):
         assert batch.batch_size == batch["row"].shape
         self.log("seen", float(len(batch)), reduce_fx="sum", sync_dist=True)
-        self.log("rows", batch["row"].double().sum(), reduce_fx="sum", sync_dist=True)
+        self.log("mean", batch["row"].double().mean(), sync_dist=True, batch_size=float(len(batch)))
 
     test_step = validation_step
 
@@ -76,7 +76,7 @@ def evaluate():
 
 @pytest.mark.parametrize("world", [1, 2])
 def test_validate_and_test_see_every_sample_once(ranks, world):
-    assert ranks.run(world, evaluate) == [[{"seen": 23, "rows": sum(range(23))}] * 2] * world
+    assert ranks.run(world, evaluate) == [[{"seen": 23, "mean": pytest.approx(11)}] * 2] * world
 
 
 @launched()

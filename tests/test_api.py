@@ -1,0 +1,17 @@
+import batchwire as bw
+from batchwire.integrations import accelerate, lightning
+
+
+def test_the_public_names_are_these_and_all_load():
+    public = {
+        bw: "BatchwireError FormatError Loader MismatchError PlanError SchemaError StageError apply fields move open "
+        "stages td_all_gather td_all_reduce td_all_to_all td_broadcast td_gather td_reduce td_reduce_scatter "
+        "td_scatter write",
+        bw.fields: "Array Image Text",
+        bw.stages: "CenterCrop Convert Cutout Normalize RandomHorizontalFlip RandomResizedCrop RandomTranslate Resize",
+        lightning: "Fabric precision_plugin",
+        accelerate: "prepare",
+    }
+    for module, names in public.items():
+        assert module.__all__ == names.split()
+        assert all(getattr(module, name).__doc__ for name in module.__all__)
