@@ -9,7 +9,7 @@ def test_the_public_names_are_these_and_all_load():
         "td_scatter write",
         bw.fields: "Array Image Text",
         bw.stages: "CenterCrop Convert Cutout Normalize RandomHorizontalFlip RandomResizedCrop RandomTranslate Resize",
-        lightning: "Fabric precision_plugin",
+        lightning: "ExactResume Fabric precision_plugin",
         accelerate: "prepare",
     }
     for module, names in public.items():

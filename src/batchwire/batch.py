@@ -1,10 +1,11 @@
 """Between leaves and TensorDicts, and over containers that hold TensorDicts."""
 
-from collections.abc import Callable, Iterable, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
+from lightning_utilities.core.apply_func import apply_to_collection, is_dataclass_instance
 from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_collection
 
 from batchwire.schema import Key
@@ -45,6 +46,20 @@ class _ByPredicate(type):
 
 class AnyTensorDict(metaclass=_ByPredicate):
     """For `isinstance`: a TensorDict of any kind, or a tensorclass, which share no base class."""
+
+
+def find(data: Any, kind: type, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    """The values of a kind in nested containers, by path, in `apply_to_collection`'s order. Nothing is rebuilt."""
+    items: Iterable[tuple[Any, Any]]
+    if isinstance(data, (AnyTensorDict, str, bytes, range)):
+        return {path: data} if isinstance(data, kind) else {}
+    if is_dataclass_instance(data):
+        items = ((field.name, getattr(data, field.name)) for field in dataclasses.fields(data) if field.init)
+    elif isinstance(data, Mapping | Sequence):
+        items = data.items() if isinstance(data, Mapping) else enumerate(data)
+    else:
+        return {path: data} if isinstance(data, kind) else {}
+    return {at: found for name, value in items for at, found in find(value, kind, (*path, name)).items()}
 
 
 @runtime_checkable

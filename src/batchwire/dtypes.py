@@ -1,6 +1,7 @@
 """Every spelling of a dtype, and how each torch dtype is held in NumPy."""
 
 import functools
+import re
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +11,8 @@ DTypeLike: TypeAlias = torch.dtype | np.dtype[Any] | type | str
 
 # NumPy reads "float" as float64 and torch as float32.
 _AMBIGUOUS = frozenset({"float", "int", "complex"})
+# Not asked of NumPy, to which ml_dtypes adds names that torch cannot exchange with it.
+_IN_NUMPY = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 
 
 def as_dtype(spelling: DTypeLike) -> torch.dtype:
@@ -40,7 +43,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def carrier(dtype: torch.dtype) -> np.dtype[Any]:
     """NumPy's twin of `dtype`, or an unsigned integer of its width where there is none (bfloat16)."""
     name = dtype_name(dtype)
-    return np.dtype(name if name in np.sctypeDict else f"u{dtype.itemsize}")
+    return np.dtype(name if _IN_NUMPY.fullmatch(name) else f"u{dtype.itemsize}")
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

@@ -135,3 +135,18 @@ def test_strings_come_back_from_any_source(tmp_path, kind):
 def test_what_is_not_text_is_refused(tmp_path, bad):
     with pytest.raises(bw.SchemaError, match='sample 1: "text"'):
         pack(tmp_path, [{"text": "fine"}, {"text": bad}])
+
+
+def test_a_size_seen_in_a_few_samples_is_not_trusted_by_another_keys_stages():
+    def grey(side):
+        return PIL.Image.new("L", (side, side), 200)
+
+    samples = [{"a": grey(20 if row == 1 else 50), "b": grey(4)} for row in range(100)]
+    got = bw.Loader(samples, 2, stages=[S.CenterCrop(40, keys="a"), S.Resize((20, 20), keys="a")]).peek()["a"][1]
+    assert (got.float() - v2.Resize((20, 20))(v2.CenterCrop(40)(chw(grey(20))))).abs().max() <= 1
+
+
+def test_a_break_does_not_wait_for_many_slow_samples():
+    made = []
+    next(iter(bw.Loader(Generated(10_000, lambda row: (made.append(row) or row,)), 64, num_workers=2)))
+    assert len(made) <= 4 * 64

@@ -172,3 +172,19 @@ def test_any_byte_of_a_part_may_be_damaged_without_a_crash(tmp_path):
         except bw.FormatError:
             refused += 1
     assert refused > 100
+
+
+def test_an_empty_class_keeps_its_label_and_is_pointed_out(folder):
+    (folder / "cow").mkdir()
+    with pytest.warns(UserWarning, match="cow.* takes label 2"):
+        ds = bw.open(folder)
+    assert [int(row["label"]) for row in ds] == ImageFolder(folder, allow_empty=True).targets
+
+
+def test_a_manifest_that_overstates_image_sizes_reads_nothing_outside_them(tmp_path):
+    pack(tmp_path, [{"image": photo(8, 8)}], {"image": bw.fields.Image()})
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    manifest["fields"][0]["shape"] = [3, 99, 99]
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(bw.FormatError, match="smaller than"):
+        bw.Loader(tmp_path, stages=[S.CenterCrop(50), S.Resize((4, 4))]).peek()

@@ -37,7 +37,8 @@ def test_order_is_kept_across_workers_blocks_and_parts(tmp_path, small_parts, wo
     assert rows_of(shuffled) == rows_of(shuffled, "index")
 
 
-def test_images_are_encoded_in_parallel_and_input_is_read_only_a_little_ahead(tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", [np.asarray, lambda pixels: encoded(pixels, "PNG")], ids=["arrays", "small files"])
+def test_images_are_encoded_in_parallel_and_input_is_read_only_a_little_ahead(tmp_path, monkeypatch, form):
     encode, threads, done, ahead = ImageEncoder.encode, set(), [], []
 
     def slow_encode(self, captured, verify):
@@ -49,10 +50,10 @@ def test_images_are_encoded_in_parallel_and_input_is_read_only_a_little_ahead(tm
     def endless_looking():
         for made in range(100):
             ahead.append(made - len(done))
-            yield {"image": np.full((1024, 1024), made, np.uint8)}
+            yield {"image": form(np.full((1024, 1024), made, np.uint8))}
 
     monkeypatch.setattr(ImageEncoder, "encode", slow_encode)
-    ds = pack(tmp_path, endless_looking(), {"image": bw.fields.Image()}, num_workers=2)
+    ds = pack(tmp_path, endless_looking(), {"image": bw.fields.Image(mode="L")}, num_workers=2)
     assert [int(row["image"][0, 0, 0]) for row in ds] == list(range(100))
     assert len(threads) == 2
     assert max(ahead) <= 10

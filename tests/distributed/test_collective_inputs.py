@@ -156,3 +156,24 @@ def test_torchs_defaults_and_modes_change_nothing(rank, world_size):
     for result, wanted in zip(results, expected, strict=True):
         assert_same(result, wanted)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@dataclasses.dataclass
+class ModelOutput(collections.OrderedDict):
+    logits: torch.Tensor
+    loss: torch.Tensor | None = None
+
+
+@on_ranks(2)
+def test_a_dataclass_that_is_also_a_dict_comes_back_as_both(rank, world_size):
+    result = bw.td_all_gather(ModelOutput(torch.tensor(rank)))
+    assert (result.logits.tolist(), list(result), result["logits"] is result.logits) == ([0, 1], ["logits"], True)
+
+
+@on_ranks(2)
+def test_a_python_number_is_never_passed_off_as_a_sum(rank, world_size):
+    counts = {"hits": torch.tensor(30.0), "seen": 32}
+    for op in ("sum", {"hits": "mean", "seen": "prod"}):
+        with pytest.raises(bw.SchemaError, match='"seen" is not a tensor'):
+            bw.td_all_reduce(counts, op)
+    assert bw.td_all_reduce(counts) == counts

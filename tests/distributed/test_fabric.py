@@ -84,7 +84,7 @@ def test_p5_fabric_gathers_and_reduces_a_tensordict(rank, world_size):
 @launched()
 def test_tensordicts_in_containers_are_matched_by_key_and_the_rest_goes_as_before(rank, world_size):
     ours, stock = start(Fabric), start(lightning.Fabric)
-    rest = {"tensor": torch.tensor([1.0 + rank]), "number": 2.0 * rank, "text": str(rank)}
+    rest = {"tensor": torch.tensor([1.0 + rank]), "number": 2.0 * rank, "text": ["a"] * rank}
     for name in ("all_gather", "all_reduce"):
         pair = dict([("p", p5(rank)), ("q", -p5(rank))][:: 1 - 2 * rank])
         expected = getattr(stock, name)(bw.apply(rest, torch.Tensor, torch.clone))
@@ -225,3 +225,10 @@ def test_a_loader_built_before_launch_is_spawned_and_then_sharded(tiled, tmp_pat
     (tmp_path / "spawned.py").write_text(SPAWNED)
     printed = python(tmp_path / "spawned.py", tiled._source._folder, cwd=tmp_path)
     assert printed.splitlines() == ["[[0, 1, 2, 6, 7], [3, 4, 5, 8, 9]]", "[{'seen': 10.0}]"]
+
+
+def test_the_wrapper_counts_on_from_a_chosen_epoch():
+    loader = lightning.Fabric(accelerator="cpu").setup_dataloaders(bw.Loader(points(20), 4, shuffle=True))
+    epochs = [rows_of(loader) for _ in range(3)]
+    loader.set_epoch(0)
+    assert [rows_of(loader) for _ in epochs] == epochs

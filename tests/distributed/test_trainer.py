@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
 from tensordict import NonTensorStack
 
 import batchwire as bw
-from batchwire.integrations.lightning import precision_plugin
+from batchwire.integrations.lightning import ExactResume, precision_plugin
 from tests.distributed.frameworks import interleaved, launched, linear, points
 from tests.helpers import flat, rows_of
 
@@ -110,10 +110,18 @@ def test_predict_gives_every_sample_once_with_its_index_at_any_precision(ranks, 
     assert dtypes == (dtype, dtype)
 
 
-def fit_and_save(folder, options):
+def saving(folder):
     by_step = ModelCheckpoint(folder, "step{step}", every_n_train_steps=1, save_top_k=-1, auto_insert_metric_name=False)
     by_epoch = ModelCheckpoint(folder, "epoch{step}", save_top_k=-1, auto_insert_metric_name=False)
-    return fit({**options, "callbacks": [by_step, by_epoch]})
+    return [by_step, by_epoch]
+
+
+def steps_of(checkpoint):
+    return int(checkpoint.stem.removeprefix("step").removeprefix("epoch"))
+
+
+def fit_and_save(folder, options):
+    return fit({**options, "callbacks": saving(folder)})
 
 
 @pytest.mark.parametrize("options", [{}, {"limit_val_batches": 0}, {"limit_train_batches": 2}], ids=str)
@@ -122,8 +130,47 @@ def test_every_checkpoint_resumes_to_the_batches_and_weights_of_the_unbroken_run
     checkpoints = sorted(tmp_path.iterdir())
     assert len(checkpoints) == len(unbroken[0][0]) + 3
     for path in checkpoints:
-        steps = int(path.stem.lstrip("stepoch"))
         resumed = ranks.run(2, fit, options, path)
         for (seen, weights), (all_seen, final) in zip(resumed, unbroken, strict=True):
-            assert [rows for _, rows in seen] == [rows for _, rows in all_seen[steps:]], path.name
+            assert [rows for _, rows in seen] == [rows for _, rows in all_seen[steps_of(path) :]], path.name
             assert weights == final
+
+
+@launched()
+def fit_with_callback(batch_size, peek=False, checkpoint=None, folder=None, options=None):
+    model, loader, callbacks = Model(), bw.Loader(data(), batch_size, shuffle=True), [ExactResume()]
+    if peek:
+        next(iter(loader))
+    if folder:
+        callbacks += saving(folder)
+    fitter = trainer(callbacks=callbacks, enable_checkpointing=bool(folder), max_epochs=2, **(options or {}))
+    fitter.fit(model, loader, bw.Loader(data(), 4), ckpt_path=checkpoint)
+    return [rows for _, rows in model.seen]
+
+
+@pytest.mark.parametrize(("world", "batch_size"), [(1, 8), (1, 3), (2, 8), (2, 2)])
+def test_the_callback_resumes_every_checkpoint_at_any_size_with_no_sample_lost(ranks, tmp_path, world, batch_size):
+    (unbroken,) = ranks.run(1, fit_with_callback, 8, True, None, tmp_path)
+    for path in sorted(tmp_path.iterdir()):
+        resumed = ranks.run(world, fit_with_callback, batch_size, False, path)
+        assert interleaved(resumed) == flat(unbroken[steps_of(path) :]), path.name
+
+
+def test_the_callback_resumes_limited_epochs(ranks, tmp_path):
+    options = {"limit_train_batches": 2}
+    (unbroken,) = ranks.run(1, fit_with_callback, 4, True, None, tmp_path, options)
+    for path in sorted(tmp_path.iterdir()):
+        assert ranks.run(1, fit_with_callback, 4, False, path, None, options) == [unbroken[steps_of(path) :]], path.name
+
+
+@launched()
+def resume_larger(checkpoint):
+    with pytest.warns(UserWarning, match="ExactResume"):
+        trainer().fit(Model(), bw.Loader(data(), 8, shuffle=True), ckpt_path=checkpoint)
+    with pytest.raises(bw.PlanError, match="overfit_batches"):
+        trainer(overfit_batches=1).fit(Model(), bw.Loader(data(), 8))
+
+
+def test_what_a_stock_trainer_cannot_do_is_said(ranks, tmp_path):
+    ranks.run(1, fit_and_save, tmp_path, {})
+    ranks.run(1, resume_larger, tmp_path / "step2.ckpt")

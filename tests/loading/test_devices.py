@@ -105,7 +105,7 @@ def test_on_cuda_each_copy_starts_a_step_early_and_the_callers_stream_waits_for_
         return [("enter",), ("copy", torch.int64, True), ("event", n), ("exit",)]
 
     def used(n):
-        return [("wait", n), ("record", True), ("step", [2 * n, 2 * n + 1], 2 * n + 2)]
+        return [("wait", n), ("record", True), ("step", [2 * n, 2 * n + 1], (2, 4, 0)[n])]
 
     assert log == [("pin",)] * 3 + sent(0) + sent(1) + used(0) + sent(2) + used(1) + used(2)
 
@@ -221,3 +221,9 @@ def test_a_batch_that_was_prefetched_under_inference_mode_can_be_trained_on():
     weight = torch.ones((), requires_grad=True)
     (weight * next(batches)["row"]).sum().backward()
     assert weight.grad == 1
+
+
+def test_following_a_model_keeps_the_dtypes_given_by_key():
+    data = numbers(4).update({"x": torch.zeros(4), "time": torch.zeros(4)})
+    loader = bw.Loader(data, dtype={"row": "int16", "time": "float64"}).to(torch.nn.Linear(1, 1).half())
+    assert [leaf.dtype for leaf in loader.peek().values()] == [torch.int16, torch.float16, torch.float64]

@@ -2,8 +2,10 @@ import itertools
 import json
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import batchwire as bw
 from tests.helpers import assert_same_batches, flat, numbers, pack, rows_of, training_stages
@@ -154,3 +156,29 @@ def test_a_dataset_is_known_by_its_content_not_its_place(tmp_path):
 def test_damaged_or_newer_state_is_refused(change):
     with pytest.raises(bw.FormatError):
         make().load_state_dict({} if change is None else {**after(2, make()), **change})
+
+
+@pytest.mark.parametrize("steps", [4, 5])
+def test_a_program_may_count_its_epochs_from_the_states(steps):
+    state = after(steps, make())
+    loader = resumed(state, make())
+    got = flat(epoch(number, loader) for number in range(state["epoch"], 3))
+    assert got == flat(epoch(number, make()) for number in range(3))[steps:]
+
+
+def test_a_look_from_inside_a_loop_does_not_move_its_state():
+    loader = make()
+    loop = iter(loader)
+    next(loop), next(iter(loader)), next(loop)
+    assert loader.state_dict() == after(2, make())
+
+
+def test_splits_of_a_torch_dataset_are_told_apart():
+    def split(rows, start=0):
+        return bw.Loader(Subset(ConcatDataset([TensorDataset(torch.arange(start, start + 16))]), rows), 2)
+
+    state = after(1, split(range(8)))
+    assert rows_of(resumed(state, split(list(range(8)))), "0")[0] == [2, 3]
+    for other in (split(range(8, 16)), split(range(8), start=1)):
+        with pytest.raises(bw.MismatchError, match="dataset"):
+            resumed(state, other)

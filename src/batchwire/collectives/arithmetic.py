@@ -2,10 +2,12 @@
 
 import functools
 import math
+import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -33,6 +35,20 @@ def with_ops(layout: Layout, op: OpLike) -> Layout:
     if not isinstance(op, Mapping):
         return _with_ops(layout, (((), _op_name(op)),))
     return _with_ops(layout, tuple((k if isinstance(k, tuple) else (k,), _op_name(v)) for k, v in op.items()))
+
+
+def require_no_plain_sums(layout: Layout, leaves: Sequence[Any]) -> None:
+    """A plain value is kept if all ranks have the same. That is its mean, min and max, but not its sum or product."""
+    for node, leaf in zip(layout.values, leaves, strict=True):
+        value = leaf if node.kind == "constant" else getattr(leaf, "data", None)
+        if (
+            node.op in ("sum", "prod")
+            and isinstance(value, numbers.Number | np.ndarray)
+            and not isinstance(value, bool)
+        ):
+            raise SchemaError(
+                f'{path_name(node.path)} is not a tensor, so it has no "{node.op}"; wrap it in torch.tensor'
+            )
 
 
 def result_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
@@ -99,9 +115,10 @@ def _with_ops(layout: Layout, rules: tuple[tuple[Path, str], ...]) -> Layout:
         if path not in layout.nodes:
             raise SchemaError(f"op names {path_name(path)}, which is not in the input; remove it from op")
     nodes = dict(layout.nodes)
+    for node in layout.values:
+        nodes[node.path] = node._replace(op=_op_for(node.path, ops) or "")
     for node in layout.tensors:
-        prefixes = (node.path[:length] for length in range(len(node.path), -1, -1))
-        op = next((ops[prefix] for prefix in prefixes if prefix in ops), None)
+        op = _op_for(node.path, ops)
         if op is None:
             raise SchemaError(f"op has no entry for {path_name(node.path)}; add one, or exclude the key")
         found = f"{path_name(node.path)} is {dtype_name(node.dtype)}"
@@ -111,3 +128,8 @@ def _with_ops(layout: Layout, rules: tuple[tuple[Path, str], ...]) -> Layout:
             raise SchemaError(f'{found}, which has no "{op}"; give this key another op')
         nodes[node.path] = node._replace(op=op)
     return Layout(nodes.values())
+
+
+def _op_for(path: Path, ops: Mapping[Path, str]) -> str | None:
+    prefixes = (path[:length] for length in range(len(path), -1, -1))
+    return next((ops[prefix] for prefix in prefixes if prefix in ops), None)

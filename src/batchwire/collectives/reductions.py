@@ -8,7 +8,7 @@ import torch
 
 from batchwire.collectives import geometry, gradients, reducing, tree, values
 from batchwire.collectives.agreement import signature_of
-from batchwire.collectives.arithmetic import OpLike, with_ops
+from batchwire.collectives.arithmetic import OpLike, require_no_plain_sums, with_ops
 from batchwire.collectives.channel import Channel, GroupLike
 from batchwire.collectives.geometry import Axis, Mode
 from batchwire.collectives.handle import run
@@ -128,6 +128,7 @@ def _call(
 ) -> Call:
     layout, tensors, leaves = tree.flatten(td, track_grads=grads)
     layout = with_ops(layout, op)
+    require_no_plain_sums(layout, leaves)
     call = _planned(operation, layout, weight is not None, channel.ranks, channel.rank, target, split, grads)
     return call.carrying(tensors, values.dump(layout, leaves), 1.0 if weight is None else _weight(weight, layout))
 

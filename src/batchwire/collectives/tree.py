@@ -136,9 +136,11 @@ def _container(node: Node, children: dict[Any, Any]) -> Any:
     if node.kind == "namedtuple":
         return cls(*children.values())
     # Not through __init__, which would apply __post_init__ to the values a second time.
-    instance = object.__new__(cls)
+    instance = cls.__new__(cls)
     for name, child in children.items():
         object.__setattr__(instance, name, child)
+        if isinstance(instance, dict) and child is not None:  # as transformers' ModelOutput is
+            instance[name] = child
     return instance
 
 

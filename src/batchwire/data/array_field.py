@@ -65,10 +65,14 @@ class ArrayEncoder:
         return Spec("array", self._dtype, self._shape)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+
+
 def _with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, torch.dtype]:
     """The value as an array of a carrier dtype, and the torch dtype that this stands for."""
     if isinstance(value, torch.Tensor):
-        if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
+        if not is_dense(value):
             raise SchemaError("only dense tensors with data can be stored")
         return to_numpy(value), value.dtype
     if isinstance(value, np.ma.MaskedArray):

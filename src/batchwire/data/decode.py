@@ -63,6 +63,9 @@ def _sort_out(cells: Records, windows: Records, channels: int) -> tuple[Ints, In
         stride = cell["width"] * channels
         if window["height"] == 0:
             continue
+        bottom, right = window["top"] + window["height"], window["left"] + window["width"]
+        if min(window["top"], window["left"]) < 0 or bottom > cell["height"] or right > cell["width"]:
+            raise FormatError("the image is smaller than its dataset's schema says")
         if cell["encoding"] == RAW and cell["length"] == cell["height"] * stride:
             corner = cell["address"] + window["top"] * stride + window["left"] * channels
             own = lines[window["line"] :]

@@ -1,6 +1,7 @@
 """The source for a folder of image files, with a subfolder for each class."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -37,6 +38,12 @@ class FolderSource(Source):
             raise FormatError(
                 f"{quote(root)} is neither a dataset (it has no manifest.json) nor an image folder "
                 "(it has no images in subfolders, such as cat/1.jpg)"
+            )
+        if empty := [name for name, files in zip(self.classes, by_class, strict=True) if not files]:
+            warnings.warn(
+                f"{quote(root / empty[0])} has no images, but takes label {self.classes.index(empty[0])} as a class. "
+                "If it is no class, move it away.",
+                stacklevel=3,
             )
         loose = sorted(path.name for path in root.iterdir() if _is_image(path.name) and not path.is_dir())
         if loose:

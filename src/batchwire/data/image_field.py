@@ -1,5 +1,7 @@
 """The `Image` field, which is lossless unless it is asked to re-encode."""
 
+import contextlib
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -60,6 +62,15 @@ class _File(NamedTuple):
 def is_image(value: object) -> bool:
     """Whether a field is inferred to be an image. A uint8 array is not: it may be anything."""
     return isinstance(value, PIL.Image.Image | Path | bytes | bytearray | StoredImage)
+
+
+def expected_bytes(captured: _File | StoredImage) -> int:
+    """A file other than a JPEG is stored as pixels, which can be a thousand times its size."""
+    if isinstance(captured, StoredImage) or captured.data.startswith(b"\xff\xd8"):
+        return len(captured.data)
+    with contextlib.suppress(FormatError):  # `encode` reports that.
+        return 3 * math.prod(imagefile.declared_size(captured.data))
+    return len(captured.data)
 
 
 class ImageEncoder:

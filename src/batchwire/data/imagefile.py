@@ -4,6 +4,7 @@ import contextlib
 import io
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -48,6 +49,11 @@ def upright_size(path: Path) -> Size:
         return _upright(image)[0]
 
 
+def declared_size(data: bytes) -> tuple[int, int]:
+    with _opened(io.BytesIO(data)) as image:
+        return image.size
+
+
 def channels_of(image: PIL.Image.Image) -> int:
     """The channels that hold this image's look."""
     if image.mode.startswith(("I", "F")):
@@ -71,14 +77,28 @@ def to_pil(pixels: Bytes) -> PIL.Image.Image:
     return PIL.Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
 
 
+def _is_deep(image: Any, data: bytes) -> bool:
+    """Pillow opens deep colour files as 8-bit RGB, and says nothing."""
+    if image.format == "PNG":
+        return data[_PNG_DEPTH_AT] > 8
+    if image.format == "TIFF":
+        return bool(np.max(image.tag_v2.get(Tag.BitsPerSample, 1)) > 8)
+    if image.format == "PPM":  # The decoder's last argument is the file's largest value, unless that is 255.
+        largest = image.tile[0][3][-1]
+        return isinstance(largest, int) and largest > 255
+    return False
+
+
 def read_file(data: bytes, channels: int) -> StoredImage:
     """A JPEG as its bytes, with only its header checked; any other file as its pixels."""
     with _opened(io.BytesIO(data)) as image:
         if image.format in ("JPEG", "MPO"):
             size, orientation = _upright(image)
             return StoredImage(np.frombuffer(data, np.uint8), *size, channels, JPEG, orientation)
-        if image.format == "PNG" and data[_PNG_DEPTH_AT] > 8:
+        if _is_deep(image, data):
             raise FormatError("it has more than 8 bits a channel; store it as an Array")
+        if getattr(image, "is_animated", False):
+            raise FormatError("it has several frames or pages; open it with Pillow and give the one that you want")
         return StoredImage.of_pixels(to_pixels(PIL.ImageOps.exif_transpose(image), channels))
 
 

@@ -46,6 +46,12 @@ def is_map_style(data: object) -> bool:
     return indexed and not isinstance(data, Mapping | IterableDataset | bytes)
 
 
+def classes_of(dataset: object) -> list[str] | None:
+    """The class names that torchvision's datasets have."""
+    classes = getattr(dataset, "classes", None)
+    return classes if isinstance(classes, list) and all(isinstance(name, str) for name in classes) else None
+
+
 def _is_node(value: object) -> bool:
     return (isinstance(value, Mapping) or is_tensor_collection(value)) and not is_non_tensor(value)
 

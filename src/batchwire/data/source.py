@@ -21,6 +21,8 @@ class Source(ABC):
 
     specs: dict[Key, Spec]
     classes: list[str] | None = None
+    runs_python = False
+    """Whether each row costs Python code of unknown length, which calls for short chunks."""
 
     @abstractmethod
     def __len__(self) -> int: ...

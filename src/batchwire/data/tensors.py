@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 
+from batchwire.data.array_field import is_dense
 from batchwire.data.cells import Cells, text_cells
 from batchwire.data.samples import flatten
 from batchwire.data.source import Source, gather
@@ -70,7 +71,7 @@ def _strings(key: Key, leaf: Any) -> np.ndarray:
 
 
 def _readable(key: Key, leaf: object) -> torch.Tensor:
-    if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided or leaf.is_nested or leaf.is_meta:
+    if not isinstance(leaf, torch.Tensor) or not is_dense(leaf):
         raise SchemaError(f"{key_name(key)} is not a dense tensor with data. Leave it out with td.exclude(...)")
     # A leaf that is fine as it is must stay the same object, so that a mapped one pickles as its file name.
     if leaf.requires_grad or leaf.is_conj() or leaf.is_neg() or not leaf.is_cpu:

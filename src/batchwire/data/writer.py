@@ -11,7 +11,8 @@ from tqdm.auto import tqdm
 from batchwire.data import opening
 from batchwire.data.dataset import Dataset, source_of
 from batchwire.data.encoder import Field, SampleEncoder, declared
-from batchwire.data.samples import flatten, is_map_style, tuple_names
+from batchwire.data.image_field import expected_bytes
+from batchwire.data.samples import classes_of, flatten, is_map_style, tuple_names
 from batchwire.data.transaction import Transaction
 from batchwire.errors import SchemaError
 from batchwire.schema import Key, KeyLike, Spec, as_key
@@ -56,14 +57,13 @@ def write(
     workers = thread_count(num_workers)
     keys = None if names is None else [as_key(name) for name in names]
     total: int | None
-    classes = None
     if opening.has_own_keys(samples):
         if keys is not None:
             raise SchemaError("an opened dataset has keys of its own. names= is for samples that are tuples")
         source = source_of(opening.open(samples))
         flat, total, classes = source.samples(), len(source), source.classes
     else:
-        flat, total = _flat_samples(samples, keys, list(given)), _length(samples)
+        flat, total, classes = _flat_samples(samples, keys, list(given)), _length(samples), classes_of(samples)
 
     with Transaction(Path(path).absolute(), overwrite=mode == "overwrite") as transaction:
         first = next(flat, None)
@@ -123,7 +123,7 @@ def _groups(encoder: SampleEncoder, samples: Iterable[dict[Key, object]]) -> Ite
         except SchemaError as error:
             raise SchemaError(f"sample {row}: {error}") from error.__cause__
         group.append((row, values))
-        nbytes += sum(len(value if isinstance(value, bytes) else value.data) for value in values.values())
+        nbytes += sum(len(value) if isinstance(value, bytes) else expected_bytes(value) for value in values.values())
         if len(group) >= _GROUP_ROWS or nbytes >= _GROUP_BYTES:
             yield group
             group, nbytes = [], 0

@@ -25,7 +25,8 @@ _EAGER_STEPS, _INTERVAL = 8, 0.5
 
 _ADVICE = (
     "Every rank must build a sharded loader alike, and loop over it. To look at a batch on one rank, use "
-    "loader.peek(); to load on some ranks only, or other data on each, pass shard=None"
+    "loader.peek(); to load on some ranks only, or other data on each, pass shard=None; to leave loops at different "
+    "steps, call loader.set_epoch before each"
 )
 
 

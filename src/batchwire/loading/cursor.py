@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -27,8 +28,7 @@ class Cursor:
         """Whether the user chose the next loop's epoch."""
         self._waiting = True  # Whether the next loop starts at `place`, rather than at the epoch after it.
         self._floor = 0
-        self._rewound = False
-        self._loops = 0
+        self._has_run = self._rewound = self._resumed_at_other_size = False
 
     def schedule(self, start: int = 0) -> Schedule:
         return Schedule(len(self.order), start, self.batch_size, self.drop_last, resolve(self.shard))
@@ -40,15 +40,22 @@ class Cursor:
             place = Place(place.epoch + 1, 0)
         return Place(self._floor, 0) if self._floor > place.epoch and not self.chosen else place
 
-    def begin(self) -> int:
-        """Moves to the start of a loop, and returns its ticket for `advance`."""
-        self.place, self._waiting, self.chosen, self._floor = self.upcoming(), False, False, 0
-        self._loops += 1
-        return self._loops
+    def begin(self) -> None:
+        """Moves to the start of a loop."""
+        if not self._waiting:
+            if self._resumed_at_other_size and self.place.position < len(self.order):
+                warnings.warn(
+                    f"Epoch {self.place.epoch} was resumed at another batch size or world size, and left before its "
+                    "end. Lightning's Trainer does that unless it has batchwire's ExactResume callback.",
+                    stacklevel=3,
+                )
+            self._resumed_at_other_size = False
+        self.place, self._waiting, self.chosen, self._floor, self._has_run = self.upcoming(), False, False, 0, True
 
-    def advance(self, ticket: int, position: int) -> None:
-        if ticket == self._loops and not self._waiting:  # Only the newest loop moves the cursor.
-            self.place = Place(self.place.epoch, position)
+    def advance(self, place: Place) -> None:
+        """If several loops are open, the cursor follows the one that delivered last."""
+        if not self._waiting:
+            self.place = place
 
     def set_epoch(self, epoch: int) -> None:
         if operator.index(epoch) < 0:
@@ -56,11 +63,12 @@ class Cursor:
         if not (self._waiting and epoch == self.place.epoch):
             self.place = Place(int(epoch), 0)
         self._waiting = self.chosen = True
+        self._rewound = self._has_run
 
     def hint_epoch(self, epoch: int) -> None:
         """A framework's epoch is a floor, not an order: Fabric counts from 0 again after a resume.
 
-        Once a loader that has run is given state, Fabric's count is ahead of it, and is ignored.
+        Once a loader that has run is given an epoch or state, Fabric's count may be ahead of it, and is ignored.
         """
         self._floor = 0 if self._rewound else operator.index(epoch)
 
@@ -70,9 +78,13 @@ class Cursor:
         dataset = f"{len(self._source)} rows, {self._source.fingerprint()}"
         return {"dataset": dataset, "order": self.order.fingerprint(), "seed": self.order.seed}
 
+    def _global_batch(self) -> int:
+        return self.batch_size * resolve(self.shard).world_size
+
     def state_dict(self) -> dict[str, Any]:
-        place = self.upcoming() if self._waiting and self._floor else self.place
-        return {"version": _VERSION, **self.identity, **place._asdict()}
+        finished = self.place.position == len(self.order) > 0
+        place = self.upcoming() if finished or (self._waiting and self._floor) else self.place
+        return {"version": _VERSION, **self.identity, **place._asdict(), "global_batch": self._global_batch()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or "version" not in state:
@@ -82,7 +94,7 @@ class Cursor:
                 f"loader state of version {state['version']!r} is not one that this release reads ({_VERSION}). "
                 "Upgrade batchwire"
             )
-        if missing := [name for name in (*self.identity, *Place._fields) if name not in state]:
+        if missing := [name for name in (*self.identity, *Place._fields, "global_batch") if name not in state]:
             raise FormatError(f"the loader state is damaged: it lacks {missing[0]!r}")
         for name, own in self.identity.items():
             if state[name] != own:
@@ -94,4 +106,5 @@ class Cursor:
         if not all(type(count) is int and count >= 0 for count in place) or place.position > len(self.order):
             raise FormatError(f"the loader state is damaged: no epoch has {place}")
         self.chosen = self.chosen and self._waiting and place.epoch == self.place.epoch
-        self.place, self._waiting, self._floor, self._rewound = place, True, 0, self._loops > 0
+        self.place, self._waiting, self._floor, self._rewound = place, True, 0, self._has_run
+        self._resumed_at_other_size = place.position > 0 and state["global_batch"] != self._global_batch()

@@ -5,6 +5,7 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -12,17 +13,26 @@ from torch.utils.data import DistributedSampler
 
 from batchwire.errors import PlanError
 from batchwire.loading.cursor import Cursor
+from batchwire.loading.plan import Request
 from batchwire.loading.sharding import resolve
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
+@dataclass
+class Recipe:
+    """All that it takes to build a loader again."""
+
+    arguments: dict[str, Any]
+    request: Request
+
+
 class RowSampler(DistributedSampler[int]):
     """This rank's rows. Being a `DistributedSampler` tells a framework not to shard a second time."""
 
-    def __init__(self, cursor: Cursor, arguments: dict[str, Any]) -> None:
-        self.cursor, self.arguments = cursor, arguments
-        self.dataset, self.shuffle = arguments["dataset"], arguments["shuffle"]
+    def __init__(self, cursor: Cursor, recipe: Recipe) -> None:
+        self.cursor, self.recipe = cursor, recipe
+        self.dataset, self.shuffle = recipe.arguments["dataset"], recipe.arguments["shuffle"]
         self.seed, self.drop_last = cursor.order.seed, cursor.drop_last
 
     @property
@@ -81,10 +91,20 @@ def rebuildable(init: Method) -> Method:
     @functools.wraps(init)
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
         batches: Any = kwargs.get("batch_sampler")
+        if isinstance(batches, RowBatches) and not isinstance(batches.sampler, RowSampler):
+            raise PlanError(
+                "a framework tried to replace the loader's sampler, as Trainer(overfit_batches=) does. "
+                "Leave that option out, and pass the loader indices=range(n)"
+            )
         if not isinstance(getattr(batches, "sampler", None), RowSampler):
             init(self, *args, **kwargs)
             return
-        init(self, **{**batches.sampler.arguments, "drop_last": batches.drop_last})
+        arguments, request = batches.sampler.recipe.arguments, batches.sampler.recipe.request
+        shaping = {name: getattr(request, name) for name in ("stages", "keys", "return_index", "memory_format")}
+        init(
+            self, **arguments, **shaping, device=request.device, dtype=request.dtype_by_key, drop_last=batches.drop_last
+        )
+        self.to(dtype=request.floating_dtype)
         batches.sampler.cursor = self.sampler.cursor
         vars(self)["batch_sampler"] = batches
 

@@ -15,8 +15,9 @@ from batchwire.data.dataset import source_of
 from batchwire.errors import PlanError
 from batchwire.loading import arguments as check
 from batchwire.loading.agreement import Agreement
-from batchwire.loading.cursor import Cursor
+from batchwire.loading.cursor import Cursor, Place
 from batchwire.loading.frameworks import (
+    Recipe,
     RowBatches,
     RowSampler,
     forwarded,
@@ -100,26 +101,16 @@ class Loader(DataLoader[TensorDict]):
         rows = Order(len(self._source), shuffle, check.integer("seed", seed), indices, weights, order)
         self._cursor = Cursor(self._source, rows, batch_size, bool(drop_last), shard)
         self._cursor.schedule()  # Checks `shard`.
-        self._arguments: dict[str, Any] = {
-            "dataset": opened,
-            "stages": list(stages),
-            "keys": None if keys is None else as_keys(keys),
-            "batch_size": batch_size,
-            "shuffle": shuffle,
-            "device": device,
-            "dtype": dtype,
-            "num_workers": num_workers,
-            "seed": seed,
-            "shard": shard,
-            "return_index": return_index,
-            "indices": indices,
-            "weights": weights,
-            "order": order,
-            "memory_format": memory_format,
-        }
+        self._recipe = Recipe(
+            {"dataset": opened, "batch_size": batch_size, "shuffle": shuffle, "num_workers": num_workers, "seed": seed}
+            | {"shard": shard, "indices": indices, "weights": weights, "order": order},
+            Request(list(stages), None if keys is None else as_keys(keys), return_index, memory_format).placed(
+                check.as_device(device), dtype
+            ),
+        )
         self._warned = False
 
-        sampler = RowSampler(self._cursor, self._arguments)
+        sampler = RowSampler(self._cursor, self._recipe)
         super().__init__(opened, batch_size, sampler=sampler, collate_fn=refuse_to_collate, drop_last=drop_last)
         vars(self)["batch_sampler"] = RowBatches(sampler, batch_size, drop_last)
         self.num_workers = check.worker_count(num_workers)
@@ -128,14 +119,12 @@ class Loader(DataLoader[TensorDict]):
     def _start_up(self) -> None:
         """Makes all that is not pickled."""
         self._agreement: Agreement | None = None
-        self._replan(self._arguments["device"], self._arguments["dtype"])
+        self._replan(self._recipe.request)
         vars(self).update(forwarders(self))
 
-    def _replan(self, device: Any, dtype: DTypes) -> None:
-        given, device = self._arguments, check.as_device(device)
-        request = Request(given["stages"], given["keys"], given["return_index"], device, dtype, given["memory_format"])
+    def _replan(self, request: Request) -> None:
         plan = make_plan(self._source, request)
-        given.update(device=device, dtype=dtype)
+        self._recipe.request = request
         self._prefetcher = Prefetcher(self._source, self._cursor.order, plan, self._cursor.batch_size)
         self._transfer = Transfer(plan)
         self.plan: PlanReport = vars(self).get("plan") or PlanReport(plan)
@@ -159,17 +148,17 @@ class Loader(DataLoader[TensorDict]):
         watched = (
             itertools.repeat(None) if isinstance(self.batch_sampler, RowBatches) else iter(self.batch_sampler or ())
         )
-        ticket = cursor.begin()
+        cursor.begin()
         with contextlib.closing(self._batches(start.epoch, schedule, self._workers())) as batches:
             for own, batch in batches:
                 if agreement:
                     agreement.step(own.delivered, last=own.delivered == schedule.length)
-                cursor.advance(ticket, own.delivered)
+                cursor.advance(Place(start.epoch, own.delivered))
                 next(watched, None)
                 yield batch
 
     def _workers(self) -> int:
-        return check.worker_count(self._arguments["num_workers"])
+        return check.worker_count(self._recipe.arguments["num_workers"])
 
     def _batches(
         self, epoch: int, slices: Iterable[Slice], workers: int
@@ -234,8 +223,9 @@ class Loader(DataLoader[TensorDict]):
             dtype = followed if dtype is None else dtype
         elif check.is_dtype(target):
             target, dtype = None, target
-        device = next(given for given in (device, target, self._arguments["device"]) if given is not None)
-        self._replan(device, self._arguments["dtype"] if dtype is None else dtype)
+        request = self._recipe.request
+        device = next(given for given in (device, target, request.device) if given is not None)
+        self._replan(request.placed(check.as_device(device), dtype))
         return self
 
     def __getstate__(self) -> dict[str, Any]:

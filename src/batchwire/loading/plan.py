@@ -1,11 +1,12 @@
 """The planner: folds the stages over the schema, before any data is read."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import torch
 
+from batchwire.batch import CPU
 from batchwire.data.source import Source
 from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
 from batchwire.errors import PlanError
@@ -25,9 +26,16 @@ class Request:
     stages: Sequence[Stage]
     keys: list[Key] | None
     return_index: bool
-    device: torch.device
-    dtype: DTypes
     memory_format: torch.memory_format
+    device: torch.device = CPU
+    floating_dtype: DTypeLike | None = None
+    dtype_by_key: Mapping[KeyLike, DTypeLike] = field(default_factory=dict)
+
+    def placed(self, device: torch.device, dtype: DTypes) -> "Request":
+        """A dtype for all floating leaves does not undo those given by key."""
+        if isinstance(dtype, Mapping):
+            return replace(self, device=device, dtype_by_key={**self.dtype_by_key, **dtype})
+        return replace(self, device=device, floating_dtype=self.floating_dtype if dtype is None else dtype)
 
 
 class Tail(NamedTuple):
@@ -61,8 +69,10 @@ def make_plan(source: Source, request: Request) -> Plan:
         )
     channels_last = request.memory_format == torch.channels_last
     tracks = _fold(source.specs, request)
-    if any(track.spec.varies for track in tracks.values()):
-        tracks = _fold(source.measured_specs(), request)
+    if varying := [key for key, track in tracks.items() if track.spec.varies]:
+        # A measured size may come from a few samples only, so it is used just where the batch's shape checks it.
+        measured = source.measured_specs()
+        tracks = _fold({**source.specs, **{key: measured[key] for key in varying}}, request)
     for track in tracks.values():
         track.check_batchable()
 
@@ -114,7 +124,7 @@ def _fold(specs: Mapping[Key, Spec], request: Request) -> dict[Key, Track]:
             except PlanError as error:
                 raise PlanError(f"{label}: {key_name(track.key)} {error}") from None
         draws += stage.random
-    for key, dtype in _final_dtypes(request.dtype, tracks).items():
+    for key, dtype in _final_dtypes(request, tracks).items():
         if tracks[key].spec.dtype != dtype:
             try:
                 tracks[key].convert(Convert(dtype), f"dtype={dtype_name(dtype)}")
@@ -147,21 +157,20 @@ def _expand(keys: Sequence[Key], known: Iterable[Key], argument: str) -> list[Ke
     return list(dict.fromkeys(leaves))
 
 
-def _final_dtypes(dtype: DTypes, tracks: Mapping[Key, Track]) -> dict[Key, torch.dtype]:
-    if dtype is None:
-        return {}
+def _final_dtypes(request: Request, tracks: Mapping[Key, Track]) -> dict[Key, torch.dtype]:
     try:
-        if isinstance(dtype, Mapping):
-            return {
-                leaf: as_dtype(value)
-                for key, value in dtype.items()
-                for leaf in _expand([as_key(key)], tracks, "dtype=")
-            }
-        floating = as_dtype(dtype)
+        named = {
+            leaf: as_dtype(dtype)
+            for key, dtype in request.dtype_by_key.items()
+            for leaf in _expand([as_key(key)], tracks, "dtype=")
+        }
+        floating = None if request.floating_dtype is None else as_dtype(request.floating_dtype)
     except TypeError as error:
         raise PlanError(f"dtype=: {error}") from None
+    if floating is None:
+        return named
     if not floating.is_floating_point:
         raise PlanError(
             f"dtype={floating} is for floating leaves, so it must be floating. For others, pass {{key: dtype}}"
         )
-    return {key: floating for key, track in tracks.items() if track.spec.dtype.is_floating_point}
+    return {key: floating for key, track in tracks.items() if track.spec.dtype.is_floating_point} | named

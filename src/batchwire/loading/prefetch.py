@@ -26,6 +26,7 @@ from batchwire.threads import ordered_map
 # A chunk should be long enough that its Python is lost in its kernels, and short enough to share a batch out.
 _CHUNK_BYTES = 24 << 20
 _CHUNK_BATCHES = 8
+_PYTHON_SAMPLES = 32
 _PHOTO_BYTES = 500 * 375 * 3
 
 
@@ -61,6 +62,8 @@ class Prefetcher:
         self._pools = {key: pool(plan.staged[key], most, plan.channels_last) for key in self._nbytes}
         touched = sum(self._nbytes.values()) + sum(map(_bytes_read, plan.sources.values()))
         share = max(touched, 1) * batch_size / _CHUNK_BYTES
+        if source.runs_python:  # A chunk cannot be stopped, and a `break` waits for it.
+            share = max(share, batch_size / _PYTHON_SAMPLES)
         self._pieces_per_batch = math.ceil(share)
         # Small batches are joined only up to a third of that, since all that are under way take memory.
         self._pieces_per_chunk = min(max(int(1 / (3 * share)), 1), _CHUNK_BATCHES)

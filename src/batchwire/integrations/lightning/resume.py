@@ -1,0 +1,51 @@
+"""The resumes that Trainer gets wrong by itself."""
+
+from typing import Any
+
+import lightning
+
+from batchwire.batch import find
+from batchwire.loading.loader import Loader
+
+
+class ExactResume(lightning.Callback):
+    """Makes `fit(ckpt_path=...)` go on from a `Loader`'s very next sample, in every case.
+
+    Without it, Trainer cuts an epoch short when it resumes at a larger batch size or world size, since it counts
+    batches. And it does not load the state in a checkpoint from an epoch's end, so a loader that had looped more often
+    than Trainer repeats an order.
+
+    >>> trainer = lightning.Trainer(callbacks=[ExactResume()], logger=False)
+    """
+
+    def __init__(self) -> None:
+        self._states: list[dict[str, Any]] = []
+
+    def on_load_checkpoint(self, trainer: lightning.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":
+            self._states = (
+                checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+            )
+
+    def on_train_start(self, trainer: lightning.Trainer, pl_module: Any) -> None:
+        states, self._states = self._states, []
+        if not states:
+            return
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        mid_epoch = trainer.fit_loop.restarting and not progress.is_last_batch and progress.current.ready > 0
+        loaders = list(find(trainer.train_dataloader, object).values())
+        stateful = [
+            loader for loader in loaders if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        ]
+        for loader, state in zip(stateful, states, strict=True):
+            if isinstance(loader, Loader):
+                loader.load_state_dict(state)
+                if state["position"] and not mid_epoch:  # Trainer had left that epoch, as with limit_train_batches.
+                    loader.set_epoch(state["epoch"] + 1)
+
+        if len(loaders) == 1 and isinstance(loader := loaders[0], Loader) and trainer.fit_loop.restarting:
+            taken = trainer.num_training_batches
+            if mid_epoch:
+                taken = len(loader) - sum(1 for _ in loader.batch_sampler or ())
+            if progress.current.ready:
+                progress.current.increment_by(int(taken) - progress.current.ready)
