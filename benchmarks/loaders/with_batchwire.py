@@ -2,6 +2,7 @@ import torch
 from loaders.workloads import CROP, MAX_SIDE, MEAN, QUALITY, RESIZE, STD, Photos, arrays, jpeg_files
 
 import batchwire as bw
+from batchwire import Loader
 from batchwire import stages as S
 
 
@@ -26,7 +27,7 @@ def epochs(name, workload, target, threads):
         "L4": [S.RandomHorizontalFlip(), S.RandomTranslate(2), S.Cutout(8), normalize],
         "L5": [],
     }[name]
-    loader = bw.Loader(
+    loader = Loader(
         target, workload.batch_size, shuffle=True, stages=stages, num_workers=threads, memory_format=torch.channels_last
     )
     return lambda: ((batch["x"], batch["y"]) for batch in loader)
