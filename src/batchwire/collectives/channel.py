@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-CPU = torch.device("cpu")
+from batchwire.batch import CPU
+
 _FIRST_TAG = 1 << 30  # far from the tags that programs choose
 
 

@@ -9,7 +9,8 @@ import functools
 import torch
 import torch.distributed as dist
 
-from batchwire.collectives.channel import CPU, Channel
+from batchwire.batch import CPU
+from batchwire.collectives.channel import Channel
 from batchwire.collectives.packing import Packing
 
 _KEPT = 16

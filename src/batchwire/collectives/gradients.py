@@ -11,9 +11,10 @@ from typing import Any, TypeAlias
 import torch
 from torch.autograd.function import once_differentiable
 
+from batchwire.batch import CPU
 from batchwire.collectives import arithmetic, reducing, tree
 from batchwire.collectives.agreement import signature_of
-from batchwire.collectives.channel import CPU, Channel
+from batchwire.collectives.channel import Channel
 from batchwire.collectives.geometry import Joined
 from batchwire.collectives.handle import run
 from batchwire.collectives.meeting import Call, Meeting, Steps

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from batchwire.batch import CPU
 from batchwire.collectives.agreement import Signature
-from batchwire.collectives.channel import CPU, Channel
+from batchwire.collectives.channel import Channel
 from batchwire.collectives.meeting import Call, Meeting, Steps
 
 

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
+from batchwire.batch import CPU
 from batchwire.collectives.agreement import Signature, Slack, parse_signature, require_agreement
-from batchwire.collectives.channel import CPU, Channel
+from batchwire.collectives.channel import Channel
 from batchwire.collectives.frames import Frames
 from batchwire.collectives.layout import Layout, Node
 from batchwire.collectives.transfer import ByPeer, Transfer

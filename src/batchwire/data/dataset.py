@@ -9,9 +9,9 @@ import torch
 from tensordict import TensorDictBase, lazy_stack
 
 from batchwire.batch import Leaves, to_tensordict
-from batchwire.data.cells import Cells, StoredImage
+from batchwire.data.cells import StoredImage
 from batchwire.data.decode import decode_image
-from batchwire.data.source import Source, gather
+from batchwire.data.source import Source, first_value, gather
 from batchwire.errors import SchemaError
 from batchwire.jit import Ints
 from batchwire.schema import Schema, Spec
@@ -70,14 +70,13 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
     def _sample(self, row: int) -> Leaves:
         specs, cells = self._source.specs, self._source.read_one(row, self._source.specs)
         with self._source.naming(row):
-            return {key: _value(cells[key], spec) for key, spec in specs.items()}
+            return {key: _decoded(first_value(cells[key], spec)) for key, spec in specs.items()}
 
 
-def _value(cells: Cells, spec: Spec) -> object:
-    if spec.kind == "image":
-        pixels = decode_image(StoredImage.of_cell(cells.table[0], spec.dims[0]))
-        return torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
-    return cells.table[0] if spec.kind == "text" else gather(cells, spec)[0]
+def _decoded(value: object) -> object:
+    if not isinstance(value, StoredImage):
+        return value
+    return torch.from_numpy(np.ascontiguousarray(decode_image(value).transpose(2, 0, 1)))
 
 
 def _no_rows(spec: Spec) -> object:

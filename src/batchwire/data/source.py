@@ -62,7 +62,7 @@ class Source(ABC):
     def samples(self) -> Iterator[dict[Key, object]]:
         """Each row in a form that the writer stores without loss."""
         for row in range(len(self)):
-            yield {key: _storable(cells, self.specs[key]) for key, cells in self.read_one(row, self.specs).items()}
+            yield {key: first_value(cells, self.specs[key]) for key, cells in self.read_one(row, self.specs).items()}
 
 
 def gather(cells: Cells, spec: Spec) -> torch.Tensor:
@@ -72,7 +72,8 @@ def gather(cells: Cells, spec: Spec) -> torch.Tensor:
     return to_torch(out, spec.dtype)
 
 
-def _storable(cells: Cells, spec: Spec) -> object:
+def first_value(cells: Cells, spec: Spec) -> object:
+    """A copy of the first row's value: a tensor, a string, or an image as it is stored."""
     if spec.kind == "image":
         view = StoredImage.of_cell(cells.table[0], spec.dims[0])
         return view._replace(data=view.data.copy())
