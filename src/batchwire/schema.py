@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 import torch
@@ -49,31 +49,56 @@ def key_names(keys: Iterable[Key]) -> str:
     return ", ".join(map(key_name, keys))
 
 
+def length_key(key: Key) -> Key:
+    """Where a batch holds the true lengths of a padded key."""
+    return (*key[:-1], f"{key[-1]}_length")
+
+
 @dataclass(frozen=True)
 class Spec:
-    """What one key holds in one sample.
+    """What one key holds in one sample. `None` in the shape is a side that varies.
 
-    An image's shape is `(channels, height, width)`, with `None` for a side that varies.
+    An image's shape is `(channels, height, width)` and a mask's `(height, width)`. A ragged value's starts with
+    `None`, and that of boxes is `(None, 4)`. Text, bytes and JSON are Python values, whose dtype and shape are unused.
     """
 
-    kind: Literal["array", "image", "text"]
+    kind: Literal["array", "ragged", "boxes", "image", "mask", "text", "bytes", "json"]
     dtype: torch.dtype
     shape: tuple[int | None, ...]
     extent: tuple[Size, Size] | None = field(default=None, compare=False, repr=False)
-    """The smallest and the largest image seen, where sizes vary."""
+    """The smallest and the largest image or mask seen, where sizes vary."""
+    pad_to: int | None = field(default=None, repr=False)
+    """The length that a batch pads a ragged key or boxes to. `None` is that of its longest."""
+    pad_value: float = field(default=0, repr=False)
 
     @classmethod
-    def of_images(cls, channels: int) -> "Spec":
-        """uint8 images whose sizes are not known."""
-        return cls("image", torch.uint8, (channels, None, None))
+    def of_images(cls, channels: int, dtype: torch.dtype = torch.uint8) -> "Spec":
+        """Images whose sizes are not known."""
+        return cls("image", dtype, (channels, None, None))
+
+    def sized(self, size: Size | None) -> "Spec":
+        """This spec of an image or a mask, at one size or at any."""
+        return replace(self, shape=(*self.shape[:-2], *(size or (None, None))), extent=None)
 
     def covering(self, sizes: Iterable[Size]) -> "Spec":
-        """This image spec, widened to cover more sizes. One that varies but has no extent has seen none yet."""
-        seen = self.extent or ([] if self.varies else [(self.dims[1], self.dims[2])])
+        """This spec of an image or a mask, widened to more sizes. One that varies but has no extent has seen none."""
+        seen = self.extent or ([] if self.varies else [self.size])
         ordered = sorted({*seen, *sizes}, key=lambda size: (size[0] * size[1], size))
         if len(ordered) == 1:
-            return Spec(self.kind, self.dtype, (self.shape[0], *ordered[0]))
-        return Spec(self.kind, self.dtype, (self.shape[0], None, None), (ordered[0], ordered[-1]))
+            return self.sized(ordered[0])
+        return replace(self.sized(None), extent=(ordered[0], ordered[-1]))
+
+    @property
+    def is_picture(self) -> bool:
+        return self.kind in ("image", "mask")
+
+    @property
+    def is_padded(self) -> bool:
+        return self.kind in ("ragged", "boxes")
+
+    @property
+    def is_object(self) -> bool:
+        return self.kind in ("text", "bytes", "json")
 
     @property
     def varies(self) -> bool:
@@ -85,15 +110,25 @@ class Spec:
         return tuple(side for side in self.shape if side is not None)
 
     @property
+    def size(self) -> Size:
+        """Of an image or a mask that does not vary."""
+        return self.dims[-2], self.dims[-1]
+
+    @property
+    def channels(self) -> int:
+        """Of an image or a mask."""
+        return self.dims[0] if self.kind == "image" else 1
+
+    @property
     def nbytes(self) -> int:
-        """The bytes of one value of a spec that does not vary."""
+        """The bytes of `dims`: a whole value if nothing varies, else one pixel, or one item of a ragged value."""
         return math.prod(self.dims) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        if self.kind == "text":
-            return "text"
+        if self.is_object:
+            return self.kind
         sides = ", ".join("?" if side is None else str(side) for side in self.shape)
-        return f"{'image ' if self.kind == 'image' else ''}{dtype_name(self.dtype)} [{sides}]"
+        return f"{'' if self.kind == 'array' else f'{self.kind} '}{dtype_name(self.dtype)} [{sides}]"
 
 
 class Schema(Mapping[KeyLike, Spec]):

@@ -16,13 +16,16 @@ UPRIGHT = 1
 IMAGE_CELL = np.dtype(
     [(name, np.int64) for name in ("address", "length", "height", "width", "encoding", "orientation")]
 )
+RAGGED_CELL = np.dtype([("address", np.int64), ("count", np.int64)])
+"""`count` items of `Spec.nbytes` each, one after another."""
 
 
 class Cells(NamedTuple):
     """Where one key's value lies, for each of some rows."""
 
     table: np.ndarray
-    """An address per row for an array; an `IMAGE_CELL` per row for an image; the strings for text."""
+    """For each row: of an array, its address; of an image or a mask, an `IMAGE_CELL`; of a ragged key or boxes, a
+    `RAGGED_CELL`; of text, bytes or JSON, the Python value. Only uint8 images are ever other than `RAW`."""
     owner: object
     """Whatever keeps that memory alive."""
 

@@ -6,10 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from batchwire.data.text_field import TEXT
-from batchwire.dtypes import as_dtype, dtype_name
+from batchwire.data.entries import field_entry, field_spec
 from batchwire.errors import FormatError
 from batchwire.schema import Key, Spec, as_key, quote
 
@@ -36,7 +33,7 @@ class Manifest:
         document = {
             "format": _FORMAT,
             "version": _VERSION,
-            "fields": [_field_entry(key, spec) for key, spec in self.specs.items()],
+            "fields": [field_entry(key, spec) for key, spec in self.specs.items()],
             "classes": self.classes,
             "parts": [asdict(part) for part in self.parts],
         }
@@ -62,29 +59,9 @@ class Manifest:
                 f"format version {document['version']!r} is not one that this release reads ({_VERSION}). "
                 "Upgrade batchwire"
             )
-        specs = {as_key(tuple(entry["key"])): _field_spec(entry) for entry in document["fields"]}
+        specs = {as_key(tuple(entry["key"])): field_spec(entry) for entry in document["fields"]}
         parts = [Part(**entry) for entry in document["parts"]]
         for part in parts:
             if not PART_NAME.fullmatch(part.file):
                 raise FormatError(f"{quote(part.file)} is not the name of a part")
         return cls(specs, parts, document["classes"])
-
-
-def _field_entry(key: Key, spec: Spec) -> dict[str, Any]:
-    if spec.kind == "text":
-        return {"key": key, "kind": spec.kind}
-    entry = {"key": key, "kind": spec.kind, "dtype": dtype_name(spec.dtype), "shape": spec.shape}
-    return entry if spec.extent is None else {**entry, "extent": spec.extent}
-
-
-def _field_spec(entry: dict[str, Any]) -> Spec:
-    if entry["kind"] == "text":
-        return TEXT
-    kind, dtype, shape = entry["kind"], as_dtype(entry["dtype"]), tuple(entry["shape"])
-    if kind == "array" and all(type(side) is int and side >= 0 for side in shape):
-        return Spec(kind, dtype, shape)
-    if kind == "image" and dtype == torch.uint8 and len(shape) == 3 and shape[0] in range(1, 5):
-        sizes = [(height, width) for height, width in entry.get("extent", [shape[1:]])]
-        if sizes and all(type(side) is int and side > 0 for size in sizes for side in size):
-            return Spec.of_images(int(shape[0])).covering(sizes)
-    raise FormatError(f"the field {entry!r} is not one that this release reads")
