@@ -47,6 +47,20 @@ class Source(ABC):
         """The specs with image sizes filled in, for sources that must read files to learn them."""
         return self.specs
 
+    def stored_bytes(self) -> int | None:
+        """The size of all rows as they are stored, if that is known."""
+        return None
+
+    def fetched_parts(self) -> Ints | None:
+        """For data that is fetched a whole part at a time, the rows and the bytes of each part in turn: `[n, 2]`."""
+        return None
+
+    def will_read(self, spans: Ints) -> None:  # noqa: B027
+        """A hint that the rows from `spans[i, 0]` up to `spans[i, 1]` are needed soon. It does not wait for them."""
+
+    def done_with(self, spans: Ints) -> None:  # noqa: B027
+        """Takes back one `will_read` of the same spans. Rows stay readable, and their cells valid."""
+
     def read_one(self, row: int, keys: Iterable[Key]) -> dict[Key, Cells]:
         with self.naming(row):
             return self.read(np.array([row]), keys)
