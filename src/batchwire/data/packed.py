@@ -1,6 +1,6 @@
 """The source for a dataset that `batchwire.write` made: memory-mapped Arrow files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire.data import layout
-from batchwire.data.blocks import Blocks, locate
+from batchwire.data.blocks import Blocks, Located, locate
 from batchwire.data.cells import Cells
 from batchwire.data.manifest import Manifest, Part
 from batchwire.data.source import Source
 from batchwire.errors import FormatError
 from batchwire.jit import Ints
-from batchwire.schema import Key, quote
+from batchwire.schema import Key, Spec, quote
 
 
 class PackedSource(Source):
@@ -24,13 +24,7 @@ class PackedSource(Source):
         self._folder = folder.absolute()
         manifest = Manifest.read(folder)
         self.specs, self.classes, self._parts = manifest.specs, manifest.classes, manifest.parts
-        schema = layout.arrow_schema(self.specs)
-        located = []
-        for part in self._parts:
-            try:
-                located += [locate(block, self.specs) for block in _map(folder / part.file, part, schema)]
-            except (OSError, pa.ArrowException, FormatError) as error:
-                raise FormatError(f"{quote(folder / part.file)} is missing or damaged: {error}") from error
+        located = [block for part in self._parts for block in open_part(folder / part.file, part, self.specs)]
         self._blocks = Blocks(self.specs, located)
         if fingerprint is not None and fingerprint != self.fingerprint():
             raise FormatError(f"{quote(folder)} was overwritten after it was opened. Open it again")
@@ -50,6 +44,14 @@ class PackedSource(Source):
     def name(self, row: int) -> str:
         index = np.searchsorted(np.cumsum([part.rows for part in self._parts]), row, side="right")
         return f"sample {row} (in {quote(self._folder / self._parts[index].file)})"
+
+
+def open_part(path: Path, part: Part, specs: Mapping[Key, Spec]) -> list[Located]:
+    """Maps a part's file, which then needs neither a descriptor nor its name."""
+    try:
+        return [locate(block, specs) for block in _map(path, part, layout.arrow_schema(specs))]
+    except (OSError, pa.ArrowException, FormatError) as error:
+        raise FormatError(f"{quote(path)} is missing or damaged: {error}") from error
 
 
 def _map(path: Path, part: Part, schema: pa.Schema) -> list[pa.RecordBatch]:

@@ -55,6 +55,10 @@ class Source(ABC):
         """For data that is fetched a whole part at a time, the rows and the bytes of each part in turn: `[n, 2]`."""
         return None
 
+    def looping(self, scattered: bool) -> contextlib.AbstractContextManager[object]:
+        """Lasts for one loop, and ends before its workers are waited for. `scattered`: no rows will be announced."""
+        return contextlib.nullcontext()
+
     def will_read(self, spans: Ints) -> None:  # noqa: B027
         """A hint that the rows from `spans[i, 0]` up to `spans[i, 1]` are needed soon. It does not wait for them."""
 
