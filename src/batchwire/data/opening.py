@@ -13,6 +13,7 @@ from batchwire.data.folder import FolderSource
 from batchwire.data.indexed import IndexedSource
 from batchwire.data.manifest import MANIFEST
 from batchwire.data.packed import PackedSource
+from batchwire.data.readers.beton import BetonSource
 from batchwire.data.samples import is_map_style
 from batchwire.data.tensors import TensorSource
 from batchwire.errors import FormatError
@@ -62,6 +63,8 @@ def open(
     path = Path(data)
     if not path.exists():
         raise FileNotFoundError(f"there is no dataset or image folder at {quote(path)}")
+    if path.suffix.lower() in (".beton", ".ffcv") and path.is_file():
+        return Dataset(BetonSource(path))
     if not path.is_dir():
         raise FormatError(f"{quote(path)} is a file. Give the folder of a dataset, or an image folder")
     return Dataset(PackedSource(path) if (path / MANIFEST).exists() else FolderSource(path))

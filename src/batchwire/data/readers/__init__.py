@@ -1,0 +1,1 @@
+"""Sources for the formats of other tools, read in place where the format allows it."""

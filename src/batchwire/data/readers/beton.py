@@ -1,0 +1,111 @@
+"""The source for FFCV's `.beton` files, read in place."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from batchwire.data.cells import IMAGE_CELL, JPEG, RAW, UPRIGHT, Cells
+from batchwire.data.readers.beton_layout import Field, Layout, Type, array_type, read_layout
+from batchwire.data.readers.columns import (
+    Column,
+    ColumnSource,
+    array_column,
+    array_spec,
+    copied_cells,
+    object_column,
+    table_column,
+)
+from batchwire.data.readers.files import map_file, naming_file, sampled_digest
+from batchwire.errors import FormatError
+from batchwire.jit import Bytes, Ints
+from batchwire.memory import address_of
+from batchwire.schema import Spec, as_key, quote
+
+_JPEG_MODE, _RAW_MODE = 0, 1
+# A JPEG spends at least a bit on each block of 64 pixels.
+_MOST_PIXELS_PER_BYTE = 8 * 64
+
+
+class BetonSource(ColumnSource):
+    """Validates every pointer when it is opened, and keeps them, so that a read only picks rows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        with naming_file(path):
+            self._data = map_file(path)
+            layout = read_layout(self._data)
+            columns = {as_key(field.name): _column(self._data, layout, field) for field in layout.fields}
+        super().__init__(len(layout.rows), columns, (self._path,))
+
+    def identity(self) -> bytes:
+        return sampled_digest(self._data)
+
+    def name(self, row: int) -> str:
+        return f"sample {row} (in {quote(self._path)})"
+
+
+def _column(data: Bytes, layout: Layout, field: Field) -> Column:
+    if field.type in (Type.FLOAT, Type.INT):
+        return array_column(layout.rows[field.name])
+    if field.type in (Type.NDARRAY, Type.TENSOR):
+        return _arrays(data, layout, field)
+    return _images(data, layout, field) if field.type == Type.IMAGE else _blobs(data, layout, field)
+
+
+def _require(sound: np.ndarray, field: Field) -> None:
+    if not sound.all():
+        raise FormatError(
+            f"it is damaged: {quote(field.name)} of sample {sound.argmin()} does not fit the allocation table"
+        )
+
+
+def _arrays(data: Bytes, layout: Layout, field: Field) -> Column:
+    dtype, shape = array_type(field, len(data))
+    spec, pointers = array_spec(dtype, shape), np.array(layout.rows[field.name])
+    if spec.nbytes:
+        _require(layout.allocations.sizes(pointers) == spec.nbytes, field)
+    else:
+        pointers[:] = 0
+    if dtype.isnative:
+        return table_column(spec, address_of(data) + pointers, data)
+
+    def swapped(rows: Ints) -> Cells:
+        return copied_cells(np.array([np.ndarray(shape, dtype, data, at) for at in pointers[rows].tolist()]))
+
+    return Column(spec, swapped)
+
+
+def _images(data: Bytes, layout: Layout, field: Field) -> Column:
+    stored, cells = np.array(layout.rows[field.name]), np.empty(len(layout.rows), IMAGE_CELL)
+    cells["height"], cells["width"], cells["orientation"] = stored["height"], stored["width"], UPRIGHT
+    lengths, pixels = layout.allocations.sizes(stored["pointer"]), cells["height"] * cells["width"]
+    raw = (stored["mode"] == _RAW_MODE) & (lengths == 3 * pixels)
+    jpeg = (stored["mode"] == _JPEG_MODE) & (lengths * _MOST_PIXELS_PER_BYTE >= pixels)
+    _require((raw | jpeg) & (pixels > 0), field)
+    cells["address"], cells["length"] = address_of(data) + stored["pointer"], lengths
+    cells["encoding"] = np.where(raw, RAW, JPEG)
+    spec = Spec.of_images(3)
+    if len(cells):
+        ranks = pixels << 16 | cells["height"]  # By area and then by height, as `covering` orders them.
+        spec = spec.covering(cells[["height", "width"]][[ranks.argmin(), ranks.argmax()]].tolist())
+    return table_column(spec, cells, data)
+
+
+def _blobs(data: Bytes, layout: Layout, field: Field) -> Column:
+    pointers, sizes = (np.array(layout.rows[field.name][name]) for name in ("pointer", "size"))
+    _require((sizes == 0) | (sizes == layout.allocations.sizes(pointers)), field)
+
+    def blob(row: int) -> bytes:
+        return data[pointers[row] :][: sizes[row]].tobytes()
+
+    def parsed(row: int) -> object:
+        try:
+            return json.loads(blob(row).removesuffix(b"\0").decode())
+        except (ValueError, RecursionError) as error:
+            raise FormatError(f"the stored JSON is damaged: {error}") from None
+
+    if field.type == Type.BYTES:
+        return object_column(Spec("bytes", torch.uint8, ()), blob)
+    return object_column(Spec("json", torch.uint8, ()), parsed)
