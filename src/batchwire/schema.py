@@ -19,6 +19,9 @@ KeyLike: TypeAlias = str | tuple[str, ...]
 Size: TypeAlias = tuple[int, int]
 """Height and width."""
 
+MAX_DEPTH = 32
+"""The most parts in a key, and the most lists and dicts around a value in JSON."""
+
 
 def as_key(key: KeyLike) -> Key:
     if isinstance(key, str):

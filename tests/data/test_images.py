@@ -70,6 +70,14 @@ def test_a_file_gives_pillows_upright_rgb_pixels_packed_or_in_a_folder(tmp_path,
         assert torch.equal(bw.Loader(ds).peek()["image"][0], pillow(data))
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_can_be_left_out_also_from_a_copy(tmp_path, format, orientation):
+    ds = pack(tmp_path / "a", [{"image": with_orientation(orientation, format)}], {"image": Image(exif=False)})
+    for rows in (ds[:], bw.Loader(ds).peek(), pack(tmp_path / "b", ds)[:]):
+        assert torch.equal(rows["image"][0], pillow(encoded(PIXELS, format)))
+
+
 def test_a_jpeg_keeps_its_bytes_also_when_its_dataset_is_copied(tmp_path):
     ds = pack(tmp_path / "a", [{"image": FILES["jpeg"]}])
     pack(tmp_path / "b", ds)
@@ -120,7 +128,7 @@ def test_rows_of_different_sizes_come_as_a_lazy_stack(lossless, photos):
         (encoded(np.zeros((4, 4), np.uint16), "PNG"), Image(), "more than 8 bits"),
         (b"P6 1 1 65535 " + bytes(6), Image(), "more than 8 bits"),
         (encoded(PIXELS, "TIFF", save_all=True, append_images=[PIL.Image.new("RGB", (4, 4))]), Image(), "several"),
-        (PIL.Image.new("F", (4, 4)), Image(), "more than 8 bits"),
+        (PIL.Image.new("F", (4, 4)), Image(), "more than 16 bits"),
         (PIXELS[:, :, 0], Image(), 'mode="RGB"'),
         (PIXELS.astype(np.float32), Image(), "must be uint8"),
         (PIXELS.transpose(2, 0, 1), Image(), "[H, W, C]"),

@@ -4,7 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from batchwire.dtypes import as_dtype, carrier
+from batchwire.errors import FormatError
 from batchwire.jit import Bytes, Ints, Records, brief_kernel
 from batchwire.memory import address_of, bytes_at
 
@@ -12,6 +15,9 @@ from batchwire.memory import address_of, bytes_at
 RAW, JPEG, TILED = 0, 1, 2
 UPRIGHT = 1
 """The EXIF orientation that needs no turning."""
+
+MAX_PIXELS = 2**28
+"""Of an image or a mask. A file of a few bytes can declare any size."""
 
 IMAGE_CELL = np.dtype(
     [(name, np.int64) for name in ("address", "length", "height", "width", "encoding", "orientation")]
@@ -31,7 +37,7 @@ class Cells(NamedTuple):
 
 
 class StoredImage(NamedTuple):
-    """One image as a dataset holds it. Height and width are those after `orientation` is applied."""
+    """One image or mask as a dataset holds it. Height and width are those after `orientation` is applied."""
 
     data: Bytes
     height: int
@@ -39,20 +45,36 @@ class StoredImage(NamedTuple):
     channels: int
     encoding: int
     orientation: int = UPRIGHT
+    dtype: torch.dtype = torch.uint8
 
     @classmethod
-    def of_pixels(cls, pixels: Bytes) -> "StoredImage":
+    def of_pixels(cls, pixels: np.ndarray) -> "StoredImage":
+        """Of `[H, W, C]` pixels in this machine's byte order, which are copied only if they are not contiguous."""
         height, width, channels = pixels.shape
-        return cls(np.ascontiguousarray(pixels).reshape(-1), height, width, channels, RAW)
+        data = np.ascontiguousarray(pixels).reshape(-1).view(np.uint8)
+        return cls(data, height, width, channels, RAW, UPRIGHT, as_dtype(pixels.dtype))
 
     @classmethod
-    def of_cell(cls, cell: np.void, channels: int) -> "StoredImage":
+    def of_cell(cls, cell: np.void, channels: int, dtype: torch.dtype = torch.uint8) -> "StoredImage":
         """A view, valid while the cell's owner lives."""
         address, length, height, width, encoding, orientation = cell.item()
-        return cls(bytes_at(address, length), height, width, channels, encoding, orientation)
+        return cls(bytes_at(address, length), height, width, channels, encoding, orientation, dtype)
+
+    def raw_pixels(self) -> np.ndarray:
+        """A `[H, W, C]` view of a `RAW` image."""
+        if self.encoding != RAW or len(self.data) != self.height * self.width * self.channels * self.dtype.itemsize:
+            raise FormatError("the stored image is damaged: its bytes do not fit its size and encoding")
+        return self.data.view(carrier(self.dtype)).reshape(self.height, self.width, self.channels)
 
     def cell(self) -> tuple[int, ...]:
         return address_of(self.data), len(self.data), self.height, self.width, self.encoding, self.orientation
+
+
+def check_pixels(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise FormatError(f"it has {height}x{width} pixels, and the limit is {MAX_PIXELS:,}. Cut it into tiles")
+    if height < 1 or width < 1:
+        raise FormatError("it has no pixels")
 
 
 def image_cells(images: Sequence[StoredImage]) -> Cells:

@@ -34,14 +34,16 @@ class Image:
         quality: The JPEG quality, from 1 to 100. It is 90 if only `max_side` is given.
         mode: Converts every image to `"RGB"`, `"L"` (grey) or `"RGBA"`. By default files and bytes become
             RGB, while arrays and PIL images keep their channels.
+        exif: Whether to turn files upright, as their EXIF orientation says.
 
-    >>> Image(max_side=500, quality=90)
-    Image(max_side=500, quality=90, mode=None)
+    >>> Image(max_side=500, quality=90).quality
+    90
     """
 
     max_side: int | None = None
     quality: int | None = None
     mode: Literal["RGB", "L", "RGBA"] | None = None
+    exif: bool = True
 
     def __post_init__(self) -> None:
         for name, value, most in (
@@ -69,7 +71,7 @@ def expected_bytes(captured: _File | StoredImage) -> int:
     if isinstance(captured, StoredImage) or captured.data.startswith(b"\xff\xd8"):
         return len(captured.data)
     with contextlib.suppress(FormatError):  # `encode` reports that.
-        return 3 * math.prod(imagefile.declared_size(captured.data))
+        return 3 * math.prod(imagefile.read_header(captured.data)[:2])
     return len(captured.data)
 
 
@@ -104,7 +106,10 @@ class ImageEncoder:
         if isinstance(captured, StoredImage):
             return self._encode(captured, verify)
         try:
-            return self._encode(imagefile.read_file(captured.data, self.channels), verify)
+            jpeg = captured.data.startswith(imagefile.JPEG_MAGIC)
+            if not jpeg and imagefile.read_header(captured.data).dtype != torch.uint8:
+                raise FormatError("it has more than 8 bits a channel; store it as an Array")
+            return self._encode(imagefile.read_file(captured.data, self.channels, self._field.exif), verify)
         except FormatError as error:
             raise SchemaError(f"{quote(captured.path) if captured.path else 'the bytes'}: {error}") from error
 

@@ -2,17 +2,26 @@
 
 import contextlib
 import io
+import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import PIL.Image
-import PIL.ImageOps
 import simplejpeg
+import torch
+from PIL.BmpImagePlugin import BmpImageFile
 from PIL.ExifTags import Base as Tag
+from PIL.GifImagePlugin import GifImageFile
+from PIL.ImageFile import ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.PpmImagePlugin import PpmImageFile
+from PIL.TiffImagePlugin import TiffImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
-from batchwire.data.cells import JPEG, RAW, UPRIGHT, StoredImage
+from batchwire.data.cells import JPEG, RAW, UPRIGHT, StoredImage, check_pixels
 from batchwire.errors import FormatError
 from batchwire.jit import Bytes
 from batchwire.schema import Size
@@ -20,45 +29,89 @@ from batchwire.schema import Size
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 """Pillow's mode for each number of channels."""
 
-# Not all that Pillow knows: for some formats it would run another program.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF")
-_PNG_DEPTH_AT = 24
+JPEG_MAGIC = b"\xff\xd8\xff"
+
+# Not `PIL.Image.open`: for some formats it would run another program, and its limit on pixels is global state.
+_READERS: dict[tuple[bytes, ...], type[ImageFile]] = {
+    (JPEG_MAGIC,): JpegImageFile,
+    (b"\x89PNG",): PngImageFile,
+    (b"RIFF",): WebPImageFile,
+    (b"BM",): BmpImageFile,
+    (b"GIF8",): GifImageFile,
+    tuple(b"P%d" % kind for kind in range(1, 7)): PpmImageFile,
+    (b"II", b"MM"): TiffImageFile,
+}
+_UNREADABLE = (OSError, SyntaxError, EOFError, ValueError, struct.error, PIL.Image.DecompressionBombError)
+_INVERSE = {6: 8, 8: 6}  # Each other orientation undoes itself.
+
+
+class Header(NamedTuple):
+    """What a file says of itself. The size is as stored, before any turning."""
+
+    height: int
+    width: int
+    channels: int
+    dtype: torch.dtype
 
 
 @contextlib.contextmanager
-def _opened(file: Path | io.BytesIO) -> Iterator[PIL.Image.Image]:
+def _opened(file: Path | bytes | memoryview) -> Iterator[ImageFile]:
     try:
-        with PIL.Image.open(file, formats=_FORMATS) as image:
+        stream: IO[bytes]
+        with file.open("rb") if isinstance(file, Path) else io.BytesIO(file) as stream:
+            start = stream.read(4)
+            reader = next((reader for magic, reader in _READERS.items() if start.startswith(magic)), None)
+            if reader is None:
+                raise FormatError(f"not a readable image ({', '.join(str(own.format) for own in _READERS.values())})")
+            stream.seek(0)
+            image = reader(stream)
+            check_pixels(image.height, image.width)
             yield image
-    except PIL.UnidentifiedImageError:
-        raise FormatError(f"not a readable image ({', '.join(_FORMATS)})") from None
-    except (OSError, SyntaxError, EOFError, ValueError, PIL.Image.DecompressionBombError) as error:
+    except FormatError:
+        raise
+    except _UNREADABLE as error:
         raise FormatError(f"not a readable image: {error}") from error
 
 
-def _upright(image: PIL.Image.Image) -> tuple[Size, int]:
-    orientation = image.getexif().get(Tag.Orientation, UPRIGHT)
-    if orientation not in range(2, 9) or image.format == "TIFF":  # Pillow turns a TIFF itself.
-        orientation = UPRIGHT
-    width, height = image.size
-    return ((width, height) if orientation >= 5 else (height, width)), int(orientation)
+def _orientation(image: PIL.Image.Image, exif: bool) -> int:
+    """How to turn what Pillow loads. Ask before loading a TIFF."""
+    tagged = UPRIGHT
+    if exif and image.format == "PNG":
+        image.load()  # Its EXIF may follow its pixels, and damage to those must not be overlooked below.
+    if exif != (image.format == "TIFF"):  # Pillow turns a TIFF itself.
+        with contextlib.suppress(SyntaxError, struct.error):  # Viewers show a photo whose EXIF is garbled.
+            tagged = image.getexif().get(Tag.Orientation, UPRIGHT)
+    orientation = int(tagged) if tagged in range(2, 9) else UPRIGHT
+    return orientation if exif else _INVERSE.get(orientation, orientation)
 
 
-def upright_size(path: Path) -> Size:
-    with _opened(path) as image:
-        return _upright(image)[0]
+def _turned_size(image: PIL.Image.Image, orientation: int) -> Size:
+    return (image.width, image.height) if orientation >= 5 else (image.height, image.width)
 
 
-def declared_size(data: bytes) -> tuple[int, int]:
-    with _opened(io.BytesIO(data)) as image:
-        return image.size
+def _turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def upright_size(file: Path | bytes, exif: bool = True) -> Size:
+    """The size that `read_file` gives."""
+    with _opened(file) as image:
+        return _turned_size(image, _orientation(image, exif))
+
+
+def read_header(data: bytes) -> Header:
+    with _opened(data) as image:
+        channels = 2 if _raw_mode(image) == "LA;16B" else channels_of(image)
+        return Header(image.height, image.width, channels, torch.uint16 if _is_deep(image) else torch.uint8)
 
 
 def channels_of(image: PIL.Image.Image) -> int:
     """The channels that hold this image's look."""
-    if image.mode.startswith(("I", "F")):
-        raise FormatError(f"mode {image.mode} has more than 8 bits a channel; store it as an Array")
-    colours = 1 if image.mode in ("1", "L", "LA", "La") else 3
+    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+        raise FormatError(f"mode {image.mode} has more than 16 bits a channel; store it as an Array, or as a Mask")
+    colours = 1 if image.mode in ("1", "L", "LA", "La") or image.mode.startswith("I") else 3
     return colours + (image.mode in ("LA", "La", "PA", "RGBA", "RGBa") or _has_clear_palette(image))
 
 
@@ -67,43 +120,112 @@ def _has_clear_palette(image: PIL.Image.Image) -> bool:
 
 
 def to_pixels(image: PIL.Image.Image, channels: int) -> Bytes:
-    """A copy, as `[H, W, channels]`."""
-    for mode in (MODES[channels_of(image)], MODES[channels]):
+    """An 8-bit copy, as `[H, W, channels]`."""
+    own = channels_of(image)
+    if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255.
+        image = PIL.Image.fromarray(high_bytes(np.asarray(image)))
+    for mode in (MODES[own], MODES[channels]):
         image = image if image.mode == mode else image.convert(mode)
     return np.asarray(image).reshape(image.height, image.width, channels)
+
+
+def own_pixels(image: PIL.Image.Image) -> np.ndarray:
+    """A copy, as `[H, W, C]`, with the channels and the depth that the image has."""
+    channels = channels_of(image)
+    return np.asarray(image, np.uint16)[:, :, None] if image.mode.startswith("I") else to_pixels(image, channels)
+
+
+def high_bytes(pixels: np.ndarray) -> Bytes:
+    return np.asarray(pixels >> 8, np.uint8)
 
 
 def to_pil(pixels: Bytes) -> PIL.Image.Image:
     return PIL.Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _is_deep(image: Any, data: bytes) -> bool:
+def _raw_mode(image: ImageFile) -> object:
+    """How a PNG or a PPM that is yet to be loaded lays out its pixels."""
+    return image.tile[0][3] if image.tile else None
+
+
+def _is_deep(image: Any) -> bool:
     """Pillow opens deep colour files as 8-bit RGB, and says nothing."""
-    if image.format == "PNG":
-        return data[_PNG_DEPTH_AT] > 8
+    raw = _raw_mode(image)
     if image.format == "TIFF":
         return bool(np.max(image.tag_v2.get(Tag.BitsPerSample, 1)) > 8)
-    if image.format == "PPM":  # The decoder's last argument is the file's largest value, unless that is 255.
-        largest = image.tile[0][3][-1]
-        return isinstance(largest, int) and largest > 255
-    return False
+    if image.format == "PPM" and isinstance(raw, tuple):  # It ends with the file's largest value.
+        return isinstance(raw[-1], int) and raw[-1] > 255
+    return isinstance(raw, str) and raw.endswith(";16B")
 
 
-def read_file(data: bytes, channels: int) -> StoredImage:
-    """A JPEG as its bytes, with only its header checked; any other file as its pixels."""
-    with _opened(io.BytesIO(data)) as image:
-        if image.format in ("JPEG", "MPO"):
-            size, orientation = _upright(image)
+def _check_still(image: PIL.Image.Image) -> None:
+    if getattr(image, "is_animated", False):
+        raise FormatError("it has several frames or pages; open it with Pillow and give the one that you want")
+
+
+def read_file(data: bytes, channels: int, exif: bool = True) -> StoredImage:
+    """An 8-bit image: a JPEG as its bytes, with only its header checked; any other file as its pixels.
+
+    A 16-bit file gives its high bytes. `exif` is whether to turn the image upright.
+    """
+    with _opened(data) as image:
+        orientation = _orientation(image, exif)
+        if image.format == "JPEG":
+            size = _turned_size(image, orientation)
             return StoredImage(np.frombuffer(data, np.uint8), *size, channels, JPEG, orientation)
-        if _is_deep(image, data):
-            raise FormatError("it has more than 8 bits a channel; store it as an Array")
-        if getattr(image, "is_animated", False):
-            raise FormatError("it has several frames or pages; open it with Pillow and give the one that you want")
-        return StoredImage.of_pixels(to_pixels(PIL.ImageOps.exif_transpose(image), channels))
+        _check_still(image)
+        return StoredImage.of_pixels(_turned(to_pixels(image, channels), orientation))
+
+
+def read_deep_file(data: bytes, exif: bool) -> StoredImage:
+    """A 16-bit file with all its bits, in its own channels."""
+    with _opened(data) as image:
+        _check_still(image)
+        raw = _raw_mode(image)
+        orientation = _orientation(image, exif)
+        if image.format == "PNG" and image.mode in ("RGB", "RGBA"):
+            pixels = _deep_colour(data, str(raw))
+        elif image.mode.startswith("I") and not (image.format == "PPM" and isinstance(raw, tuple)):
+            pixels = own_pixels(image)
+        else:
+            raise FormatError(
+                f"Pillow cannot read this {image.format} file's values exactly. Give it as a PNG or a uint16 array, "
+                'or pass fields.Image(dtype="uint8")'
+            )
+        return StoredImage.of_pixels(_turned(pixels, orientation))
+
+
+def _deep_colour(data: bytes, raw: str) -> np.ndarray:
+    """Pillow keeps one byte of each value. Told that the file has the other byte order, it keeps the other."""
+
+    def read(raw_mode: str) -> np.ndarray:
+        with _opened(data) as image:
+            image.tile = [image.tile[0]._replace(args=raw_mode)]
+            return np.asarray(image)
+
+    if raw == "LA;16B":
+        return read("RGBA").view(">u2").astype(np.uint16)
+    return np.add(read(raw).astype(np.uint16) << 8, read(raw.replace("16B", "16L")))
+
+
+def labels_of(image: PIL.Image.Image) -> np.ndarray:
+    """A copy of a mask's values, as `[H, W]`. Those of a palette image are its indices."""
+    if len(image.getbands()) != 1:
+        raise FormatError(f"a mask has one channel, but this image is {image.mode}. Map its colours to classes first")
+    values = np.asarray(image)
+    return values.view(np.uint8) > 0 if image.mode == "1" else values  # Pillow's true is the byte 255.
+
+
+def read_labels(data: bytes, exif: bool) -> np.ndarray:
+    with _opened(data) as image:
+        _check_still(image)
+        orientation = _orientation(image, exif)
+        return _turned(labels_of(image), orientation)
 
 
 def decode_jpeg(image: StoredImage) -> StoredImage:
-    """The whole of an untiled JPEG, upright, with the pixels that Pillow gives."""
+    """The whole of an untiled JPEG, turned as its `orientation` says, with the pixels that Pillow gives."""
+    check_pixels(image.height, image.width)
     pixels = None
     if image.channels == 3 and image.orientation == UPRIGHT:
         # simplejpeg is quicker, but refuses flaws that Pillow reads past, such as stray header bytes.
@@ -112,8 +234,9 @@ def decode_jpeg(image: StoredImage) -> StoredImage:
             if size == [image.height, image.width] and colorspace in ("YCbCr", "Gray", "RGB"):
                 pixels = simplejpeg.decode_jpeg(image.data)
     if pixels is None:
-        with _opened(io.BytesIO(image.data.data)) as opened:
-            pixels = to_pixels(PIL.ImageOps.exif_transpose(opened), image.channels)
-    if pixels.shape[:2] != (image.height, image.width):
-        raise FormatError("the stored JPEG is damaged: its size is not the recorded one")
-    return image._replace(data=pixels.reshape(-1), encoding=RAW, orientation=UPRIGHT)
+        with _opened(image.data.data) as opened:
+            known = image.channels in MODES and image.orientation in range(1, 9)
+            if not known or _turned_size(opened, image.orientation) != (image.height, image.width):
+                raise FormatError("the stored JPEG is damaged: its size is not the recorded one")
+            pixels = _turned(to_pixels(opened, image.channels), image.orientation)
+    return image._replace(data=np.ascontiguousarray(pixels).reshape(-1), encoding=RAW, orientation=UPRIGHT)
