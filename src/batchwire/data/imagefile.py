@@ -205,7 +205,7 @@ def _deep_colour(data: bytes, raw: str) -> np.ndarray:
 
     if raw == "LA;16B":
         return read("RGBA").view(">u2").astype(np.uint16)
-    return np.add(read(raw).astype(np.uint16) << 8, read(raw.replace("16B", "16L")))
+    return np.stack([read(raw), read(raw.replace("16B", "16L"))], -1).view(">u2")[..., 0].astype(np.uint16)
 
 
 def labels_of(image: PIL.Image.Image) -> np.ndarray:
