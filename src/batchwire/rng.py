@@ -5,12 +5,15 @@ Saved loader state relies on these functions staying as they are.
 """
 
 import hashlib
+import math
 
 import numpy as np
 
-from batchwire.jit import routine
+from batchwire.jit import Ints, brief_kernel, routine
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = 8
+_LEAST_SIDE = 16  # A Feistel network on a smaller square reaches some permutations more often than others.
 
 
 def stream_of(seed: int, epoch: int, purpose: str) -> int:
@@ -38,3 +41,30 @@ def uniform(stream: int, position: int, draw: int) -> float:
 def below(stream: int, position: int, draw: int, bound: int) -> int:
     """Draw number `draw` of the sample at `position`, as an integer in [0, bound)."""
     return int(uniform(stream, position, draw) * bound)
+
+
+@brief_kernel
+def permuted(stream: int, positions: Ints, length: int) -> Ints:
+    """A Feistel network permutes a square just over `length`. Repeating it until in range permutes the rest."""
+    side = max(int(math.sqrt(length)) + 1, _LEAST_SIDE)
+    keys = np.empty(_ROUNDS, np.uint64)
+    for turn in range(_ROUNDS):
+        keys[turn] = bits(stream, turn)
+    high, low = np.empty(len(positions), np.int64), np.empty(len(positions), np.int64)
+    for i in range(len(positions)):
+        high[i], low[i] = divmod(positions[i], side)
+    for key in keys:  # Round by round over all positions, which vectorises.
+        for i in range(len(positions)):
+            high[i], low[i] = _round(key, high[i], low[i], side)
+    for i in range(len(positions)):
+        while high[i] * side + low[i] >= length:
+            for key in keys:
+                high[i], low[i] = _round(key, high[i], low[i], side)
+        high[i] = high[i] * side + low[i]
+    return high
+
+
+@routine
+def _round(key: np.uint64, high: int, low: int, side: int) -> tuple[int, int]:
+    total = high + int(np.int64((bits(key, low) >> np.uint64(32)) * np.uint64(side) >> np.uint64(32)))
+    return low, total - side if total >= side else total

@@ -9,15 +9,8 @@ import pytest
 import torch
 
 import batchwire as bw
-from batchwire.data import transaction
 from batchwire.data.image_field import ImageEncoder
 from tests.helpers import encoded, flat, pack, photo, python, rows_of
-
-
-@pytest.fixture
-def small_parts(monkeypatch):
-    monkeypatch.setattr(transaction, "BLOCK_BYTES", 1 << 10)
-    monkeypatch.setattr(transaction, "PART_BYTES", 20 << 10)
 
 
 def counting(rows, start=0):
@@ -29,8 +22,8 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("workers", [0, 1, 4])
-def test_order_is_kept_across_workers_blocks_and_parts(tmp_path, small_parts, workers):
-    ds = pack(tmp_path, counting(9000), num_workers=workers)
+def test_order_is_kept_across_workers_blocks_and_parts(tmp_path, workers):
+    ds = pack(tmp_path, counting(9000), part_size=3000 * 8, num_workers=workers)
     assert len(list(tmp_path.glob("part-*.arrow"))) == 3
     assert ds[:]["row"].tolist() == list(range(9000))
     shuffled = list(bw.Loader(ds, 700, shuffle=True, return_index=True))
@@ -77,8 +70,8 @@ def test_the_progress_bar_counts_samples(tmp_path, capsys):
     assert "7/7" in capsys.readouterr().err
 
 
-def test_the_manifest_has_each_parts_rows_and_checksum(tmp_path, small_parts):
-    pack(tmp_path, counting(5000))
+def test_the_manifest_has_each_parts_rows_and_checksum(tmp_path):
+    pack(tmp_path, counting(5000), part_size=20_000)
     parts = json.loads((tmp_path / "manifest.json").read_text())["parts"]
     assert sum(part["rows"] for part in parts) == 5000
     assert sorted(contents(tmp_path)) == ["manifest.json", *(part["file"] for part in parts)]
@@ -99,20 +92,20 @@ def test_an_index_error_inside_a_dataset_is_not_taken_for_its_end(tmp_path):
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-def test_a_failed_write_leaves_nothing_and_harms_nothing(tmp_path, small_parts, error):
+def test_a_failed_write_leaves_nothing_and_harms_nothing(tmp_path, error):
     def failing():
         yield from counting(20000)
         raise error
 
     raised = bw.SchemaError if error is RuntimeError else error
     with pytest.raises(raised):
-        pack(tmp_path / "new" / "ds", failing())
+        pack(tmp_path / "new" / "ds", failing(), part_size=20_000)
     assert not list(tmp_path.iterdir())
 
     pack(tmp_path, counting(3))
     before = contents(tmp_path)
     with pytest.raises(raised):
-        pack(tmp_path, failing(), mode="overwrite")
+        pack(tmp_path, failing(), mode="overwrite", part_size=20_000)
     assert contents(tmp_path) == before
 
 

@@ -1,18 +1,34 @@
 """`manifest.json`: the format version, the schema and the parts of a packed dataset."""
 
+import hashlib
 import json
+import os
 import re
-from dataclasses import asdict, dataclass
+import stat
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from batchwire.data.entries import field_entry, field_spec
 from batchwire.errors import FormatError
-from batchwire.schema import Key, Spec, as_key, quote
+from batchwire.schema import MAX_DEPTH, Key, Spec, as_key, key_name, quote
 
 MANIFEST = "manifest.json"
-PART_NAME = re.compile(r"part-[0-9]+-[0-9a-f]+\.arrow")
+PART_NAME = re.compile(r"part-[0-9]{1,20}-[0-9a-f]{1,64}\.arrow")
+MAX_BYTES = 256 << 20
+"""Room for 1.5 million parts."""
+MAX_NESTING = 16
+"""Of JSON. A nested key is a flat list of names."""
+
 _FORMAT, _VERSION = "batchwire", 1
+_MEMBERS = {"format", "version", "fields", "classes", "parts", "sha256"}
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_SEAL = b' "sha256": "%s"}\n'
+_SEAL_BYTES = len(_SEAL % bytes(64))
+_MAX_COUNT = 2**62
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 @dataclass(frozen=True)
@@ -22,46 +38,144 @@ class Part:
     bytes: int
     sha256: str
 
+    def path_in(self, folder: Path) -> Path:
+        """Where to read it. Links may lead only to the folder, or to where a linked manifest lies, as in a cache."""
+        path = folder / self.file
+        try:
+            if path.is_symlink():
+                homes = (folder.resolve(), (folder / MANIFEST).resolve().parent)
+                if not any(map(path.resolve(strict=True).is_relative_to, homes)):
+                    raise FormatError(f"{quote(path)} is a link to a file outside the dataset. Copy the file in")
+            regular = stat.S_ISREG(path.stat().st_mode)
+        except (OSError, RuntimeError) as error:  # The latter for a loop of links.
+            raise FormatError(f"{quote(path)} is missing or damaged: {error}") from error
+        if not regular:  # Opening a pipe would wait for ever.
+            raise FormatError(f"{quote(path)} is missing or damaged: it is not a regular file")
+        return path
+
+    def check(self, file: BinaryIO, name: str) -> None:
+        """Reads the file to its end, and raises unless it is this part."""
+        digest, size = hashlib.sha256(), 0
+        while size <= self.bytes and (chunk := file.read(1 << 20)):
+            digest.update(chunk)
+            size += len(chunk)
+        if size != self.bytes:
+            found = size if size < self.bytes else "more"
+            raise FormatError(f"{quote(name)} is damaged: it should have {self.bytes} bytes, but has {found}")
+        if digest.hexdigest() != self.sha256:
+            raise FormatError(f"{quote(name)} is damaged: its checksum is not the one in the manifest")
+
 
 @dataclass(frozen=True)
 class Manifest:
     specs: dict[Key, Spec]
     parts: list[Part]
     classes: list[str] | None
+    settings: dict[Key, dict[str, Any]] = field(default_factory=dict)
+    """The arguments of image fields, for later appends."""
+    edited: bool = field(default=False, compare=False)
+    """Whether a JSON tool has rewritten it, after which its checksum tells nothing."""
 
-    def to_json(self) -> str:
-        document = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "fields": [field_entry(key, spec) for key, spec in self.specs.items()],
-            "classes": self.classes,
-            "parts": [asdict(part) for part in self.parts],
-        }
-        return json.dumps(document, indent=1) + "\n"
+    def to_bytes(self) -> bytes:
+        """A line for each field and part, and a last one with the checksum of all that is before it."""
+        fields = [
+            field_entry(key, spec) | ({"settings": self.settings[key]} if key in self.settings else {})
+            for key, spec in self.specs.items()
+        ]
+        body = (
+            f'{{"format": "{_FORMAT}",\n "version": {_VERSION},\n "fields": {_lines(fields)},\n'
+            f' "classes": {json.dumps(self.classes)},\n "parts": {_lines([vars(part) for part in self.parts])},\n'
+        ).encode()
+        if len(body) + _SEAL_BYTES > MAX_BYTES:
+            raise FormatError(f"the manifest would be over the limit of {MAX_BYTES:,} bytes. Pass a larger part_size")
+        return body + _SEAL % hashlib.sha256(body).hexdigest().encode()
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / MANIFEST
-        text = path.read_bytes()
-        try:
-            return cls._parse(json.loads(text))
-        except FormatError as error:
-            raise FormatError(f"{quote(path)}: {error}") from None
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise FormatError(f"{quote(path)} is damaged: {error!r}") from error
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise FormatError(f"{quote(path)} is not a regular file")
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            check_size(size, str(path))
+            return cls.parse(file.read(size), str(path))
 
     @classmethod
-    def _parse(cls, document: Any) -> "Manifest":
+    def parse(cls, data: bytes, name: str) -> "Manifest":
+        """`name` says in errors where the bytes came from."""
+        check_size(len(data), name)
+        try:
+            _check_nesting(data)
+            return cls._of(json.loads(data.decode()), data)
+        except FormatError as error:
+            raise FormatError(f"{quote(name)}: {error}") from None
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+            raise FormatError(f"{quote(name)} is damaged: {type(error).__name__} {quote(str(error)[:200])}") from error
+
+    @classmethod
+    def _of(cls, document: Any, data: bytes) -> "Manifest":
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise FormatError("not the manifest of a batchwire dataset")
-        if document["version"] != _VERSION:
+        if type(version := document["version"]) is not int or version != _VERSION:
             raise FormatError(
-                f"format version {document['version']!r} is not one that this release reads ({_VERSION}). "
-                "Upgrade batchwire"
+                f"format version {version!r:.40} is not one that this release reads ({_VERSION}). Upgrade batchwire"
             )
-        specs = {as_key(tuple(entry["key"])): field_spec(entry) for entry in document["fields"]}
-        parts = [Part(**entry) for entry in document["parts"]]
-        for part in parts:
-            if not PART_NAME.fullmatch(part.file):
-                raise FormatError(f"{quote(part.file)} is not the name of a part")
-        return cls(specs, parts, document["classes"])
+        if unknown := document.keys() - _MEMBERS:  # Such as "sha256" with a flipped bit.
+            raise FormatError(f"it is damaged: no manifest has {quote(min(unknown)[:40])}")
+        sealed = data.endswith(b"\n" + _SEAL % str(document.get("sha256")).encode())
+        if sealed and hashlib.sha256(data[:-_SEAL_BYTES]).hexdigest() != document["sha256"]:
+            raise FormatError('it is damaged: its checksum is wrong. If you edited it, remove its last "sha256"')
+        specs, settings = _fields(document["fields"])
+        classes = document["classes"]
+        if classes is not None and not (type(classes) is list and all(type(name) is str for name in classes)):
+            raise FormatError("it is damaged: its classes are not a list of names")
+        return cls(specs, _parts(document["parts"]), classes, settings, edited="sha256" in document and not sealed)
+
+
+def check_size(size: int, name: str) -> None:
+    if size > MAX_BYTES:
+        raise FormatError(f"{quote(name)} has {size:,} bytes, over the limit for a manifest of {MAX_BYTES:,}")
+
+
+def _lines(entries: list[dict[str, Any]]) -> str:
+    return "[\n  " + ",\n  ".join(map(json.dumps, entries)) + "]"
+
+
+def _check_nesting(data: bytes) -> None:
+    """The JSON parser recurses, and overflows the stack in a program that has raised the recursion limit."""
+    marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    steps = (brackets & 2).view(np.int8) - 1  # That bit is set in "[" and "{", and clear in "]" and "}".
+    if np.cumsum(steps, dtype=np.int8).max(initial=0) > MAX_NESTING:
+        raise FormatError(f"it nests deeper than the limit of {MAX_NESTING}")
+
+
+def _fields(entries: Any) -> tuple[dict[Key, Spec], dict[Key, dict[str, Any]]]:
+    specs, settings = {}, {}
+    for entry in entries:
+        if type(entry["key"]) is not list or len(entry["key"]) > MAX_DEPTH:
+            raise FormatError(f"it is damaged: a key is a list of at most {MAX_DEPTH} names")
+        key = as_key(tuple(entry["key"]))
+        "".join(key).encode()  # JSON can spell a lone surrogate, which Arrow cannot.
+        if "settings" in entry:
+            settings[key] = dict(entry.pop("settings"))
+        specs[key] = field_spec(entry)
+    if not specs or len(specs) < len(entries):
+        raise FormatError("it is damaged: it has no fields, or one twice")
+    if outer := next((key[:n] for key in specs for n in range(1, len(key)) if key[:n] in specs), None):
+        raise FormatError(f"it is damaged: {key_name(outer)} holds both a value and other keys")
+    return specs, settings
+
+
+def _parts(entries: Any) -> list[Part]:
+    parts = [Part(**entry) for entry in entries]
+    for part in parts:
+        if not PART_NAME.fullmatch(part.file):
+            raise FormatError(f"{quote(part.file[:200])} is not the name of a part")
+        counts = type(part.rows) is type(part.bytes) is int and part.rows > 0 and 0 < part.bytes < _MAX_COUNT
+        if not (counts and _SHA256.fullmatch(part.sha256)):
+            raise FormatError(f"it is damaged: the rows, bytes or checksum of {quote(part.file)} are impossible")
+    if not parts or len({part.file for part in parts}) < len(parts) or sum(part.rows for part in parts) > _MAX_COUNT:
+        raise FormatError("it is damaged: it has no parts, one twice, or too many rows")
+    return parts

@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 from tqdm.auto import tqdm
@@ -12,8 +11,11 @@ from batchwire.data import opening
 from batchwire.data.dataset import Dataset, source_of
 from batchwire.data.encoder import Field, SampleEncoder, declared
 from batchwire.data.image_field import expected_bytes
+from batchwire.data.manifest import Manifest
+from batchwire.data.parts import PART_BYTES
 from batchwire.data.samples import classes_of, flatten, is_map_style, tuple_names
-from batchwire.data.transaction import Transaction
+from batchwire.data.targets import reopen, target_of
+from batchwire.data.transaction import begin
 from batchwire.errors import SchemaError
 from batchwire.schema import Key, KeyLike, Spec, as_key
 from batchwire.threads import ordered_map, thread_count
@@ -28,6 +30,8 @@ def write(
     *,
     names: Sequence[KeyLike] | None = None,
     mode: Literal["create", "overwrite"] = "create",
+    part_size: int = PART_BYTES,
+    storage_options: Mapping[str, Any] | None = None,
     num_workers: int | None = None,
     progress: bool = True,
 ) -> Dataset:
@@ -43,6 +47,8 @@ def write(
             paths and bytes are an `Image`, strings `Text`, and everything else an `Array`.
         names: The keys of tuples. By default, those of `fields` if it names every item, else "0", "1", ...
         mode: `"create"` refuses to replace a dataset, `"overwrite"` does replace it.
+        part_size: The bytes of values after which a new file is begun.
+        storage_options: For a URL, the arguments of its fsspec file system.
         num_workers: Threads that encode. By default one per usable core; 0 encodes in the calling thread.
         progress: Whether to show a progress bar on standard error.
 
@@ -65,7 +71,7 @@ def write(
     else:
         flat, total, classes = _flat_samples(samples, keys, list(given)), _length(samples), classes_of(samples)
 
-    with Transaction(Path(path).absolute(), overwrite=mode == "overwrite") as transaction:
+    with begin(target_of(path, storage_options), mode, part_size) as transaction:
         first = next(flat, None)
         if first is None:
             raise SchemaError("there are no samples to write")
@@ -76,12 +82,13 @@ def write(
             ordered_map(encoder.encode, groups, workers, ahead=2 * workers) as blocks,
         ):
             for block in blocks:
-                transaction.add(block.rows)
+                transaction.parts.add(block.rows)
                 bar.update(len(block.rows))
                 for key, sizes in block.sizes.items():
                     measured[key] = measured.get(key, encoder.encoders[key].spec).covering(sizes)
-        transaction.commit({key: measured.get(key, own.spec) for key, own in encoder.encoders.items()}, classes)
-    return opening.open(path)
+        specs = {key: measured.get(key, own.spec) for key, own in encoder.encoders.items()}
+        transaction.commit(Manifest(specs, transaction.parts.finish(), classes))
+    return reopen(path, storage_options)
 
 
 def _length(samples: Any) -> int | None:

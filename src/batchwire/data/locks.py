@@ -1,0 +1,57 @@
+"""Locks between processes, which the system releases when their holder dies."""
+
+import contextlib
+import errno
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+if sys.platform != "win32":
+    import fcntl
+
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+class Held(NamedTuple):
+    descriptor: int
+    exclusive: bool
+    """False on a file system that has no locks."""
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, create: bool = True, wait: bool = True) -> Iterator[Held]:
+    """Its holder may remove the file. Without `wait`, a lock that another holds raises `BlockingIOError`."""
+    flags = os.O_RDWR | (os.O_CREAT if create else 0) | getattr(os, "O_NOFOLLOW", 0)
+    while True:
+        descriptor, exclusive = os.open(path, flags, 0o666), False
+        try:
+            exclusive = _lock(descriptor, wait)
+            if _is_at(descriptor, path):  # Else the holder before us removed it, and another may lock its successor.
+                yield Held(descriptor, exclusive)
+                return
+        finally:
+            if exclusive:  # Closing is not enough, if the process has forked.
+                with contextlib.suppress(OSError):
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+
+def _lock(descriptor: int, wait: bool) -> bool:
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            return False
+        raise
+    return True
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False

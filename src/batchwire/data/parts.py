@@ -1,0 +1,95 @@
+"""Cuts a stream of rows into record batches, and those into parts."""
+
+import contextlib
+import hashlib
+import io
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from batchwire.data.manifest import Part
+from batchwire.data.target import Target
+
+BLOCK_BYTES = 16 << 20
+"""Rows are held in memory until they make a record batch of this size."""
+PART_BYTES = 256 << 20
+
+
+class PartWriter:
+    """A part ends with the row that brings its values to `part_size` bytes."""
+
+    def __init__(self, target: Target, token: str, part_size: int) -> None:
+        self._target, self._token, self._part_size = target, token, part_size
+        self.files: list[str] = []
+        """Of every part that was begun."""
+        self._parts: list[Part] = []
+        self._held: list[pa.RecordBatch] = []
+        self._held_bytes = self._part_bytes = self._part_rows = 0
+        self._open = contextlib.ExitStack()
+        self._writer: pa.RecordBatchFileWriter | None = None
+
+    def add(self, rows: pa.RecordBatch) -> None:
+        while len(rows):
+            room = min(BLOCK_BYTES, self._part_size - self._part_bytes) - self._held_bytes
+            count = _rows_to_fill(rows, room)
+            self._held.append(rows.slice(0, count))
+            size, rows = self._held[-1].nbytes, rows.slice(count)
+            self._held_bytes += size
+            if size >= room:
+                self._write_block()
+
+    def finish(self) -> list[Part]:
+        self._write_block()
+        self._finish_part()
+        self._target.flush()
+        return self._parts
+
+    def abandon(self, error: BaseException) -> None:
+        self._writer = None
+        self._open.__exit__(type(error), error, error.__traceback__)
+
+    def _write_block(self) -> None:
+        if not self._held:
+            return
+        block = pa.concat_batches(self._held)
+        if self._writer is None:
+            self.files.append(f"part-{len(self._parts):05}-{self._token}.arrow")
+            self._sink = _Sink(self._open.enter_context(self._target.create(self.files[-1])))
+            self._writer = pa.ipc.new_file(self._sink, block.schema)
+        self._writer.write_batch(block)
+        self._part_bytes, self._part_rows = self._part_bytes + self._held_bytes, self._part_rows + len(block)
+        self._held, self._held_bytes = [], 0
+        if self._part_bytes >= self._part_size:
+            self._finish_part()
+
+    def _finish_part(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._open.close()
+            self._parts.append(Part(self.files[-1], self._part_rows, self._sink.size, self._sink.digest.hexdigest()))
+            self._writer, self._part_bytes, self._part_rows = None, 0, 0
+
+
+def _rows_to_fill(rows: pa.RecordBatch, room: int) -> int:
+    """The fewest that have `room` bytes, or all."""
+    low, high = (len(rows) if rows.nbytes < room else 1), len(rows)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if rows.slice(0, middle).nbytes < room else (low, middle)
+    return low
+
+
+class _Sink(io.RawIOBase):
+    """Hashes what passes through it."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.size, self.digest = file, 0, hashlib.sha256()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._file.write(data)
+        self.digest.update(data)
+        self.size += len(data)
+        return len(data)
