@@ -14,9 +14,9 @@ print(len(compiles.buffer), batch["image"].double().abs().mean().item())
 """
 
 SMALL = """
-from batchwire.loading.order import Order, _shuffled
+from batchwire.loading.order import Order, permuted
 import numpy as np
-print(Order(9, True, 0, None, None, None).of(0)(np.arange(9)).tolist(), sum(_shuffled.stats.cache_misses.values()))
+print(Order(9, True, 0, None, None, None).of(0)(np.arange(9)).tolist(), sum(permuted.stats.cache_misses.values()))
 """
 
 

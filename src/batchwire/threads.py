@@ -7,7 +7,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -47,9 +47,8 @@ def ordered_map(
     if not workers:
         yield map(function, tasks)
         return
-    executor = ThreadPoolExecutor(workers, _THREAD_NAME)
 
-    def results() -> Iterator[Result]:
+    def results(executor: Executor) -> Iterator[Result]:
         futures = (executor.submit(function, task) for task in tasks)
         pending = deque(itertools.islice(futures, ahead))
         while pending:
@@ -57,8 +56,16 @@ def ordered_map(
             pending.extend(itertools.islice(futures, 1))
             yield result
 
+    with pool(workers) as executor:
+        yield results(executor)
+
+
+@contextlib.contextmanager
+def pool(workers: int) -> Iterator[Executor]:
+    """Threads start with the first task. Leaving the block drops waiting tasks, and waits for the threads to end."""
+    executor = ThreadPoolExecutor(workers, _THREAD_NAME)
     try:
-        yield results()
+        yield executor
     finally:
         # The garbage collector can end an abandoned loop from a worker, which must not wait for itself.
         in_worker = threading.current_thread().name.startswith(_THREAD_NAME)

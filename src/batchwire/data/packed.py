@@ -38,6 +38,9 @@ class PackedSource(Source):
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
         return self._blocks.read(rows, keys)
 
+    def stored_bytes(self) -> int:
+        return sum(part.bytes for part in self._parts)
+
     def identity(self) -> bytes:
         return " ".join(str(part.sha256) for part in self._parts).encode()
 

@@ -59,10 +59,10 @@ class Source(ABC):
         """Lasts for one loop, and ends before its workers are waited for. `scattered`: no rows will be announced."""
         return contextlib.nullcontext()
 
-    def will_read(self, spans: Ints) -> None:  # noqa: B027
+    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:  # noqa: B027
         """A hint that the rows from `spans[i, 0]` up to `spans[i, 1]` are needed soon. It does not wait for them."""
 
-    def done_with(self, spans: Ints) -> None:  # noqa: B027
+    def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:  # noqa: B027
         """Takes back one `will_read` of the same spans. Rows stay readable, and their cells valid."""
 
     def read_one(self, row: int, keys: Iterable[Key]) -> dict[Key, Cells]:

@@ -28,6 +28,15 @@ def refuse_unknown(arguments: Mapping[str, object]) -> None:
         raise TypeError(f"Loader has no argument {name!r}. {_INSTEAD.get(name, 'Leave it out')}")
 
 
+def refuse_with_quasi(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise PlanError(
+                f'shuffle="quasi" reads runs of neighbouring rows, so it cannot follow {name}=. Leave one of them out. '
+                "To see some rows more often, repeat them in indices="
+            )
+
+
 def integer(name: str, value: Any, least: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or (least is not None and value < least):
         raise PlanError(f"{name} must be an integer{'' if least is None else f' of at least {least}'}, not {value!r}")

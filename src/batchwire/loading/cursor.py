@@ -1,5 +1,6 @@
 """Where a loader is: its epoch, and how much of that epoch's order all ranks together have delivered."""
 
+import dataclasses
 import functools
 import operator
 import warnings
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 from batchwire.data.source import Source
 from batchwire.errors import FormatError, MismatchError
 from batchwire.loading.order import Order
-from batchwire.loading.sharding import Schedule, resolve
+from batchwire.loading.sharding import Schedule, Shard, resolve
 
 _VERSION = 1
+_MOST_RANKS = 1 << 24
 
 
 class Place(NamedTuple):
@@ -24,6 +26,7 @@ class Cursor:
         self._source = source
         self.order, self.batch_size, self.drop_last, self.shard = order, batch_size, drop_last, shard
         self.place = Place(0, 0)
+        self._splits: list[Schedule] = []  # How the epoch of `place` was split between ranks, on the way there.
         self.chosen = False
         """Whether the user chose the next loop's epoch."""
         self._waiting = True  # Whether the next loop starts at `place`, rather than at the epoch after it.
@@ -32,6 +35,17 @@ class Cursor:
 
     def schedule(self, start: int = 0) -> Schedule:
         return Schedule(len(self.order), start, self.batch_size, self.drop_last, resolve(self.shard))
+
+    def deal(self, start: Place) -> list[Schedule]:
+        """Sets the order up for a loop from `start`, and returns the splits that its epoch then has had."""
+        splits, now = self._splits_before(start), self.schedule(start.position)
+        if splits and _sizes(splits[-1]) == _sizes(now):
+            now = dataclasses.replace(now, start=splits.pop().start)
+        self.order.splits = splits = [*splits, now]
+        return splits
+
+    def _splits_before(self, place: Place) -> list[Schedule]:
+        return [split for split in self._splits if split.start < place.position]
 
     def upcoming(self) -> Place:
         """Where the next loop would start."""
@@ -52,10 +66,10 @@ class Cursor:
             self._resumed_at_other_size = False
         self.place, self._waiting, self.chosen, self._floor, self._has_run = self.upcoming(), False, False, 0, True
 
-    def advance(self, place: Place) -> None:
+    def advance(self, place: Place, splits: list[Schedule]) -> None:
         """If several loops are open, the cursor follows the one that delivered last."""
         if not self._waiting:
-            self.place = place
+            self.place, self._splits = place, splits
 
     def set_epoch(self, epoch: int) -> None:
         if operator.index(epoch) < 0:
@@ -84,7 +98,13 @@ class Cursor:
     def state_dict(self) -> dict[str, Any]:
         finished = self.place.position == len(self.order) > 0
         place = self.upcoming() if finished or (self._waiting and self._floor) else self.place
-        return {"version": _VERSION, **self.identity, **place._asdict(), "global_batch": self._global_batch()}
+        state = {"version": _VERSION, **self.identity, **place._asdict(), "global_batch": self._global_batch()}
+        return state | self.history(place)
+
+    def history(self, place: Place) -> dict[str, Any]:
+        """What else fixes the samples that are left at `place`."""
+        splits = [[split.start, *_sizes(split)] for split in self._splits_before(place)]
+        return {"splits": splits} if self.order.follows_splits else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or "version" not in state:
@@ -105,6 +125,32 @@ class Cursor:
         place = Place(state["epoch"], state["position"])
         if not all(type(count) is int and count >= 0 for count in place) or place.position > len(self.order):
             raise FormatError(f"the loader state is damaged: no epoch has {place}")
+        self._splits = _loaded_splits(state.get("splits"), len(self.order), place) if self.order.follows_splits else []
         self.chosen = self.chosen and self._waiting and place.epoch == self.place.epoch
         self.place, self._waiting, self._floor, self._rewound = place, True, 0, self._has_run
         self._resumed_at_other_size = place.position > 0 and state["global_batch"] != self._global_batch()
+
+
+def _sizes(split: Schedule) -> tuple[int, int, bool]:
+    return split.shard.world_size, split.batch_size, split.drop_last
+
+
+def _loaded_splits(entries: Any, length: int, place: Place) -> list[Schedule]:
+    damaged = FormatError(f"the loader state is damaged: the splits {repr(entries)[:80]} do not lead to {place}")
+    if not isinstance(entries, list | tuple):
+        raise damaged
+    splits, position = [], place.position
+    for entry in reversed(entries):
+        match entry:
+            case [int(start), int(world_size), int(batch_size), bool(drop_last)] if (
+                start >= 0 and 0 < world_size <= _MOST_RANKS and batch_size > 0
+            ):
+                splits.append(Schedule(length, start, batch_size, drop_last, Shard(0, world_size)))
+            case _:
+                raise damaged
+        if start >= position or not splits[-1].stops_at(position):
+            raise damaged
+        position = start
+    if position:
+        raise damaged
+    return splits[::-1]

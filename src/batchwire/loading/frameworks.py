@@ -51,8 +51,9 @@ class RowSampler(DistributedSampler[int]):
         self.cursor.hint_epoch(epoch)
 
     def batches(self) -> Iterator[list[int]]:
-        epoch, position = self.cursor.upcoming()
-        rows, slices = self.cursor.order.of(epoch), self.cursor.schedule(position)
+        start = self.cursor.upcoming()
+        self.cursor.deal(start)
+        rows, slices = self.cursor.order.of(start.epoch), self.cursor.schedule(start.position)
         return (rows(np.arange(first, first + size)).tolist() for first, size, _ in slices)
 
     def __iter__(self) -> Iterator[int]:

@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Generator, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, Literal, Self
 
 import torch
 from tensordict import TensorDict
@@ -28,6 +28,8 @@ from batchwire.loading.frameworks import (
 from batchwire.loading.order import Order, OrderFunction
 from batchwire.loading.plan import DTypes, Request, make_plan
 from batchwire.loading.prefetch import Prefetcher
+from batchwire.loading.quasi import QuasiOrder
+from batchwire.loading.readahead import ReadAhead
 from batchwire.loading.report import PlanReport
 from batchwire.loading.sharding import Schedule, Slice, group_of
 from batchwire.loading.transfer import Transfer
@@ -44,7 +46,8 @@ class Loader(DataLoader[TensorDict]):
     Args:
         dataset: Anything that `batchwire.open` takes.
         batch_size: Samples in a batch, on each rank.
-        shuffle: Whether each epoch has a new random order.
+        shuffle: Whether each epoch has a new random order. `"quasi"` is for data larger than memory: it reads long
+            runs of rows ahead, and mixes them within a window. That order depends on the world and batch size.
         stages: What to do to each sample, from `batchwire.stages`. An impossible list is refused here.
         device: Where batches arrive. By default the CPU, whatever torch's default device.
         dtype: Casts the floating leaves after the stages; or `{key: dtype}`.
@@ -59,6 +62,8 @@ class Loader(DataLoader[TensorDict]):
         indices: The rows to load. By default all.
         weights: One for each row, or each of `indices`. An epoch then draws as many samples, with replacement.
         order: Your own `order(epoch, rng)`, which returns the epoch's rows; `rng` is a NumPy generator.
+        window_bytes: How much stored data each rank holds at a time with `shuffle="quasi"`, or fetches ahead from
+            object storage. More mixes better.
         memory_format: `torch.channels_last` for that layout of the images.
 
     >>> data = TensorDict({"x": torch.arange(5.0), "y": torch.arange(5)}, [5])
@@ -75,7 +80,7 @@ class Loader(DataLoader[TensorDict]):
         self,
         dataset: Any,
         batch_size: int = 1,
-        shuffle: bool = False,
+        shuffle: bool | Literal["quasi"] = False,
         *,
         stages: Iterable[Stage] = (),
         device: torch.device | str | int | None = None,
@@ -89,6 +94,7 @@ class Loader(DataLoader[TensorDict]):
         indices: Any = None,
         weights: Any = None,
         order: OrderFunction | None = None,
+        window_bytes: int = 1 << 30,
         memory_format: torch.memory_format = torch.contiguous_format,
         **unknown: Any,
     ) -> None:
@@ -98,12 +104,17 @@ class Loader(DataLoader[TensorDict]):
         opened = opening.open(dataset)
         self._source = source_of(opened)
         batch_size = check.integer("batch_size", batch_size, 1)
-        rows = Order(len(self._source), shuffle, check.integer("seed", seed), indices, weights, order)
+        seed, window_bytes = check.integer("seed", seed), check.integer("window_bytes", window_bytes, 1)
+        if isinstance(shuffle, str) and shuffle == "quasi":
+            check.refuse_with_quasi(weights=weights, order=order)
+            rows: Order = QuasiOrder(self._source, seed, indices, window_bytes)
+        else:
+            rows = Order(len(self._source), shuffle, seed, indices, weights, order)
         self._cursor = Cursor(self._source, rows, batch_size, bool(drop_last), shard)
         self._cursor.schedule()  # Checks `shard`.
         self._recipe = Recipe(
             {"dataset": opened, "batch_size": batch_size, "shuffle": shuffle, "num_workers": num_workers, "seed": seed}
-            | {"shard": shard, "indices": indices, "weights": weights, "order": order},
+            | {"shard": shard, "indices": indices, "weights": weights, "order": order, "window_bytes": window_bytes},
             Request(list(stages), None if keys is None else as_keys(keys), return_index, memory_format).placed(
                 check.as_device(device), dtype
             ),
@@ -142,20 +153,33 @@ class Loader(DataLoader[TensorDict]):
         self._warn_of_empty_batches(schedule)
         agreement = self._agreement_with_ranks()
         if agreement and schedule:
-            steps = {"batch size": cursor.batch_size, "drop_last": cursor.drop_last}
+            steps = {"batch size": cursor.batch_size, "drop_last": cursor.drop_last, **cursor.history(start)}
             agreement.begin(start, {**cursor.identity, **steps}, chosen)
         # Trainer.predict learns each batch's rows by watching its own batch sampler being read.
         watched = (
             itertools.repeat(None) if isinstance(self.batch_sampler, RowBatches) else iter(self.batch_sampler or ())
         )
+        splits = cursor.deal(start)
         cursor.begin()
-        with contextlib.closing(self._batches(start.epoch, schedule, self._workers())) as batches:
+        with self._reading(start, schedule) as (ahead, batches):
             for own, batch in batches:
                 if agreement:
                     agreement.step(own.delivered, last=own.delivered == schedule.length)
-                cursor.advance(Place(start.epoch, own.delivered))
+                cursor.advance(Place(start.epoch, own.delivered), splits)
+                ahead.delivered(own.delivered)
                 next(watched, None)
                 yield batch
+
+    @contextlib.contextmanager
+    def _reading(
+        self, start: Place, schedule: Schedule
+    ) -> Iterator[tuple[ReadAhead, Iterator[tuple[Slice, TensorDict]]]]:
+        windows = self._cursor.order.windows(self._source, *start, self._recipe.arguments["window_bytes"])
+        ahead = ReadAhead(self._source, self.plan._plan.sources, windows or ())
+        batches = self._batches(start.epoch, ahead.ahead_of(schedule), self._workers())
+        # The source hears of the end first, so that it can wake workers that wait for it.
+        with contextlib.closing(batches), self._source.looping(scattered=windows is None), ahead.running():
+            yield ahead, batches
 
     def _workers(self) -> int:
         return check.worker_count(self._recipe.arguments["num_workers"])
@@ -188,6 +212,7 @@ class Loader(DataLoader[TensorDict]):
     def peek(self) -> TensorDict:
         """The batch that the next loop would start with. It changes no state, so one rank alone may call it."""
         start = self._cursor.upcoming()
+        self._cursor.deal(start)
         for _, batch in self._batches(start.epoch, itertools.islice(self._cursor.schedule(start.position), 1), 0):
             return batch
         raise PlanError("the loader has no batches: it has no rows, or drop_last=True and too few for one step")

@@ -6,15 +6,18 @@ rows there are, and any rank can start anywhere in it. Saved loader state relies
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from batchwire.data.dataset import as_rows
+from batchwire.data.source import Source
 from batchwire.errors import PlanError
 from batchwire.jit import Ints, brief_kernel, routine
+from batchwire.loading.readahead import Parts, Window
+from batchwire.loading.sharding import Schedule
 from batchwire.rng import bits, stream_of, uniform
 
 _ROUNDS = 8
@@ -27,11 +30,16 @@ Rows: TypeAlias = Callable[[Ints], Ints]
 
 
 class Order:
+    follows_splits = False
+    """Whether the row at a position depends on how the epoch is split between ranks."""
+    splits: Sequence[Schedule] = ()
+    """The splits that the epoch has had, for the next `of`. The last is the one in force."""
+
     def __init__(
         self, rows: int, shuffle: bool, seed: int, indices: Any, weights: Any, function: OrderFunction | None
     ) -> None:
         if shuffle not in (True, False, None):
-            raise PlanError(f"shuffle must be True or False, not {shuffle!r}")
+            raise PlanError(f'shuffle must be True, False or "quasi", not {shuffle!r}')
         self.seed, self._shuffle, self._rows, self._function = seed, bool(shuffle), rows, function
         self._indices = None if indices is None else _checked_rows("indices", indices, rows)
         if function is not None:
@@ -59,10 +67,19 @@ class Order:
             if self._cumulative is not None:
                 positions = _weighted(stream, positions, self._cumulative)
             elif self._shuffle:
-                positions = _shuffled(stream, positions, self._length)
+                positions = permuted(stream, positions, self._length)
             return positions if table is None else table[positions]
 
         return rows
+
+    def windows(self, source: Source, epoch: int, start: int, window_bytes: int) -> Iterable[Window] | None:
+        """What to read ahead from position `start` on, or None if the rows are scattered."""
+        if self._shuffle or self._cumulative is not None or self._function is not None:
+            return None
+        if self._indices is not None and (self._indices[1:] < self._indices[:-1]).any():
+            return None
+        parts = Parts.of(source, self._indices, window_bytes)
+        return () if parts is None else parts.in_order(start)  # The system reads ahead in a file by itself.
 
     def _call(self, function: OrderFunction, epoch: int) -> Ints:
         rng = np.random.default_rng(stream_of(self.seed, epoch, "order"))
@@ -107,7 +124,7 @@ def _cumulative(weights: Any, length: int) -> np.ndarray:
 
 
 @brief_kernel
-def _shuffled(stream: int, positions: Ints, length: int) -> Ints:
+def permuted(stream: int, positions: Ints, length: int) -> Ints:
     """A Feistel network permutes a square just over `length`. Repeating it until in range permutes the rest."""
     side = max(int(math.sqrt(length)) + 1, _LEAST_SIDE)
     keys = np.empty(_ROUNDS, np.uint64)

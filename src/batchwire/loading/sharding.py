@@ -1,14 +1,17 @@
 """Which positions of an epoch's order go to which rank."""
 
+import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from batchwire.errors import PlanError
+from batchwire.jit import Ints
 
 
 class Shard(NamedTuple):
@@ -68,21 +71,59 @@ class Schedule:
     shard: Shard
 
     def __len__(self) -> int:
-        full, left = divmod(self.length - self.start, self.shard.world_size * self.batch_size)
+        full, left = divmod(self.length - self.start, self.step_size)
         return full + (left > 0 and not self.drop_last)
 
     @property
     def has_empty_batches(self) -> bool:
         return self.length - self.start < self.shard.world_size * len(self)
 
+    @property
+    def step_size(self) -> int:
+        return self.shard.world_size * self.batch_size
+
     def __iter__(self) -> Iterator[Slice]:
+        return self._from_step(0)
+
+    def _from_step(self, first: int) -> Iterator[Slice]:
         rank, world_size = self.shard
-        steps, begin = len(self), self.start
+        steps, begin = len(self), self.start + first * self.step_size
         borrows = not self.drop_last and not self.has_empty_batches
-        for step in range(steps):
+        for step in range(first, steps):
             room = self.length - (world_size if borrows and step == steps - 2 else 0)
             end = min(begin + world_size * self.batch_size, room)
             share, extra = divmod(end - begin, world_size)
             delivered = self.length if step == steps - 1 else end
             yield Slice(begin + rank * share + min(rank, extra), share + (rank < extra), delivered)
             begin = end
+
+    @property
+    def _plain_steps(self) -> int:
+        """The steps before those that the tail may shorten."""
+        return max(len(self) - 2, 0)
+
+    def stops_at(self, position: int) -> bool:
+        """Whether a step ends there."""
+        steps, over = divmod(position - self.start, self.step_size)
+        tail = (own.delivered for own in self._from_step(self._plain_steps))
+        return (0 < steps <= self._plain_steps and not over) or position in tail
+
+    def taken(self, position: int) -> Ints:
+        """How many samples each rank has had once a step has ended at `position`."""
+        world_size = self.shard.world_size
+        steps = min((position - self.start) // self.step_size, self._plain_steps)
+        counts, begin = np.full(world_size, steps * self.batch_size), self.start + steps * self.step_size
+        for own in self._from_step(self._plain_steps):
+            if own.delivered <= position:
+                share, extra = divmod(min(own.delivered - begin, self.step_size), world_size)
+                counts += share + (np.arange(world_size) < extra)
+                begin = own.delivered
+        return counts
+
+    def outline(self) -> Ints:
+        """For this rank's first slice and its last two: the first position, and how many samples came before."""
+        rows, count = [(own.first, 0) for own in itertools.islice(self, 1)], self._plain_steps * self.batch_size
+        for own in self._from_step(self._plain_steps):
+            rows.append((own.first, count))
+            count += own.size
+        return np.array(rows, np.int64).reshape(-1, 2)
