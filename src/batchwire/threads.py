@@ -15,6 +15,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _THREAD_NAME = "batchwire"
+_worker = threading.local()
 
 
 def usable_cores() -> int:
@@ -63,10 +64,17 @@ def ordered_map(
 @contextlib.contextmanager
 def pool(workers: int) -> Iterator[Executor]:
     """Threads start with the first task. Leaving the block drops waiting tasks, and waits for the threads to end."""
-    executor = ThreadPoolExecutor(workers, _THREAD_NAME)
+    dismissed = threading.Event()
+    executor = ThreadPoolExecutor(workers, _THREAD_NAME, setattr, (_worker, "dismissal", dismissed))
     try:
         yield executor
     finally:
+        dismissed.set()
         # The garbage collector can end an abandoned loop from a worker, which must not wait for itself.
         in_worker = threading.current_thread().name.startswith(_THREAD_NAME)
         executor.shutdown(wait=not in_worker, cancel_futures=True)
+
+
+def dismissal() -> threading.Event:
+    """Set once nobody wants the result of the calling worker, so that it can give up a long wait."""
+    return getattr(_worker, "dismissal", None) or threading.Event()
