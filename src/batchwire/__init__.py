@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         td_scatter,
     )
     from batchwire.data.opening import open
+    from batchwire.data.verification import verify
     from batchwire.data.writer import write
     from batchwire.loading.loader import Loader
 
@@ -43,6 +44,7 @@ __all__ = [
     "td_reduce",
     "td_reduce_scatter",
     "td_scatter",
+    "verify",
     "write",
 ]
 
@@ -53,6 +55,7 @@ _HOMES = {
     "apply": "batch",
     "move": "batch",
     "open": "data.opening",
+    "verify": "data.verification",
     "write": "data.writer",
     **{name: "collectives" for name in __all__ if name.startswith("td_")},
 }
