@@ -13,7 +13,7 @@ from batchwire.schema import Key
 CPU = torch.device("cpu")
 
 Leaves: TypeAlias = dict[Key, Any]
-"""Tensors, and for text a string or a list of them."""
+"""Tensors; and for text, bytes and JSON a list of each row's value, or at batch size `[]` the value itself."""
 
 _Value = TypeVar("_Value")
 
@@ -31,12 +31,17 @@ def nest(leaves: Mapping[Key, _Value]) -> dict[str, Any]:
 
 def to_tensordict(leaves: Leaves, batch_size: Iterable[int], device: torch.device = CPU) -> TensorDict:
     """An unlocked TensorDict of leaves that are on `device` already."""
-    # Each string is given the device here. TensorDict would take three times as long to do that.
-    wrapped = {
-        key: NonTensorStack(*(NonTensorData(data=text, device=device) for text in leaf)) if type(leaf) is list else leaf
-        for key, leaf in leaves.items()
-    }
-    return TensorDict(nest(wrapped), batch_size=torch.Size(batch_size), device=device)
+    size = torch.Size(batch_size)
+
+    def wrapped(leaf: Any) -> Any:
+        # Each value is given the device here. TensorDict would take three times as long to do that.
+        if not size and not isinstance(leaf, torch.Tensor):
+            return NonTensorData(data=leaf, device=device)
+        if type(leaf) is list:
+            return NonTensorStack(*(NonTensorData(data=value, device=device) for value in leaf))
+        return leaf
+
+    return TensorDict(nest({key: wrapped(leaf) for key, leaf in leaves.items()}), batch_size=size, device=device)
 
 
 class _ByPredicate(type):

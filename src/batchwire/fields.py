@@ -2,6 +2,8 @@
 
 from batchwire.data.array_field import Array
 from batchwire.data.image_field import Image
-from batchwire.data.text_field import Text
+from batchwire.data.mask_field import Mask
+from batchwire.data.ragged_field import Boxes, Ragged
+from batchwire.data.text_field import Bytes, Json, Text
 
-__all__ = ["Array", "Image", "Text"]
+__all__ = ["Array", "Boxes", "Bytes", "Image", "Json", "Mask", "Ragged", "Text"]

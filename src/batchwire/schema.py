@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 import torch
 
 from batchwire.dtypes import dtype_name
+from batchwire.errors import SchemaError
 
 Key: TypeAlias = tuple[str, ...]
 """The path to a leaf. Inside the library a key is always a tuple."""
@@ -57,7 +58,18 @@ def length_key(key: Key) -> Key:
     return (*key[:-1], f"{key[-1]}_length")
 
 
-@dataclass(frozen=True)
+def check_length_keys(keys: Collection[Key], padded: Iterable[Key]) -> None:
+    """Refuses a key of the user's that the lengths of a padded key would replace."""
+    for key in padded:
+        lengths = length_key(key)
+        if any(other[: len(lengths)] == lengths for other in keys):
+            raise SchemaError(
+                f"a batch holds the lengths of {key_name(key)} under {key_name(lengths)}, but the data has that key "
+                "too. Rename it, or leave it out"
+            )
+
+
+@dataclass(frozen=True, eq=False)
 class Spec:
     """What one key holds in one sample. `None` in the shape is a side that varies.
 
@@ -68,11 +80,21 @@ class Spec:
     kind: Literal["array", "ragged", "boxes", "image", "mask", "text", "bytes", "json"]
     dtype: torch.dtype
     shape: tuple[int | None, ...]
-    extent: tuple[Size, Size] | None = field(default=None, compare=False, repr=False)
+    extent: tuple[Size, Size] | None = field(default=None, repr=False)
     """The smallest and the largest image or mask seen, where sizes vary."""
     pad_to: int | None = field(default=None, repr=False)
     """The length that a batch pads a ragged key or boxes to. `None` is that of its longest."""
     pad_value: float = field(default=0, repr=False)
+
+    def _compared(self) -> tuple[object, ...]:
+        """Not the extent. Padding with NaN equals padding with NaN."""
+        return self.kind, self.dtype, self.shape, self.pad_to, None if math.isnan(self.pad_value) else self.pad_value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and self._compared() == other._compared()
+
+    def __hash__(self) -> int:
+        return hash(self._compared())
 
     @classmethod
     def of_images(cls, channels: int, dtype: torch.dtype = torch.uint8) -> "Spec":

@@ -9,7 +9,10 @@ import torch
 
 from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name, to_numpy
 from batchwire.errors import SchemaError
-from batchwire.schema import Spec
+from batchwire.schema import MAX_DEPTH, Spec
+
+MAX_ELEMENTS = 2**31 - 1
+"""Of an array, or of one item of a ragged value. Arrow counts them in 32 bits."""
 
 _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
@@ -33,11 +36,15 @@ class Array:
     shape: tuple[int, ...] | None
 
     def __init__(self, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None) -> None:
-        sides = None if shape is None else tuple(map(operator.index, shape))
-        if sides and min(sides) < 0:
-            raise SchemaError(f"Array: shape {list(sides)} has a negative side")
         object.__setattr__(self, "dtype", None if dtype is None else as_dtype(dtype))
-        object.__setattr__(self, "shape", sides)
+        object.__setattr__(self, "shape", as_shape("Array", shape))
+
+
+def as_shape(field: str, shape: Sequence[int] | None) -> tuple[int, ...] | None:
+    sides = None if shape is None else tuple(map(operator.index, shape))
+    if sides and min(sides) < 0:
+        raise SchemaError(f"{field}: shape {list(sides)} has a negative side")
+    return sides
 
 
 class ArrayEncoder:
@@ -48,14 +55,18 @@ class ArrayEncoder:
 
     def capture(self, value: object) -> bytes:
         """Checks and copies the value, which its maker may then reuse."""
-        array, dtype = _with_dtype(value, self._dtype)
-        if self._dtype is None:
-            self._dtype = dtype
-        if self._shape is None:
-            self._shape = array.shape
+        array, dtype = with_dtype(value, self._dtype)
         if dtype != self._dtype or array.shape != self._shape:
-            fix = "Cast it first" if array.shape == self._shape else "Pad it, or use an Image field for pictures"
-            raise SchemaError(f"found {Spec('array', dtype, array.shape)} where the field is {self.spec}. {fix}")
+            found = Spec("array", dtype, array.shape)
+            spec = Spec("array", self._dtype or dtype, array.shape if self._shape is None else self._shape)
+            if found != spec:
+                fix = (
+                    "Cast it first" if found.shape == spec.shape else "Sizes may vary in a Ragged, Image or Mask field"
+                )
+                raise SchemaError(f"found {found} where the field is {spec}. {fix}")
+            self._dtype, self._shape = dtype, array.shape
+        if array.size * (1 + dtype.is_complex) > MAX_ELEMENTS:
+            raise SchemaError(f"an Array holds at most {MAX_ELEMENTS} numbers. Store it as Ragged, which has no limit")
         return array.tobytes()
 
     @property
@@ -69,7 +80,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
-def _with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, torch.dtype]:
+def with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, torch.dtype]:
     """The value as an array of a carrier dtype, and the torch dtype that this stands for."""
     if isinstance(value, torch.Tensor):
         if not is_dense(value):
@@ -81,7 +92,7 @@ def _with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, 
         dtype = as_dtype(value.dtype.newbyteorder("="))
         return np.asarray(value, carrier(dtype)), dtype
     if isinstance(value, list | tuple) and value and all(hasattr(item, "dtype") for item in value):
-        items = [_with_dtype(item, wanted) for item in value]
+        items = [with_dtype(item, wanted) for item in value]
         if len({(array.shape, dtype) for array, dtype in items}) > 1:
             raise SchemaError("the items of the list differ in shape or dtype")
         return np.stack([array for array, _ in items]), items[0][1]
@@ -89,18 +100,21 @@ def _with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, 
         return _python_numbers(value, wanted)
     raise SchemaError(
         f"cannot store a value of type {type(value).__name__}. Give a number, an array, a tensor, a string, or an "
-        "image as a PIL image, a pathlib.Path or encoded bytes"
+        "image as a PIL image, a pathlib.Path or encoded bytes; or name a field such as fields.Json()"
     )
 
 
 def _python_numbers(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, torch.dtype]:
     if type(value) is int and wanted == torch.int64 and -(2**63) <= value < 2**63:  # most labels
         return np.array(value, np.int64), wanted
+    if isinstance(value, list | tuple) and (quick := _plain_list(value, wanted)) is not None:
+        return quick
+    _check_depth(value)
     grid = np.array(value, dtype=object)
     numbers = [item.item() if isinstance(item, np.generic) else item for item in grid.flat]
     kinds = {next((kind for kind in _PYTHON_DTYPES if isinstance(item, kind)), None) for item in numbers}
     if None in kinds:
-        raise SchemaError("a list must hold numbers only, in rows of equal length")
+        raise SchemaError("a list must hold numbers only, in rows of equal length. fields.Json() takes any list")
     natural = _PYTHON_DTYPES[next((kind for kind in reversed(_PYTHON_DTYPES) if kind in kinds), float)]
     fits = wanted is not None and (not numbers or _may_hold(wanted, natural))
     dtype = wanted if wanted is not None and fits else natural
@@ -114,6 +128,35 @@ def _python_numbers(value: object, wanted: torch.dtype | None) -> tuple[np.ndarr
             f"{dtype_name(dtype)} cannot hold {repr(value)[:60]} exactly. Cast it first, or choose a wider dtype"
         )
     return to_numpy(tensor).reshape(grid.shape), dtype
+
+
+def _plain_list(value: Sequence[object], wanted: torch.dtype | None) -> tuple[np.ndarray, torch.dtype] | None:
+    """The quick way for tokens and audio. `None` leaves the list to the thorough one."""
+    kinds = set(map(type, value))
+    if kinds not in ({int}, {float}):
+        return None
+    natural = _PYTHON_DTYPES[kinds.pop()]
+    dtype = wanted or natural
+    if carrier(dtype).name != dtype_name(dtype) or carrier(dtype).kind not in (
+        "f" if natural.is_floating_point else "iu"
+    ):
+        return None
+    try:
+        wide = np.array(value, carrier(natural))
+    except OverflowError:
+        return None
+    with np.errstate(over="ignore"):
+        array = wide.astype(carrier(dtype), copy=False)
+    return (array, dtype) if (array == wide).all() else None
+
+
+def _check_depth(value: object) -> None:
+    """NumPy takes the number of dimensions from each list's first item."""
+    for _ in range(MAX_DEPTH + 1):
+        if not isinstance(value, list | tuple) or not value:
+            return
+        value = value[0]
+    raise SchemaError(f"the list is nested more than {MAX_DEPTH} deep, or contains itself")
 
 
 def _may_hold(field: torch.dtype, number: torch.dtype) -> bool:

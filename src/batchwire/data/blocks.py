@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from batchwire.data import layout
-from batchwire.data.cells import IMAGE_CELL, Cells, text_cells
+from batchwire.data.cells import IMAGE_CELL, MAX_PIXELS, RAGGED_CELL, RAW, Cells
+from batchwire.data.text_field import parsed_cells
 from batchwire.errors import FormatError
 from batchwire.jit import Ints, Records, brief_kernel, routine
 from batchwire.memory import array_at, bytes_at
-from batchwire.schema import Key, Spec
+from batchwire.schema import Key, Spec, key_name
 
-_MAX_PIXELS = 2**31
+_ANY_LENGTH = 2**63 - 1
 
 
 class Located(NamedTuple):
@@ -40,20 +42,26 @@ class Blocks:
         return int(self._starts[-1])
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
-        return {key: self._cells(rows, key) for key in keys}
+        cells = {}
+        for key in keys:
+            try:
+                cells[key] = self._cells(rows, key)
+            except FormatError as error:
+                raise FormatError(f"{key_name(key)}: {error}") from None
+        return cells
 
     def _cells(self, rows: Ints, key: Key) -> Cells:
         spec, places = self.specs[key], self._places[key]
         if spec.kind == "array":
             return Cells(_array_cells(self._starts, places, rows, spec.nbytes), self._blocks)
-        if spec.kind == "image":
-            return Cells(_image_cells(self._starts, places, rows), self._blocks)
-        try:
-            return text_cells(
-                str(bytes_at(*span).data, "utf-8") for span in _spans(self._starts, places, rows).tolist()
-            )
-        except UnicodeDecodeError as error:
-            raise FormatError(f"the stored text is damaged: {error}") from None
+        if spec.is_picture:
+            only_raw = spec.kind == "mask" or spec.dtype != torch.uint8 or spec.channels > 4
+            return Cells(_image_cells(self._starts, places, rows, spec.nbytes, only_raw), self._blocks)
+        if spec.is_padded:
+            spans = _spans(self._starts, places, rows, spec.nbytes, spec.pad_to or _ANY_LENGTH)
+            return Cells(spans, self._blocks)
+        spans = _spans(self._starts, places, rows, 1, _ANY_LENGTH)
+        return parsed_cells(spec, (bytes_at(*span).data for span in spans.tolist()))
 
 
 @routine
@@ -76,34 +84,40 @@ def _array_cells(starts: Ints, places: Ints, rows: Ints, nbytes: int) -> Ints:
 
 
 @routine
-def _span(place: Ints, count: int, at: int) -> tuple[int, int]:
-    """The address and length of a value that varies in length."""
+def _span(place: Ints, count: int, at: int, item_bytes: int) -> tuple[int, int]:
+    """The address of a value that varies in length, and its number of items."""
     offsets = array_at(place[2], count + 1, np.int64)
     if not 0 <= offsets[at] <= offsets[at + 1] <= place[1]:
         raise FormatError("the stored value is damaged: it lies outside its part")
-    return place[0] + offsets[at], offsets[at + 1] - offsets[at]
+    return place[0] + offsets[at] * item_bytes, offsets[at + 1] - offsets[at]
 
 
 @brief_kernel
-def _spans(starts: Ints, places: Ints, rows: Ints) -> Ints:
-    spans = np.empty((len(rows), 2), np.int64)
+def _spans(starts: Ints, places: Ints, rows: Ints, item_bytes: int, longest: int) -> Records:
+    spans = np.empty(len(rows), RAGGED_CELL)
     for i in range(len(rows)):
         block = _block_of(starts, rows[i])
-        spans[i, 0], spans[i, 1] = _span(places[block], starts[block + 1] - starts[block], rows[i] - starts[block])
+        span, at, count = spans[i], rows[i] - starts[block], starts[block + 1] - starts[block]
+        span["address"], span["count"] = _span(places[block], count, at, item_bytes)
+        if span["count"] > longest:
+            raise FormatError("the stored value is damaged: it is longer than its field's length")
     return spans
 
 
 @brief_kernel
-def _image_cells(starts: Ints, places: Ints, rows: Ints) -> Records:
+def _image_cells(starts: Ints, places: Ints, rows: Ints, pixel_bytes: int, only_raw: bool) -> Records:
     cells = np.empty(len(rows), IMAGE_CELL)
     for i in range(len(rows)):
         block = _block_of(starts, rows[i])
         cell, at, count = cells[i], rows[i] - starts[block], starts[block + 1] - starts[block]
-        cell["address"], cell["length"] = _span(places[block], count, at)
+        cell["address"], cell["length"] = _span(places[block], count, at, 1)
         cell["height"] = array_at(places[block, 3], count, np.int32)[at]
         cell["width"] = array_at(places[block, 4], count, np.int32)[at]
         cell["encoding"] = array_at(places[block, 5], count, np.uint8)[at]
         cell["orientation"] = array_at(places[block, 6], count, np.uint8)[at]
-        if min(cell["height"], cell["width"]) < 1 or cell["height"] * cell["width"] > _MAX_PIXELS:
+        if min(cell["height"], cell["width"]) < 1 or cell["height"] * cell["width"] > MAX_PIXELS:
             raise FormatError("the stored image is damaged: its size is impossible")
+        raw, raw_bytes = cell["encoding"] == RAW, cell["height"] * cell["width"] * pixel_bytes
+        if (raw and cell["length"] != raw_bytes) or (only_raw and not raw):
+            raise FormatError("the stored image is damaged: its bytes do not fit its size and encoding")
     return cells

@@ -1,6 +1,7 @@
 """The form in which every source hands rows to kernels."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from batchwire.dtypes import as_dtype, carrier
 from batchwire.errors import FormatError
 from batchwire.jit import Bytes, Ints, Records, brief_kernel
 from batchwire.memory import address_of, bytes_at
+from batchwire.schema import Spec
 
 # How an image's bytes are to be read. These numbers are part of the storage format.
 RAW, JPEG, TILED = 0, 1, 2
@@ -18,6 +20,7 @@ UPRIGHT = 1
 
 MAX_PIXELS = 2**28
 """Of an image or a mask. A file of a few bytes can declare any size."""
+MAX_CHANNELS = 4096
 
 IMAGE_CELL = np.dtype(
     [(name, np.int64) for name in ("address", "length", "height", "width", "encoding", "orientation")]
@@ -70,6 +73,14 @@ class StoredImage(NamedTuple):
         return address_of(self.data), len(self.data), self.height, self.width, self.encoding, self.orientation
 
 
+@dataclass(frozen=True)
+class Typed:
+    """A value on its way to the writer, with the spec that it was read under."""
+
+    spec: Spec
+    value: object
+
+
 def check_pixels(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise FormatError(f"it has {height}x{width} pixels, and the limit is {MAX_PIXELS:,}. Cut it into tiles")
@@ -81,8 +92,18 @@ def image_cells(images: Sequence[StoredImage]) -> Cells:
     return Cells(np.array([image.cell() for image in images], IMAGE_CELL), images)
 
 
-def text_cells(texts: Iterable[str]) -> Cells:
-    return Cells(np.fromiter(texts, object), None)
+def ragged_cells(values: Sequence[bytes], item_bytes: int) -> Cells:
+    joined, sizes = np.frombuffer(b"".join(values), np.uint8), np.array([len(value) for value in values], np.int64)
+    table = np.empty(len(values), RAGGED_CELL)
+    table["address"], table["count"] = address_of(joined) + np.cumsum(sizes) - sizes, sizes // item_bytes
+    return Cells(table, joined)
+
+
+def object_cells(values: Iterable[object]) -> Cells:
+    return Cells(np.fromiter(values, object), None)
+
+
+text_cells = object_cells
 
 
 @brief_kernel

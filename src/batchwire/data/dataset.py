@@ -1,6 +1,5 @@
 """What `batchwire.open` returns."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,19 +8,22 @@ import torch
 from tensordict import TensorDictBase, lazy_stack
 
 from batchwire.batch import Leaves, to_tensordict
-from batchwire.data.cells import StoredImage
+from batchwire.data.cells import RAW, Cells, StoredImage
 from batchwire.data.decode import decode_image
-from batchwire.data.source import Source, first_value, gather
-from batchwire.errors import SchemaError
+from batchwire.data.source import Source, gather, value_at
+from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
-from batchwire.schema import Schema, Spec
+from batchwire.schema import Schema, Spec, check_length_keys, length_key
+
+_NO_CELLS = Cells(np.empty(0, np.int64), None)
 
 
 class Dataset(torch.utils.data.Dataset[TensorDictBase]):
     """Rows that can be read in any order.
 
     `ds[3]` is a TensorDict of batch size `[]`, and `ds[[5, 1]]` or `ds[:2]` one of batch size `[2]`. Images
-    are uint8 `[C, H, W]`. Rows whose images differ in size come as a lazy stack.
+    are `[C, H, W]`, and rows whose images differ in size come as a lazy stack. One row's ragged keys and boxes have
+    no padding. Those of several rows are padded as in a batch, and `k + "_length"` has the lengths of key `k`.
     """
 
     def __init__(self, source: Source) -> None:
@@ -37,6 +39,11 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         """The name of each label, if the data came from an image folder or a dataset that has `classes`."""
         return self._source.classes
 
+    @property
+    def skipped(self) -> list[str]:
+        """A message for each row that `open(on_error="skip")` left out, naming its file and the reason."""
+        return list(self._source.skipped)
+
     def __len__(self) -> int:
         return len(self._source)
 
@@ -50,38 +57,58 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         if isinstance(index, slice):
             index = np.arange(*index.indices(len(self)))
         rows = as_rows(index, len(self))
-        specs = self._source.specs
         if rows.ndim == 0:
             return to_tensordict(self._sample(int(rows)), ())
-        if not len(rows):
-            return to_tensordict({key: _no_rows(spec) for key, spec in specs.items()}, (0,))
-        if all(spec.kind == "array" for spec in specs.values()):
-            with contextlib.suppress(SchemaError):  # Then row by row, which names the one at fault.
-                columns = self._source.read(rows, specs)
-                return to_tensordict({key: gather(columns[key], specs[key]) for key in specs}, rows.shape)
-        samples = [self._sample(row) for row in rows.tolist()]
-        if any(len({sample[key].shape for sample in samples}) > 1 for key, spec in specs.items() if spec.varies):
-            return lazy_stack([to_tensordict(sample, ()) for sample in samples])
-        values = {key: [sample[key] for sample in samples] for key in specs}
-        return to_tensordict(
-            {key: own if specs[key].kind == "text" else torch.stack(own) for key, own in values.items()}, rows.shape
-        )
+        specs = self._source.specs
+        padded = [key for key, spec in specs.items() if spec.is_padded]
+        check_length_keys(specs, padded)
+        try:
+            cells = self._source.read(rows, specs) if len(rows) else dict.fromkeys(specs, _NO_CELLS)
+            columns = {key: _column(cells[key], spec) for key, spec in specs.items()}
+        except (SchemaError, FormatError):
+            for row in rows.tolist():  # One by one, which names the one at fault.
+                self._sample(row)
+            raise
+        for key in padded:
+            columns[length_key(key)] = torch.tensor(list(map(len, columns[key])), dtype=torch.int64, device="cpu")
+            columns[key] = _padded(columns[key], specs[key])
+        if any(spec.is_picture and isinstance(columns[key], list) for key, spec in specs.items()):
+            return lazy_stack(
+                [to_tensordict({key: own[i] for key, own in columns.items()}, ()) for i in range(len(rows))]
+            )
+        return to_tensordict(columns, rows.shape)
 
     def _sample(self, row: int) -> Leaves:
         specs, cells = self._source.specs, self._source.read_one(row, self._source.specs)
         with self._source.naming(row):
-            return {key: _decoded(first_value(cells[key], spec)) for key, spec in specs.items()}
+            return {key: _decoded(value_at(cells[key], spec, 0)) for key, spec in specs.items()}
 
 
-def _decoded(value: object) -> object:
+def _decoded(value: Any) -> Any:
     if not isinstance(value, StoredImage):
         return value
-    return torch.from_numpy(np.ascontiguousarray(decode_image(value).transpose(2, 0, 1)))
+    pixels = value.raw_pixels() if value.encoding == RAW else decode_image(value)
+    return torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
 
 
-def _no_rows(spec: Spec) -> object:
-    shape = (0, *(side or 0 for side in spec.shape))
-    return [] if spec.kind == "text" else torch.empty(shape, dtype=spec.dtype, device="cpu")
+def _column(cells: Cells, spec: Spec) -> Any:
+    """One tensor for arrays, and for pictures of one size. Otherwise a list."""
+    if spec.kind == "array":
+        return gather(cells, spec)
+    values = [_decoded(value_at(cells, spec, at)) for at in range(len(cells.table))]
+    if not spec.is_picture or len({value.shape for value in values}) > 1:
+        return values
+    if not values:
+        return torch.empty((0, *(side or 0 for side in spec.shape)), dtype=spec.dtype, device="cpu")
+    return torch.stack(values)
+
+
+def _padded(values: list[torch.Tensor], spec: Spec) -> torch.Tensor:
+    length = spec.pad_to or max(map(len, values), default=0)
+    out = torch.tensor(spec.pad_value, dtype=spec.dtype, device="cpu").expand(len(values), length, *spec.dims).clone()
+    for row, value in zip(out, values, strict=True):
+        row[: len(value)] = value
+    return out
 
 
 def source_of(dataset: Dataset) -> Source:

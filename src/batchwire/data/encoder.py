@@ -3,16 +3,23 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import pyarrow as pa
+import torch
 
 from batchwire.data import layout
 from batchwire.data.array_field import Array, ArrayEncoder
-from batchwire.data.image_field import Image, ImageEncoder, is_image
-from batchwire.data.text_field import Text, TextEncoder
+from batchwire.data.cells import Cells, Typed, image_cells, ragged_cells
+from batchwire.data.image_field import IMAGE_DTYPES, SEVERAL_IMAGES, Image, ImageEncoder, is_image, torchvision_type
+from batchwire.data.mask_field import Mask, MaskEncoder
+from batchwire.data.ragged_field import Boxes, BoxesEncoder, Ragged, RaggedEncoder
+from batchwire.data.text_field import BYTES, JSON, TEXT, Bytes, Json, ObjectEncoder, Text, parsed_cells
 from batchwire.errors import SchemaError
-from batchwire.schema import Key, KeyLike, Size, as_key, key_name, key_names
+from batchwire.memory import address_of
+from batchwire.schema import Key, KeyLike, Size, Spec, as_key, check_length_keys, key_name, key_names
 
-Field: TypeAlias = Array | Image | Text
+Field: TypeAlias = Array | Boxes | Bytes | Image | Json | Mask | Ragged | Text
+Encoder: TypeAlias = ArrayEncoder | BoxesEncoder | ImageEncoder | MaskEncoder | ObjectEncoder | RaggedEncoder
 
 
 def declared(fields: Mapping[KeyLike, Field] | None) -> dict[Key, Field]:
@@ -24,10 +31,31 @@ def declared(fields: Mapping[KeyLike, Field] | None) -> dict[Key, Field]:
     return checked
 
 
+def whole_keys(fields: Mapping[Key, Field]) -> set[Key]:
+    """The keys under which a dict is one value, not more keys."""
+    return {key for key, field in fields.items() if isinstance(field, Json)}
+
+
+def field_of(spec: Spec) -> Field:
+    """The field that takes the values of a spec as they are, and gives that spec again."""
+    match spec.kind:
+        case "array":
+            return Array(spec.dtype, spec.dims)
+        case "ragged":
+            return Ragged(spec.dtype, spec.dims, length=spec.pad_to, pad_value=spec.pad_value)
+        case "boxes":
+            return Boxes(spec.dtype, length=spec.pad_to, pad_value=spec.pad_value)
+        case "image":  # To name uint8 would be to ask for 16-bit images to be reduced.
+            return Image(channels=spec.channels, dtype=None if spec.dtype == torch.uint8 else spec.dtype)
+        case "mask":
+            return Mask(spec.dtype)
+    return Text() if spec.kind == "text" else Bytes() if spec.kind == "bytes" else Json()
+
+
 class Block(NamedTuple):
     rows: pa.RecordBatch
     sizes: dict[Key, set[Size]]
-    """The sizes of each image key."""
+    """The sizes of each key of images or masks."""
 
 
 class SampleEncoder:
@@ -42,7 +70,10 @@ class SampleEncoder:
         for key in first:
             if outer := next((key[:n] for n in range(1, len(key)) if key[:n] in first), None):
                 raise SchemaError(f"{key_name(outer)} holds a value, so it cannot also hold {key_name(key)}")
-        self.encoders = {key: _encoder(fields.get(key) or _inferred(value)) for key, value in first.items()}
+        self.encoders = {key: _encoder(fields.get(key) or _inferred(key, value)) for key, value in first.items()}
+        check_length_keys(
+            first, [key for key, own in self.encoders.items() if isinstance(own, RaggedEncoder | BoxesEncoder)]
+        )
 
     def capture(self, sample: Mapping[Key, object], keys: Iterable[Key] | None = None) -> dict[Key, Any]:
         """Checks and copies a sample's values. Call it before the next sample is made."""
@@ -53,8 +84,9 @@ class SampleEncoder:
             raise SchemaError(f"it {found}. Every sample needs the keys of the first")
         values = {}
         for key in self.encoders if keys is None else keys:
+            value = sample[key]
             try:
-                values[key] = self.encoders[key].capture(sample[key])
+                values[key] = self.encoders[key].capture(value.value if isinstance(value, Typed) else value)
             except (ValueError, TypeError, OSError) as error:
                 raise SchemaError(f"{key_name(key)}: {error}") from error
         return values
@@ -63,7 +95,7 @@ class SampleEncoder:
         """The slow half, for any thread. `samples` are numbered, and captured."""
         columns, sizes = {}, {}
         for key, encoder in self.encoders.items():
-            if not isinstance(encoder, ImageEncoder):
+            if not isinstance(encoder, ImageEncoder | MaskEncoder):
                 columns[key] = layout.plain_column(encoder.spec, [values[key] for _, values in samples])
                 continue
             images = []
@@ -75,12 +107,48 @@ class SampleEncoder:
             columns[key], sizes[key] = layout.image_column(images), {(image.height, image.width) for image in images}
         return Block(layout.record_batch(columns), sizes)
 
+    def cells(self, key: Key, captured: Sequence[Any]) -> Cells:
+        """One key's captured values, for reading at once."""
+        encoder = self.encoders[key]
+        if isinstance(encoder, ImageEncoder | MaskEncoder):
+            try:
+                return image_cells([encoder.encode(value, verify=False) for value in captured])
+            except SchemaError as error:
+                raise SchemaError(f"{key_name(key)}: {error}") from error
+        spec = encoder.spec
+        if spec.is_object:
+            return parsed_cells(spec, captured)
+        if spec.is_padded:
+            return ragged_cells(captured, spec.nbytes)
+        joined = np.frombuffer(b"".join(captured), np.uint8)
+        return Cells(address_of(joined) + spec.nbytes * np.arange(len(captured)), joined)
 
-def _inferred(value: object) -> Field:
+
+def _inferred(key: Key, value: Any) -> Field:
+    if isinstance(value, Typed):
+        return field_of(value.spec)
+    if isinstance(value, list | tuple) and value and is_image(value[0]):
+        raise SchemaError(f"{key_name(key)} is a list of images. {SEVERAL_IMAGES}")
+    match torchvision_type(value):
+        case "Mask":
+            return Mask()
+        case "BoundingBoxes":
+            return Boxes()
+        case "Image" if value.dtype in IMAGE_DTYPES and value.ndim == 3:
+            return Image(channels=len(value))
     return Text() if isinstance(value, str) else Image() if is_image(value) else Array()
 
 
-def _encoder(field: Field) -> ArrayEncoder | ImageEncoder | TextEncoder:
-    if isinstance(field, Text):
-        return TextEncoder()
-    return ImageEncoder(field) if isinstance(field, Image) else ArrayEncoder(field)
+def _encoder(field: Field) -> Encoder:
+    match field:
+        case Array():
+            return ArrayEncoder(field)
+        case Ragged():
+            return RaggedEncoder(field)
+        case Boxes():
+            return BoxesEncoder(field)
+        case Image():
+            return ImageEncoder(field)
+        case Mask():
+            return MaskEncoder(field)
+    return ObjectEncoder(TEXT if isinstance(field, Text) else BYTES if isinstance(field, Bytes) else JSON)

@@ -1,7 +1,7 @@
 """The `Image` field, which is lossless unless it is asked to re-encode."""
 
 import contextlib
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -11,11 +11,15 @@ import PIL.Image
 import torch
 
 from batchwire.data import imagefile, tiles
-from batchwire.data.cells import JPEG, TILED, StoredImage
+from batchwire.data.array_field import with_dtype
+from batchwire.data.cells import JPEG, MAX_CHANNELS, TILED, StoredImage, check_pixels
 from batchwire.data.decode import decode_image
+from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
 from batchwire.errors import FormatError, SchemaError
-from batchwire.jit import Bytes
 from batchwire.schema import Spec, quote
+
+IMAGE_DTYPES = (torch.uint8, torch.uint16)
+SEVERAL_IMAGES = 'Give each image a key of its own, such as {"cameras": {"left": left, "right": right}}'
 
 _CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 _DEFAULT_QUALITY = 90
@@ -23,42 +27,71 @@ _DEFAULT_QUALITY = 90
 
 @dataclass(frozen=True, kw_only=True)
 class Image:
-    """An 8-bit image of any size: a PIL image, a `pathlib.Path`, encoded bytes or a uint8 array.
+    """An image of any size: a PIL image, a `pathlib.Path`, encoded bytes, or a uint8 or uint16 array.
 
     By default nothing is lost: JPEG files keep their bytes and everything else its pixels. Either of
     `max_side` and `quality` asks for re-encoding, as a JPEG of which the loader decodes only the part
-    under a crop. That is the fastest form for photos.
+    under a crop. That is the fastest form for photos. An image comes back as `[C, H, W]`.
 
     Args:
         max_side: Shrinks each image whose longer side exceeds this.
         quality: The JPEG quality, from 1 to 100. It is 90 if only `max_side` is given.
-        mode: Converts every image to `"RGB"`, `"L"` (grey) or `"RGBA"`. By default files and bytes become
-            RGB, while arrays and PIL images keep their channels.
+        mode: Converts every 8-bit image to `"RGB"`, `"L"` (grey) or `"RGBA"`. By default 8-bit files and bytes
+            become RGB, while all else keeps its channels.
+        channels: The number that every image must have. Arrays of more than 4 need it, which tells their layout.
+        dtype: uint8 keeps the high bytes of 16-bit images, and uint16 refuses 8-bit ones. By default every image
+            must have the depth of the first.
         exif: Whether to turn files upright, as their EXIF orientation says.
 
-    >>> Image(max_side=500, quality=90).quality
-    90
+    >>> Image(max_side=500, quality=90)
+    Image(max_side=500, quality=90, mode=None, channels=None, dtype=None, exif=True)
     """
 
     max_side: int | None = None
     quality: int | None = None
     mode: Literal["RGB", "L", "RGBA"] | None = None
+    channels: int | None = None
+    dtype: DTypeLike | None = None
     exif: bool = True
 
     def __post_init__(self) -> None:
         for name, value, most in (
             ("max_side", self.max_side, tiles.MAX_SIDE),
             ("quality", self.quality, 100),
+            ("channels", self.channels, MAX_CHANNELS),
         ):
             if value is not None and not (isinstance(value, int | np.integer) and 1 <= value <= most):
                 raise SchemaError(f"Image: {name} must be an integer from 1 to {most}, not {value!r}")
         if self.mode is not None and self.mode not in _CHANNELS:
             raise SchemaError(f'Image: mode must be "RGB", "L", "RGBA" or None, not {self.mode!r}')
+        if self.mode is not None and self.channels not in (None, _CHANNELS[self.mode]):
+            raise SchemaError(f'Image: mode="{self.mode}" does not have channels={self.channels}. Leave one out')
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", as_dtype(self.dtype))
+            if self.dtype not in IMAGE_DTYPES:
+                raise SchemaError(f"Image: dtype must be uint8, uint16 or None, not {self.dtype}")
 
 
-class _File(NamedTuple):
+class File(NamedTuple):
+    """An image file that is yet to be decoded."""
+
     data: bytes
     path: Path | None
+
+    @classmethod
+    def of(cls, value: bytes | bytearray | Path) -> "File":
+        return cls(value.read_bytes(), value) if isinstance(value, Path) else cls(bytes(value), None)
+
+    @property
+    def is_jpeg(self) -> bool:
+        return self.data.startswith(imagefile.JPEG_MAGIC)
+
+    @contextlib.contextmanager
+    def naming(self) -> Iterator[None]:
+        try:
+            yield
+        except (FormatError, SchemaError) as error:
+            raise SchemaError(f"{quote(self.path) if self.path else 'the bytes'}: {error}") from error
 
 
 def is_image(value: object) -> bool:
@@ -66,54 +99,78 @@ def is_image(value: object) -> bool:
     return isinstance(value, PIL.Image.Image | Path | bytes | bytearray | StoredImage)
 
 
-def expected_bytes(captured: _File | StoredImage) -> int:
+def expected_bytes(captured: File | StoredImage) -> int:
     """A file other than a JPEG is stored as pixels, which can be a thousand times its size."""
-    if isinstance(captured, StoredImage) or captured.data.startswith(b"\xff\xd8"):
-        return len(captured.data)
-    with contextlib.suppress(FormatError):  # `encode` reports that.
-        return 3 * math.prod(imagefile.read_header(captured.data)[:2])
+    if isinstance(captured, File) and not captured.is_jpeg:
+        with contextlib.suppress(FormatError):  # `encode` reports that.
+            height, width = imagefile.declared_size(captured.data)
+            return 3 * height * width
     return len(captured.data)
 
 
 class ImageEncoder:
-    """Turns one key's values into stored images, and holds them all to one number of channels."""
+    """Turns one key's values into stored images, and holds them all to one depth and number of channels."""
 
     def __init__(self, field: Image) -> None:
         self._field = field
         self._lossy = field.max_side is not None or field.quality is not None
-        self.channels = _CHANNELS[field.mode] if field.mode else 0
+        self.channels = _CHANNELS[field.mode] if field.mode else int(field.channels or 0)
+        self._dtype = None if field.dtype is None else as_dtype(field.dtype)
 
-    def capture(self, value: object) -> _File | StoredImage:
+    def capture(self, value: object) -> File | StoredImage:
         """Checks and copies the value, which its maker may then reuse, close or delete."""
-        captured = _snapshot(value)
-        channels = captured.channels if isinstance(captured, StoredImage) else 3
-        self.channels = self.channels or channels
-        if channels != self.channels and self._field.mode is None:
+        captured = _snapshot(value, self._field.channels)
+        channels, dtype = self._found(captured)
+        if self._field.dtype == torch.uint8:
+            dtype = torch.uint8
+        if self._dtype not in (None, dtype):
             raise SchemaError(
-                f"found {channels} channel(s) after images with {self.channels}. "
-                'Pass fields.Image(mode="RGB") to convert them all'
+                f"found {dtype_name(dtype)} pixels where the field is {dtype_name(self._dtype)}. "
+                'Pass fields.Image(dtype="uint8") to keep 8 bits of them all'
             )
-        if self._lossy and self.channels not in (1, 3):
-            raise SchemaError('JPEG has no alpha channel. Pass mode="RGB", or leave out max_side and quality')
+        wanted = self.channels or channels
+        convertible = dtype == torch.uint8 and channels in imagefile.MODES
+        if channels != wanted and not (convertible and self._field.mode):
+            mode = next((mode for mode, count in _CHANNELS.items() if count == self._field.channels), "RGB")
+            fix = f'Pass fields.Image(mode="{mode}") to convert them all' if convertible else "Convert it first"
+            raise SchemaError(f"found {channels} channel(s) where the field has {wanted}. {fix}")
+        if self._lossy and dtype != torch.uint8:
+            raise SchemaError('JPEG has 8 bits a channel. Pass dtype="uint8", or leave out max_side and quality')
+        if self._lossy and wanted not in (1, 3):
+            raise SchemaError(
+                'JPEG has no alpha channel, nor other extra ones. Pass mode="RGB", or leave out max_side and quality'
+            )
+        self.channels, self._dtype = wanted, dtype
         return captured
+
+    def _found(self, captured: File | StoredImage) -> tuple[int, torch.dtype]:
+        """The channels and dtype that the value stands for."""
+        if isinstance(captured, StoredImage):
+            return captured.channels, captured.dtype
+        if not captured.is_jpeg and self._field.dtype != torch.uint8:
+            with captured.naming():
+                header = imagefile.read_header(captured.data)
+            if header.dtype != torch.uint8:
+                return header.channels, header.dtype
+        return 3, torch.uint8
 
     @property
     def spec(self) -> Spec:
-        return Spec.of_images(self.channels)
+        assert self._dtype is not None
+        return Spec.of_images(self.channels, self._dtype)
 
-    def encode(self, captured: _File | StoredImage, verify: bool) -> StoredImage:
+    def encode(self, captured: File | StoredImage, verify: bool) -> StoredImage:
         """The slow half, for any thread. `verify` decodes even a JPEG that is kept as it is."""
         if isinstance(captured, StoredImage):
             return self._encode(captured, verify)
-        try:
-            jpeg = captured.data.startswith(imagefile.JPEG_MAGIC)
-            if not jpeg and imagefile.read_header(captured.data).dtype != torch.uint8:
-                raise FormatError("it has more than 8 bits a channel; store it as an Array")
+        with captured.naming():
+            if self._dtype == torch.uint16:
+                return imagefile.read_deep_file(captured.data, self._field.exif)
             return self._encode(imagefile.read_file(captured.data, self.channels, self._field.exif), verify)
-        except FormatError as error:
-            raise SchemaError(f"{quote(captured.path) if captured.path else 'the bytes'}: {error}") from error
 
     def _encode(self, image: StoredImage, verify: bool) -> StoredImage:
+        if image.dtype != self._dtype:
+            image = StoredImage.of_pixels(imagefile.high_bytes(image.raw_pixels()))
         if not self._lossy and image.channels == self.channels:
             if verify and image.encoding == JPEG:
                 imagefile.decode_jpeg(image)
@@ -133,37 +190,46 @@ class ImageEncoder:
         return StoredImage(data, pixels.height, pixels.width, self.channels, TILED)
 
 
-def _snapshot(value: object) -> _File | StoredImage:
+def _snapshot(value: object, channels: int | None) -> File | StoredImage:
     if isinstance(value, StoredImage):
         return value
-    if isinstance(value, bytes | bytearray):
-        return _File(bytes(value), None)
-    if isinstance(value, Path):
-        return _File(value.read_bytes(), value)
+    if isinstance(value, bytes | bytearray | Path):
+        return File.of(value)
     if isinstance(value, PIL.Image.Image):
-        pixels = imagefile.to_pixels(value, imagefile.channels_of(value))
-    elif isinstance(value, np.ndarray | torch.Tensor):
-        pixels = _interleaved(value).copy()
-    else:
-        raise SchemaError(
-            f"an image is a PIL image, a pathlib.Path, encoded bytes or a uint8 array, not {type(value).__name__}"
-        )
-    if not pixels.size:
-        raise SchemaError("the image has no pixels")
-    return StoredImage.of_pixels(pixels)
+        check_pixels(value.height, value.width)
+        return StoredImage.of_pixels(imagefile.own_pixels(value))
+    if isinstance(value, np.ndarray | torch.Tensor):
+        pixels = _interleaved(value, channels)
+        check_pixels(*pixels.shape[:2])
+        return StoredImage.of_pixels(pixels.copy())
+    raise SchemaError(
+        f"an image is a PIL image, a pathlib.Path, encoded bytes or an array, not {type(value).__name__}"
+        + (f". {SEVERAL_IMAGES}" if isinstance(value, list | tuple) else "")
+    )
 
 
-def _interleaved(value: np.ndarray | torch.Tensor) -> Bytes:
-    if value.dtype not in (np.uint8, torch.uint8):
-        raise SchemaError(f"an image array must be uint8, not {value.dtype}. Convert it, or store it as an Array")
-    pixels: Bytes = value.cpu().numpy() if isinstance(value, torch.Tensor) else value
+def _interleaved(value: np.ndarray | torch.Tensor, channels: int | None) -> np.ndarray:
+    pixels, dtype = with_dtype(value, None)
+    if dtype not in IMAGE_DTYPES:
+        raise SchemaError(f"an image array must be uint8 or uint16, not {value.dtype}. Convert it, or use an Array")
     if pixels.ndim == 2:
         return pixels[:, :, None]
+    if pixels.ndim != 3:
+        raise SchemaError(f"an image array is [H, W] or [H, W, C], not {list(pixels.shape)}. {SEVERAL_IMAGES}")
+    counts = [channels] if channels else imagefile.MODES
     # Tensors come both ways: [C, H, W] from torchvision and from datasets, [H, W, C] from NumPy.
-    if isinstance(value, torch.Tensor) and pixels.ndim == 3 and pixels.shape[0] in imagefile.MODES:
-        if pixels.shape[2] in imagefile.MODES:
+    if isinstance(value, torch.Tensor) and pixels.shape[0] in counts:
+        if pixels.shape[2] in counts and torchvision_type(value) != "Image":
             raise SchemaError(f"a {list(pixels.shape)} tensor may be [C, H, W] or [H, W, C]. Give a NumPy array")
         return pixels.transpose(1, 2, 0)
-    if pixels.ndim != 3 or pixels.shape[2] not in imagefile.MODES:
-        raise SchemaError(f"an image array is [H, W] or [H, W, C] with 1 to 4 channels, not {list(pixels.shape)}")
+    if pixels.shape[2] not in (*counts, *imagefile.MODES):
+        raise SchemaError(
+            f"an image array is [H, W] or [H, W, C] with {channels or '1 to 4'} channels, not {list(pixels.shape)}"
+            + ("" if channels else ". For more channels, pass fields.Image(channels=)")
+        )
     return pixels
+
+
+def torchvision_type(value: object) -> str | None:
+    """Such as "Mask" for a `tv_tensors.Mask`, without importing torchvision."""
+    return type(value).__name__ if type(value).__module__.startswith("torchvision.tv_tensors") else None

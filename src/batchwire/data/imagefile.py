@@ -46,10 +46,8 @@ _INVERSE = {6: 8, 8: 6}  # Each other orientation undoes itself.
 
 
 class Header(NamedTuple):
-    """What a file says of itself. The size is as stored, before any turning."""
+    """What a file says of itself."""
 
-    height: int
-    width: int
     channels: int
     dtype: torch.dtype
 
@@ -101,10 +99,15 @@ def upright_size(file: Path | bytes, exif: bool = True) -> Size:
         return _turned_size(image, _orientation(image, exif))
 
 
+def declared_size(data: bytes) -> Size:
+    with _opened(data) as image:
+        return image.height, image.width
+
+
 def read_header(data: bytes) -> Header:
     with _opened(data) as image:
         channels = 2 if _raw_mode(image) == "LA;16B" else channels_of(image)
-        return Header(image.height, image.width, channels, torch.uint16 if _is_deep(image) else torch.uint8)
+        return Header(channels, torch.uint16 if _is_deep(image) else torch.uint8)
 
 
 def channels_of(image: PIL.Image.Image) -> int:

@@ -10,16 +10,14 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from batchwire.data.cells import Cells, image_cells, text_cells
-from batchwire.data.encoder import Field, SampleEncoder
-from batchwire.data.image_field import ImageEncoder
+from batchwire.data.cells import Cells
+from batchwire.data.encoder import Field, SampleEncoder, whole_keys
 from batchwire.data.samples import classes_of, flatten, tuple_names
 from batchwire.data.source import Source
 from batchwire.dtypes import to_numpy
 from batchwire.errors import SchemaError
 from batchwire.jit import Ints
-from batchwire.memory import address_of
-from batchwire.schema import Key, Spec, key_name
+from batchwire.schema import Key, Spec
 
 _ROWS_TO_SAMPLE = 32
 
@@ -38,9 +36,9 @@ class IndexedSource(Source):
             raise SchemaError("the dataset is empty, so it has no schema")
         with _on_cpu():
             first = dataset[0]
-        self._names = tuple_names(first, names, list(fields))
+        self._names, self._whole = tuple_names(first, names, list(fields)), whole_keys(fields)
         try:
-            flat = flatten(first, self._names)
+            flat = self._flat(first)
             self._encoder = SampleEncoder(flat, fields)
             self._encoder.capture(flat)
         except SchemaError as error:
@@ -59,27 +57,18 @@ class IndexedSource(Source):
         # A dataset that was written for worker processes may share a file position or a buffer between calls.
         turn = contextlib.nullcontext() if self._thread_safe else self._locks.setdefault(os.getpid(), threading.Lock())
         with turn, _on_cpu():
-            samples = [self._encoder.capture(flatten(self._dataset[row], self._names), wanted) for row in rows.tolist()]
-        return {key: self._cells(key, [sample[key] for sample in samples]) for key in wanted}
+            samples = [self._encoder.capture(self._flat(self._dataset[row]), wanted) for row in rows.tolist()]
+        return {key: self._encoder.cells(key, [sample[key] for sample in samples]) for key in wanted}
 
-    def _cells(self, key: Key, values: list[Any]) -> Cells:
-        encoder = self._encoder.encoders[key]
-        if isinstance(encoder, ImageEncoder):
-            try:
-                return image_cells([encoder.encode(value, verify=False) for value in values])
-            except SchemaError as error:
-                raise SchemaError(f"{key_name(key)}: {error}") from error
-        if encoder.spec.kind == "text":
-            return text_cells(value.decode() for value in values)
-        joined = np.frombuffer(b"".join(values), np.uint8)
-        return Cells(address_of(joined) + encoder.spec.nbytes * np.arange(len(values)), joined)
+    def _flat(self, sample: object) -> dict[Key, object]:
+        return flatten(sample, self._names, self._whole)
 
     def identity(self) -> bytes:
         return _identity(self._dataset)
 
     def measured_specs(self) -> dict[Key, Spec]:
         """From a few samples. The loader refuses any other image that turns out to have another size."""
-        images = [key for key, spec in self.specs.items() if spec.kind == "image"]
+        images = [key for key, spec in self.specs.items() if spec.is_picture]
         sizes: dict[Key, list[tuple[int, int]]] = {key: [] for key in images}
         for row in np.linspace(0, len(self) - 1, min(len(self), _ROWS_TO_SAMPLE), dtype=np.int64):
             for key, cells in self.read_one(int(row), images).items():

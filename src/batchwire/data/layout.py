@@ -21,6 +21,7 @@ _IMAGE_NUMBERS = {
     "orientation": pa.uint8(),
 }
 _IMAGE = pa.struct({"bytes": pa.large_binary(), **_IMAGE_NUMBERS})
+_OBJECTS = {"text": pa.large_string(), "bytes": pa.large_binary(), "json": pa.json_(pa.large_string())}
 
 
 def _array_type(spec: Spec) -> pa.DataType:
@@ -35,9 +36,21 @@ def _array_type(spec: Spec) -> pa.DataType:
     return pa.fixed_shape_tensor(element, shape) if shape else element
 
 
+def _leaf_type(spec: Spec) -> pa.DataType:
+    if spec.is_object:
+        return _OBJECTS[spec.kind]
+    if spec.is_padded:
+        return pa.large_list(_array_type(_item(spec)))
+    return _IMAGE if spec.is_picture else _array_type(spec)
+
+
+def _item(spec: Spec) -> Spec:
+    return Spec("array", spec.dtype, spec.dims)
+
+
 def _node_type(node: Any) -> pa.DataType:
     if isinstance(node, Spec):
-        return _array_type(node) if node.kind == "array" else _IMAGE if node.kind == "image" else pa.large_string()
+        return _leaf_type(node)
     return pa.struct({name: _node_type(child) for name, child in node.items()})
 
 
@@ -47,14 +60,24 @@ def arrow_schema(specs: Mapping[Key, Spec]) -> pa.Schema:
 
 
 def plain_column(spec: Spec, values: Sequence[bytes]) -> pa.Array:
-    """Arrays or text, from the bytes of each value."""
-    if spec.kind == "text":
-        return pa.array(values, pa.large_string())
-    kind, buffers = _array_type(spec), [None, pa.py_buffer(b"".join(values))]
+    """Anything but images and masks, from the bytes of each value."""
+    data = b"".join(values)
+    if spec.kind == "array":
+        return array_column(spec, data, len(values))
+    offsets = np.cumsum([0, *map(len, values)], dtype=np.int64)
+    if spec.is_object:
+        return pa.Array.from_buffers(_leaf_type(spec), len(values), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    items = array_column(_item(spec), data, len(data) // spec.nbytes)
+    return pa.LargeListArray.from_arrays(pa.array(offsets // spec.nbytes), items)
+
+
+def array_column(spec: Spec, data: Any, rows: int) -> pa.Array:
+    """Arrays, from one buffer in which they lie one after another."""
+    kind, buffers = _array_type(spec), [None, pa.py_buffer(data)]
     if not isinstance(kind, pa.FixedShapeTensorType):
-        return pa.Array.from_buffers(kind, len(values), buffers)
-    elements = pa.Array.from_buffers(kind.value_type, len(values) * math.prod(kind.shape), buffers)
-    lists = pa.Array.from_buffers(kind.storage_type, len(values), [None], children=[elements])
+        return pa.Array.from_buffers(kind, rows, buffers)
+    elements = pa.Array.from_buffers(kind.value_type, rows * math.prod(kind.shape), buffers)
+    lists = pa.Array.from_buffers(kind.storage_type, rows, [None], children=[elements])
     return pa.ExtensionArray.from_storage(kind, lists)
 
 
@@ -85,15 +108,19 @@ def column_of(batch: pa.RecordBatch, key: Key) -> pa.Array:
 def locate(column: pa.Array, spec: Spec) -> list[int]:
     """Where the values lie in a column that has been validated and is of the right type.
 
-    For an array, the address of its values. For text, the address and size of the bytes, and the address of their
-    offsets. For an image the same, and then the addresses of the heights, widths, encodings and orientations.
+    For an array, the address of its values. For a ragged key or boxes, the address and number of the items, and the
+    address of their 64-bit offsets. For text, bytes and JSON the same, with bytes for items. For an image or a mask
+    the same, and then the addresses of the heights, widths, encodings and orientations.
     """
     if spec.kind == "array":
         if isinstance(column, pa.FixedShapeTensorArray):
             column = _whole(column.storage.values)
         return [_address(column.buffers()[1])]
-    _, offsets, data = (column if spec.kind == "text" else _whole(column.field("bytes"))).buffers()
-    numbers = [] if spec.kind == "text" else [_whole(column.field(name)).buffers()[1] for name in _IMAGE_NUMBERS]
+    if spec.is_padded:
+        items = _whole(column.values)
+        return [*locate(items, _item(spec)), len(items), _address(column.buffers()[1])]
+    _, offsets, data = (column if spec.is_object else _whole(column.field("bytes"))).buffers()
+    numbers = [] if spec.is_object else [_whole(column.field(name)).buffers()[1] for name in _IMAGE_NUMBERS]
     return [_address(data), 0 if data is None else data.size, *map(_address, (offsets, *numbers))]
 
 

@@ -3,16 +3,17 @@
 import contextlib
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from batchwire.data.cells import Cells, StoredImage
+from batchwire.data.cells import Cells, StoredImage, Typed
 from batchwire.dtypes import carrier, to_torch
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
-from batchwire.memory import address_of, copy_rows
+from batchwire.memory import address_of, bytes_at, copy_rows
 from batchwire.schema import Key, Schema, Spec
 
 
@@ -21,6 +22,8 @@ class Source(ABC):
 
     specs: dict[Key, Spec]
     classes: list[str] | None = None
+    skipped: Sequence[str] = ()
+    """A message for each row that `open(on_error="skip")` left out, naming its file and the reason."""
     runs_python = False
     """Whether each row costs Python code of unknown length, which calls for short chunks."""
 
@@ -77,10 +80,13 @@ class Source(ABC):
         except (FormatError, SchemaError) as error:
             raise type(error)(f"{self.name(row)}: {error}") from error
 
+    def sample(self, row: int) -> dict[Key, object]:
+        """A row in a form that the writer stores without loss, and under the same specs."""
+        values = {key: first_value(cells, self.specs[key]) for key, cells in self.read_one(row, self.specs).items()}
+        return {key: Typed(self.specs[key], value) for key, value in values.items()}
+
     def samples(self) -> Iterator[dict[Key, object]]:
-        """Each row in a form that the writer stores without loss."""
-        for row in range(len(self)):
-            yield {key: first_value(cells, self.specs[key]) for key, cells in self.read_one(row, self.specs).items()}
+        return map(self.sample, range(len(self)))
 
 
 def gather(cells: Cells, spec: Spec) -> torch.Tensor:
@@ -90,9 +96,20 @@ def gather(cells: Cells, spec: Spec) -> torch.Tensor:
     return to_torch(out, spec.dtype)
 
 
+def value_at(cells: Cells, spec: Spec, at: int) -> Any:
+    """A copy of one row's value: a tensor without padding, a Python value, or an image as it is stored."""
+    cell = cells.table[at]
+    if spec.is_object:
+        return cell
+    if spec.is_picture:
+        view = StoredImage.of_cell(cell, spec.channels, spec.dtype)
+        image = view._replace(data=view.data.copy())
+        return image if spec.kind == "image" else to_torch(image.raw_pixels()[:, :, 0], spec.dtype)
+    address, *count = cell.item() if spec.is_padded else (int(cell),)
+    out = np.empty((*count, *spec.dims), carrier(spec.dtype))
+    out.reshape(-1).view(np.uint8)[:] = bytes_at(address, out.nbytes)
+    return to_torch(out, spec.dtype)
+
+
 def first_value(cells: Cells, spec: Spec) -> object:
-    """A copy of the first row's value: a tensor, a string, or an image as it is stored."""
-    if spec.kind == "image":
-        view = StoredImage.of_cell(cells.table[0], spec.dims[0])
-        return view._replace(data=view.data.copy())
-    return cells.table[0] if spec.kind == "text" else gather(cells, spec)[0]
+    return value_at(cells, spec, 0)

@@ -10,10 +10,10 @@ from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 
 from batchwire.data.array_field import is_dense
-from batchwire.data.cells import Cells, text_cells
+from batchwire.data.cells import Cells, object_cells
 from batchwire.data.samples import flatten
 from batchwire.data.source import Source, gather
-from batchwire.data.text_field import TEXT
+from batchwire.data.text_field import BYTES, JSON, TEXT, ObjectEncoder, parsed_cells
 from batchwire.dtypes import to_numpy
 from batchwire.errors import SchemaError
 from batchwire.jit import Ints, brief_kernel
@@ -30,10 +30,10 @@ class TensorSource(Source):
             raise SchemaError("the TensorDict has batch size [], so it has no rows. Set td.batch_size = [rows]")
         self._length = data.batch_size[0]
         leaves = flatten(data)
-        self._texts = {key: _strings(key, leaf) for key, leaf in leaves.items() if is_non_tensor(leaf)}
-        self._leaves = {key: _readable(key, leaf) for key, leaf in leaves.items() if key not in self._texts}
+        self._objects = {key: _objects(key, leaf) for key, leaf in leaves.items() if is_non_tensor(leaf)}
+        self._leaves = {key: _readable(key, leaf) for key, leaf in leaves.items() if key not in self._objects}
         arrays = {key: Spec("array", leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in self._leaves.items()}
-        self.specs = {key: arrays.get(key, TEXT) for key in leaves}
+        self.specs = {key: arrays.get(key) or self._objects[key][0] for key in leaves}
 
     def __len__(self) -> int:
         return self._length
@@ -42,8 +42,9 @@ class TensorSource(Source):
         return {key: self._cells(rows, key) for key in keys}
 
     def _cells(self, rows: Ints, key: Key) -> Cells:
-        if key in self._texts:
-            return Cells(self._texts[key][rows], None)
+        if key in self._objects:
+            spec, values = self._objects[key]
+            return parsed_cells(spec, values[rows]) if spec == JSON else Cells(values[rows], None)
         # The address is looked up on each read: sharing a tensor with another process moves its data.
         leaf = self._leaves[key]
         if leaf.shape != (self._length, *self.specs[key].shape) or leaf.dtype != self.specs[key].dtype:
@@ -54,20 +55,26 @@ class TensorSource(Source):
         digest = hashlib.sha256()
         rows = np.linspace(0, len(self) - 1, min(len(self), _ROWS_TO_IDENTIFY), dtype=np.int64)
         for key, cells in self.read(rows, self.specs).items():
-            if key in self._texts:
+            if key in self._objects:
                 digest.update(ascii(cells.table.tolist()).encode())
             else:
                 digest.update(to_numpy(gather(cells, self.specs[key])).tobytes())
         return digest.digest()
 
 
-def _strings(key: Key, leaf: Any) -> np.ndarray:
-    texts = leaf.tolist()
-    if not all(isinstance(text, str) for text in texts):
+def _objects(key: Key, leaf: Any) -> tuple[Spec, np.ndarray]:
+    """Strings and bytes as they are. Other values as JSON, so that no batch shares a list or a dict with another."""
+    values = leaf.tolist()
+    for spec, kind in ((TEXT, str), (BYTES, bytes)):
+        if all(isinstance(value, kind) for value in values):
+            return spec, object_cells(values).table
+    try:
+        return JSON, object_cells(map(ObjectEncoder(JSON).capture, values)).table
+    except ValueError as error:
         raise SchemaError(
-            f"{key_name(key)} is neither a tensor nor a string per row. Leave it out with td.exclude(...)"
-        )
-    return text_cells(texts).table
+            f"{key_name(key)} is neither a tensor nor a string, bytes or JSON per row ({error}). "
+            "Leave it out with td.exclude(...)"
+        ) from None
 
 
 def _readable(key: Key, leaf: object) -> torch.Tensor:
