@@ -13,9 +13,9 @@ from batchwire.data.text_field import parsed_cells
 from batchwire.errors import FormatError
 from batchwire.jit import Ints, Records, brief_kernel, routine
 from batchwire.memory import array_at, bytes_at
-from batchwire.schema import Key, Spec, key_name
+from batchwire.schema import Key, Size, Spec, key_name
 
-_ANY_LENGTH = 2**63 - 1
+_ANY_LENGTH, _ANY_SIZE = 2**63 - 1, (0, 0)
 
 
 class Located(NamedTuple):
@@ -56,7 +56,8 @@ class Blocks:
             return Cells(_array_cells(self._starts, places, rows, spec.nbytes), self._blocks)
         if spec.is_picture:
             only_raw = spec.kind == "mask" or spec.dtype != torch.uint8 or spec.channels > 4
-            return Cells(_image_cells(self._starts, places, rows, spec.nbytes, only_raw), self._blocks)
+            pixel_bytes, size = spec.channels * spec.dtype.itemsize, _ANY_SIZE if spec.varies else spec.size
+            return Cells(_image_cells(self._starts, places, rows, pixel_bytes, only_raw, size), self._blocks)
         if spec.is_padded:
             spans = _spans(self._starts, places, rows, spec.nbytes, spec.pad_to or _ANY_LENGTH)
             return Cells(spans, self._blocks)
@@ -105,7 +106,7 @@ def _spans(starts: Ints, places: Ints, rows: Ints, item_bytes: int, longest: int
 
 
 @brief_kernel
-def _image_cells(starts: Ints, places: Ints, rows: Ints, pixel_bytes: int, only_raw: bool) -> Records:
+def _image_cells(starts: Ints, places: Ints, rows: Ints, pixel_bytes: int, only_raw: bool, size: Size) -> Records:
     cells = np.empty(len(rows), IMAGE_CELL)
     for i in range(len(rows)):
         block = _block_of(starts, rows[i])
@@ -117,6 +118,8 @@ def _image_cells(starts: Ints, places: Ints, rows: Ints, pixel_bytes: int, only_
         cell["orientation"] = array_at(places[block, 6], count, np.uint8)[at]
         if min(cell["height"], cell["width"]) < 1 or cell["height"] * cell["width"] > MAX_PIXELS:
             raise FormatError("the stored image is damaged: its size is impossible")
+        if size[0] and (cell["height"], cell["width"]) != size:
+            raise FormatError("the stored image is larger or smaller than its dataset's schema says")
         raw, raw_bytes = cell["encoding"] == RAW, cell["height"] * cell["width"] * pixel_bytes
         if (raw and cell["length"] != raw_bytes) or (only_raw and not raw):
             raise FormatError("the stored image is damaged: its bytes do not fit its size and encoding")
