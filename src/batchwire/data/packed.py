@@ -1,8 +1,9 @@
 """The source for a dataset that `batchwire.write` made: memory-mapped Arrow files."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ from batchwire.data import layout
 from batchwire.data.blocks import Blocks, Located, locate
 from batchwire.data.cells import Cells
 from batchwire.data.manifest import Manifest, Part
+from batchwire.data.pages import Pages, sparingly
 from batchwire.data.source import Source
 from batchwire.errors import FormatError
 from batchwire.jit import Ints
@@ -20,17 +22,15 @@ from batchwire.schema import Key, Spec, quote
 class PackedSource(Source):
     """Maps every part at once, so that it keeps its rows when the dataset is overwritten."""
 
-    def __init__(self, folder: Path, fingerprint: str | None = None) -> None:
+    def __init__(self, folder: Path, manifest: Manifest | None = None) -> None:
         self._folder = folder.absolute()
-        manifest = Manifest.read(folder)
+        manifest, files = _open(folder) if manifest is None else (manifest, _open_parts(folder, manifest))
         self.specs, self.classes, self._parts = manifest.specs, manifest.classes, manifest.parts
-        located = [block for part in self._parts for block in open_part(folder / part.file, part, self.specs)]
-        self._blocks = Blocks(self.specs, located)
-        if fingerprint is not None and fingerprint != self.fingerprint():
-            raise FormatError(f"{quote(folder)} was overwritten after it was opened. Open it again")
+        self._blocks = Blocks(self.specs, [block for file in files for block in file.blocks])
+        self._pages = Pages([(file.mapping, [block.batch for block in file.blocks]) for file in files])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedSource, (self._folder, self.fingerprint())
+        return _reopen, (self._folder, self.specs, self.classes, len(self._parts), self.fingerprint())
 
     def __len__(self) -> int:
         return len(self._blocks)
@@ -41,6 +41,12 @@ class PackedSource(Source):
     def stored_bytes(self) -> int:
         return sum(part.bytes for part in self._parts)
 
+    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
+        self._pages.fetch(spans, keys)
+
+    def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
+        self._pages.release(spans)
+
     def identity(self) -> bytes:
         return " ".join(str(part.sha256) for part in self._parts).encode()
 
@@ -49,19 +55,59 @@ class PackedSource(Source):
         return f"sample {row} (in {quote(self._folder / self._parts[index].file)})"
 
 
+class _File(NamedTuple):
+    mapping: pa.Buffer
+    blocks: list[Located]
+
+
+def _open(folder: Path) -> tuple[Manifest, list[_File]]:
+    """An overwrite may delete the parts of a manifest that was just read. Then there is a newer one."""
+    manifest = Manifest.read(folder)
+    while True:
+        try:
+            return manifest, _open_parts(folder, manifest)
+        except FormatError:
+            tried, manifest = manifest, Manifest.read(folder)
+            if manifest.parts == tried.parts:
+                raise
+
+
+def _reopen(
+    folder: Path, specs: dict[Key, Spec], classes: list[str] | None, parts: int, fingerprint: str
+) -> PackedSource:
+    """The same rows in another process, whatever has been appended since."""
+    now = Manifest.read(folder)
+    if layout.arrow_schema(now.specs) == layout.arrow_schema(specs):
+        source = PackedSource(folder, dataclasses.replace(now, specs=specs, parts=now.parts[:parts], classes=classes))
+        if source.fingerprint() == fingerprint:
+            return source
+    raise FormatError(f"{quote(folder)} was overwritten after it was opened. Open it again")
+
+
+def _open_parts(folder: Path, manifest: Manifest) -> list[_File]:
+    schema = layout.arrow_schema(manifest.specs)
+    return [_map(part.path_in(folder), part, manifest.specs, schema) for part in manifest.parts]
+
+
 def open_part(path: Path, part: Part, specs: Mapping[Key, Spec]) -> list[Located]:
     """Maps a part's file, which then needs neither a descriptor nor its name."""
+    return _map(path, part, specs, layout.arrow_schema(specs)).blocks
+
+
+def _map(path: Path, part: Part, specs: Mapping[Key, Spec], schema: pa.Schema) -> _File:
     try:
-        return [locate(block, specs) for block in _map(path, part, layout.arrow_schema(specs))]
+        with pa.memory_map(str(path)) as file:  # The mapping outlives the descriptor.
+            if file.size() != part.bytes:
+                raise FormatError(f"it has {file.size()} bytes, not {part.bytes!r}")
+            mapping = file.read_buffer()
+        with sparingly(mapping):
+            return _File(mapping, [locate(block, specs) for block in _record_batches(mapping, part, schema)])
     except (OSError, pa.ArrowException, FormatError) as error:
         raise FormatError(f"{quote(path)} is missing or damaged: {error}") from error
 
 
-def _map(path: Path, part: Part, schema: pa.Schema) -> list[pa.RecordBatch]:
-    with pa.memory_map(str(path)) as file:  # The mapping outlives the descriptor.
-        if file.size() != part.bytes:
-            raise FormatError(f"it has {file.size()} bytes, not {part.bytes!r}")
-        reader = pa.ipc.open_file(file.read_buffer())
+def _record_batches(mapping: pa.Buffer, part: Part, schema: pa.Schema) -> list[pa.RecordBatch]:
+    reader = pa.ipc.open_file(mapping)
     if not reader.schema.equals(schema):
         raise FormatError("its columns are not those in the manifest")
     blocks = [reader.get_batch(i) for i in range(reader.num_record_batches)]

@@ -5,7 +5,6 @@ rows there are, and any rank can start anywhere in it. Saved loader state relies
 """
 
 import hashlib
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,14 +14,10 @@ import torch
 from batchwire.data.dataset import as_rows
 from batchwire.data.source import Source
 from batchwire.errors import PlanError
-from batchwire.jit import Ints, brief_kernel, routine
+from batchwire.jit import Ints, brief_kernel
 from batchwire.loading.readahead import Parts, Window
 from batchwire.loading.sharding import Schedule
-from batchwire.rng import bits, stream_of, uniform
-
-_ROUNDS = 8
-_LEAST_SIDE = 16  # A Feistel network on a smaller square reaches some permutations more often than others.
-
+from batchwire.rng import permuted, stream_of, uniform
 
 OrderFunction: TypeAlias = Callable[[int, np.random.Generator], Any]
 Rows: TypeAlias = Callable[[Ints], Ints]
@@ -121,33 +116,6 @@ def _cumulative(weights: Any, length: int) -> np.ndarray:
         raise PlanError("weights are all 0, so no row can be drawn")
     totals = np.cumsum(values / values.max())
     return totals / totals[-1]  # type: ignore[no-any-return]
-
-
-@brief_kernel
-def permuted(stream: int, positions: Ints, length: int) -> Ints:
-    """A Feistel network permutes a square just over `length`. Repeating it until in range permutes the rest."""
-    side = max(int(math.sqrt(length)) + 1, _LEAST_SIDE)
-    keys = np.empty(_ROUNDS, np.uint64)
-    for turn in range(_ROUNDS):
-        keys[turn] = bits(stream, turn)
-    high, low = np.empty(len(positions), np.int64), np.empty(len(positions), np.int64)
-    for i in range(len(positions)):
-        high[i], low[i] = divmod(positions[i], side)
-    for key in keys:  # Round by round over all positions, which vectorises.
-        for i in range(len(positions)):
-            high[i], low[i] = _round(key, high[i], low[i], side)
-    for i in range(len(positions)):
-        while high[i] * side + low[i] >= length:
-            for key in keys:
-                high[i], low[i] = _round(key, high[i], low[i], side)
-        high[i] = high[i] * side + low[i]
-    return high
-
-
-@routine
-def _round(key: np.uint64, high: int, low: int, side: int) -> tuple[int, int]:
-    total = high + int(np.int64((bits(key, low) >> np.uint64(32)) * np.uint64(side) >> np.uint64(32)))
-    return low, total - side if total >= side else total
 
 
 @brief_kernel

@@ -16,11 +16,11 @@ import numpy as np
 from batchwire.data.source import Source
 from batchwire.errors import PlanError
 from batchwire.jit import Ints, Records, brief_kernel
-from batchwire.loading.order import Order, Rows, permuted
+from batchwire.loading.order import Order, Rows
 from batchwire.loading.readahead import Parts, Window
 from batchwire.loading.runs import EvenRuns, PartRuns, Tape, items_at
 from batchwire.loading.sharding import Schedule
-from batchwire.rng import stream_of
+from batchwire.rng import permuted, stream_of
 
 _GUESSED_BYTES = 128 << 10  # For a value that varies in size, in a source that does not know its own.
 

@@ -9,8 +9,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from batchwire.jit import Ints, Records, brief_kernel
-from batchwire.loading.order import permuted
-from batchwire.rng import bits
+from batchwire.rng import bits, permuted
 
 RUN = np.dtype([(name, np.int64) for name in ("start", "count", "first", "size", "offset", "stride")])
 """`count` places of the tape from `start` on. Number `k` of them holds item `first + (offset + k * stride) % size`."""
