@@ -45,7 +45,7 @@ def cached_bytes(folder: Path) -> int:
     total, libc = 0, ctypes.CDLL(None)
     for path in parts_of(folder):
         with pa.memory_map(str(path)) as file:
-            mapping = file.read_buffer()
+            mapping = file.read_buffer(1).parent  # Asking for all would fetch some.
         pages = np.zeros(-(-mapping.size // mmap.PAGESIZE), np.uint8)
         failed = libc.mincore(ctypes.c_void_p(mapping.address), ctypes.c_size_t(mapping.size), pages.ctypes)
         assert not failed
@@ -61,7 +61,7 @@ class Forgetful(PackedSource):
         self.blocks, rows = [], 0
         for path in parts_of(folder):
             with pa.memory_map(str(path)) as file:
-                mapping = file.read_buffer()
+                mapping = file.read_buffer(1).parent  # Asking for all would fetch some.
             reader, descriptor = pa.ipc.open_file(mapping), os.open(path, os.O_RDONLY)
             for block in map(reader.get_batch, range(reader.num_record_batches)):
                 self.blocks.append((rows, len(block), descriptor, block["x"].buffers()[-1].address - mapping.address))

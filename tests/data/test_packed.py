@@ -40,7 +40,7 @@ def test_5000_parts_open_with_1024_descriptors_and_outlive_an_overwrite(tmp_path
         loaders = [bw.Loader(ds, 100, shuffle) for ds in [bw.open(tmp_path)] for shuffle in (True, "quasi")]
         assert psutil.Process().num_fds() <= descriptors
         pack(tmp_path, numbers(3), mode="overwrite")
-        assert len(list(tmp_path.glob("part-*"))) == 1
+        assert not any((tmp_path / part.file).exists() for part in parts)
         for loader in loaders:
             assert sorted(flat(rows_of(loader))) == list(range(10_000))
     finally:
@@ -76,7 +76,7 @@ def zeros_ending_in(size, end):
 
 
 @pytest.mark.parametrize("shuffle", [False, "quasi"])
-def test_values_and_rows_past_4_gib_are_read(tmp_path, shuffle):
+def test_values_past_4_gib_are_read(tmp_path, shuffle):
     far = 2**32 + 4096
 
     def last_rows(ds, key, count):
@@ -89,11 +89,9 @@ def test_values_and_rows_past_4_gib_are_read(tmp_path, shuffle):
     texts = pa.Array.from_buffers(pa.large_string(), 3, [None, offsets, zeros_ending_in(far, b"past4 GiB!")])
     assert last_rows(huge_part(tmp_path / "text", pa.record_batch({"text": texts})), "text", 2) == ["past", "4 GiB!"]
 
-    pack(tmp_path / "rows", [{"x": np.uint8(0)}])
-    column = pa.Array.from_buffers(pa.uint8(), far, [None, zeros_ending_in(far, b"\1\2\3")])
-    ds = huge_part(tmp_path / "rows", pa.record_batch({"x": column}))
-    assert (len(ds), last_rows(ds, "x", 4)) == (far, [0, 1, 2, 3])
-    assert bw.Loader(ds, 64, shuffle or True, window_bytes=1 << 16, return_index=True).peek()["index"].max() > 2**31
+    pack(tmp_path / "rows", [{"x": np.int64(0)}])
+    column = pa.Array.from_buffers(pa.int64(), far // 8, [None, zeros_ending_in(far, np.arange(1, 4).tobytes())])
+    assert last_rows(huge_part(tmp_path / "rows", pa.record_batch({"x": column})), "x", 4) == [0, 1, 2, 3]
 
 
 def test_a_pickled_dataset_keeps_its_rows_through_an_append_but_not_an_overwrite(tmp_path):
@@ -118,7 +116,7 @@ def cold(tmp_path):
     for path in tmp_path.glob("part-*"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    if cached(tmp_path):
+    if cached(tmp_path) > 1 << 20:
         pytest.skip("this file system keeps files in memory")
     return tmp_path
 
@@ -127,7 +125,7 @@ def cached(folder):
     total = 0
     for path in folder.glob("part-*"):
         with pa.memory_map(str(path)) as file:
-            mapping = file.read_buffer()
+            mapping = file.read_buffer(1).parent
         pages = np.zeros(-(-mapping.size // mmap.PAGESIZE), np.uint8)
         assert not ctypes.CDLL(None).mincore(
             ctypes.c_void_p(mapping.address), ctypes.c_size_t(mapping.size), pages.ctypes

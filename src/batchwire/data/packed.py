@@ -99,7 +99,8 @@ def _map(path: Path, part: Part, specs: Mapping[Key, Spec], schema: pa.Schema) -
         with pa.memory_map(str(path)) as file:  # The mapping outlives the descriptor.
             if file.size() != part.bytes:
                 raise FormatError(f"it has {file.size()} bytes, not {part.bytes!r}")
-            mapping = file.read_buffer()
+            # Asking for all of it would have the system fetch its first megabytes, on every node.
+            mapping = file.read_buffer(1).parent if part.bytes else file.read_buffer()
         with sparingly(mapping):
             return _File(mapping, [locate(block, specs) for block in _record_batches(mapping, part, schema)])
     except (OSError, pa.ArrowException, FormatError) as error:

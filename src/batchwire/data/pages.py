@@ -18,6 +18,7 @@ from batchwire.schema import Key
 
 _CAN_ADVISE = hasattr(mmap, "MADV_WILLNEED")
 _MOST_FETCHED = 128 << 10  # Linux ignores what one call asks beyond the device's read-ahead, which is at least this.
+_STRINGS = (pa.large_binary(), pa.large_string())
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 
@@ -84,9 +85,7 @@ def _tracks(column: pa.Array, width: int = 1, offsets: int = 0) -> Iterator[tupl
         yield from _tracks(column.values, width * kind.list_size, offsets)
     elif pa.types.is_primitive(kind):
         yield *_extent(column.buffers()[1]), width * kind.bit_width // 8, offsets
-    elif (width, offsets) == (1, 0) and (
-        pa.types.is_large_list(kind) or kind in (pa.large_binary(), pa.large_string())
-    ):
+    elif width == 1 and not offsets and (pa.types.is_large_list(kind) or kind in _STRINGS):
         address, size = _extent(column.buffers()[1])
         yield address, size, 8, 0
         if pa.types.is_large_list(kind):
@@ -105,7 +104,7 @@ def _pieces(starts: Ints, spans: Ints) -> Ints:
     counts = np.searchsorted(starts, spans[:, 1]) - firsts
     blocks = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
     rows = np.repeat(spans, counts, axis=0).clip(starts[blocks, None], starts[blocks + 1, None]) - starts[blocks, None]
-    return np.column_stack([blocks, rows])[rows[:, 0] < rows[:, 1]]
+    return np.column_stack([blocks, rows]).compress(rows[:, 0] < rows[:, 1], axis=0)
 
 
 @kernel
