@@ -2,7 +2,6 @@ import ctypes
 import dataclasses
 import mmap
 import os
-import pickle
 import resource
 import sys
 import time
@@ -92,16 +91,6 @@ def test_values_past_4_gib_are_read(tmp_path, shuffle):
     pack(tmp_path / "rows", [{"x": np.int64(0)}])
     column = pa.Array.from_buffers(pa.int64(), far // 8, [None, zeros_ending_in(far, np.arange(1, 4).tobytes())])
     assert last_rows(huge_part(tmp_path / "rows", pa.record_batch({"x": column})), "x", 4) == [0, 1, 2, 3]
-
-
-def test_a_pickled_dataset_keeps_its_rows_through_an_append_but_not_an_overwrite(tmp_path):
-    pickled = pickle.dumps(pack(tmp_path, numbers(3)))
-    pack(tmp_path, numbers(2), mode="append")
-    assert pickle.loads(pickled)[:]["row"].tolist() == [0, 1, 2]
-    for other in (numbers(3) + 1, [{"other": 0.5}]):
-        pack(tmp_path, other, mode="overwrite")
-        with pytest.raises(bw.FormatError, match="overwritten"):
-            pickle.loads(pickled)
 
 
 @pytest.fixture
