@@ -1,13 +1,18 @@
+import contextlib
 import os
+import secrets
 from pathlib import Path
 
 # Kernels check no bounds in use. The tests turn the checks on, unless asked not to.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
+# botocore would otherwise ask the network for credentials that a test left out.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import batchwire as bw
+from tests import s3server
 from tests.helpers import PHOTO_SIZES, photo
 
 settings.register_profile(
@@ -43,3 +48,25 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("needs the public test photos; set BATCHWIRE_TEST_DATA to their folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def s3_options():
+    """The `storage_options` of the server that .ci/run started, or else of one for this process."""
+    with contextlib.ExitStack() as stack:
+        endpoint = os.environ.get(s3server.ENDPOINT_VARIABLE)
+        if not endpoint and not s3server.program():
+            pytest.skip(s3server.MISSING)
+        yield s3server.options(endpoint or stack.enter_context(s3server.running()))
+
+
+@pytest.fixture
+def s3_url(s3_options, cache_home):
+    return f"s3://{s3server.BUCKET}/{secrets.token_hex(8)}"
+
+
+@pytest.fixture
+def cache_home(tmp_path, monkeypatch):
+    """Keeps downloads out of the user's own cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"

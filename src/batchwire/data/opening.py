@@ -14,6 +14,7 @@ from batchwire.data.indexed import IndexedSource
 from batchwire.data.manifest import MANIFEST
 from batchwire.data.packed import PackedSource
 from batchwire.data.readers.beton import BetonSource
+from batchwire.data.remote.location import is_url
 from batchwire.data.samples import is_map_style
 from batchwire.data.tensors import TensorSource
 from batchwire.errors import FormatError
@@ -26,6 +27,9 @@ def open(
     names: Sequence[KeyLike] | None = None,
     fields: Mapping[KeyLike, Field] | None = None,
     thread_safe: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_limit: int | None = None,
 ) -> Dataset:
     """Opens data for reading, without loading it.
 
@@ -37,6 +41,10 @@ def open(
         fields: Likewise.
         thread_safe: For a map-style dataset, your word that several threads may be in its `__getitem__` at once.
             Without it they take turns, since a shared file position or buffer would silently mix up samples.
+        storage_options: For the URL of a dataset that `write` made, such as `"s3://bucket/train"`, the arguments of
+            its fsspec file system.
+        cache_dir: For a URL, the folder that its parts are downloaded to. The ranks of a machine share it.
+        cache_limit: The bytes that this folder may hold. By default 64 GiB, or half the room on its disk if less.
 
     >>> import torch
     >>> from tensordict import TensorDict
@@ -46,6 +54,8 @@ def open(
     >>> ds[[3, 1]].batch_size
     torch.Size([2])
     """
+    if not is_url(data) and (storage_options, cache_dir, cache_limit) != (None, None, None):
+        raise TypeError("storage_options=, cache_dir= and cache_limit= are for URLs")
     if not has_own_keys(data):
         if not is_map_style(data):
             raise TypeError(
@@ -58,6 +68,10 @@ def open(
         raise TypeError("this data has keys and fields of its own. names= and fields= are for map-style datasets")
     if isinstance(data, Dataset):
         return data
+    if is_url(data):
+        from batchwire.data.remote.source import open_url  # Its locks are not on Windows.
+
+        return Dataset(open_url(data, storage_options, cache_dir, cache_limit))
     if not isinstance(data, str | os.PathLike):
         return Dataset(TensorSource(data))
     path = Path(data)

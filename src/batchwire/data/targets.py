@@ -8,15 +8,19 @@ from typing import Any
 from batchwire.data import opening
 from batchwire.data.dataset import Dataset
 from batchwire.data.local import LocalTarget
+from batchwire.data.remote.location import is_url
+from batchwire.data.remote.target import RemoteTarget
 from batchwire.data.target import Target
 
 
 def target_of(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Target:
+    if is_url(path) and not path.startswith("file://"):
+        return RemoteTarget(path, storage_options)
     if storage_options is not None:
-        raise TypeError("storage_options= is for URLs")
-    return LocalTarget(Path(path))
+        raise TypeError("storage_options= is for URLs, other than file://")
+    return LocalTarget(Path(os.fspath(path).removeprefix("file://")))
 
 
 def reopen(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Dataset:
     """What `write` returns."""
-    return opening.open(path)
+    return opening.open(path, storage_options=storage_options)

@@ -1,0 +1,162 @@
+"""A folder of downloaded parts with a size limit, which the processes of a machine share.
+
+A part is named for its checksum, and gets that name only once it is whole, checked and on disk.
+"""
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from batchwire.data.manifest import Part
+from batchwire.data.remote.location import Stopped
+from batchwire.data.remote.locks import Hold, locks_at
+from batchwire.schema import quote
+
+_DEFAULT_LIMIT = 64 << 30
+_POLL_SECONDS = 0.02
+_FILE = re.compile(r"(?P<sha256>[0-9a-f]{64})-(?P<bytes>[0-9]+)\.(?:part|(?P<draft>[0-9a-f]{12})\.draft)")
+
+# The byte that is claimed to count and make room. Each part has two more: see `_reading` and `_downloading`.
+_COUNTING = 0
+
+
+class _Entry(NamedTuple):
+    used: int
+    path: Path
+    sha256: str
+    bytes: int
+    draft: bool
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "batchwire"
+
+
+class Cache:
+    """For the process that made it. Parts that are held are never removed."""
+
+    def __init__(self, folder: Path, limit: int | None) -> None:
+        self.folder = folder / "parts-1"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._locks = locks_at(self.folder / "lock")
+            with self._locks.claim(_COUNTING):  # Fails here on a file system without locks.
+                pass
+        except OSError as error:
+            raise self._unusable(error) from error
+        if limit is None:
+            room = shutil.disk_usage(self.folder).free + sum(entry.bytes for entry in self._entries())
+            limit = min(_DEFAULT_LIMIT, room // 2)
+        self.limit, self.exceeded = limit, False
+
+    def path(self, part: Part) -> Path:
+        return self.folder / f"{part.sha256}-{part.bytes}.part"
+
+    def hold(self, part: Part) -> Hold:
+        """Keeps the part in the cache, from now or from when it arrives."""
+        return self._locks.hold(_reading(part.sha256))
+
+    def has(self, part: Part) -> bool:
+        """Counts as a use of the part."""
+        try:
+            whole = self.path(part).stat().st_size == part.bytes
+        except FileNotFoundError:
+            return False
+        with contextlib.suppress(OSError):  # Another user's file.
+            os.utime(self.path(part))
+        return whole
+
+    def fill(self, part: Part, download: Callable[[BinaryIO], None], stop: threading.Event, needed: bool) -> bool:
+        """Downloads a part that the caller holds, or waits for whoever is doing so.
+
+        If held parts leave no room, a part that is `needed` goes over the limit, and for any other this returns False.
+        """
+        while not self.has(part):
+            with self._locks.claim(_downloading(part.sha256)) as mine:
+                if mine:
+                    return self.has(part) or self._download(part, download, stop, needed)
+            if stop.wait(_POLL_SECONDS):
+                raise Stopped
+        return True
+
+    def trim(self) -> None:
+        """Gets back under the limit, as far as held parts allow, unless someone else is at it."""
+        with contextlib.suppress(OSError), self._locks.claim(_COUNTING) as mine:
+            if mine:
+                self._make_room(0)
+
+    def _download(self, part: Part, download: Callable[[BinaryIO], None], stop: threading.Event, needed: bool) -> bool:
+        draft = self.folder / f"{part.sha256}-{part.bytes}.{secrets.token_hex(6)}.draft"
+        try:
+            with self._counting(stop):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                for dead in self.folder.glob(f"{part.sha256}-{part.bytes}.*.draft"):
+                    if _FILE.fullmatch(dead.name):
+                        dead.unlink(missing_ok=True)
+                if not self._make_room(part.bytes):
+                    if not needed:
+                        return False
+                    self.exceeded = True
+                file = draft.open("xb")  # From here on, its name counts for the whole part.
+            with file:
+                download(file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path(part))
+        except OSError as error:
+            if error.errno is None:  # The store's errors have none.
+                raise
+            raise self._unusable(error) from error
+        finally:
+            draft.unlink(missing_ok=True)
+        return True
+
+    @contextlib.contextmanager
+    def _counting(self, stop: threading.Event) -> Iterator[None]:
+        while True:
+            with self._locks.claim(_COUNTING) as mine:
+                if mine:
+                    yield
+                    return
+            if stop.wait(_POLL_SECONDS):
+                raise Stopped
+
+    def _make_room(self, nbytes: int) -> bool:
+        """Removes what killed downloads left, and then the parts that have gone unused for longest."""
+        entries = sorted(self._entries(), key=lambda entry: (not entry.draft, entry.used))
+        excess = sum(entry.bytes for entry in entries) + nbytes - self.limit
+        for entry in entries:
+            if entry.draft or excess > 0:
+                byte = (_downloading if entry.draft else _reading)(entry.sha256)
+                excess -= entry.bytes * self._locks.remove_unless_held(byte, entry.path)
+        return excess <= 0
+
+    def _entries(self) -> list[_Entry]:
+        entries = []
+        for path in list(self.folder.iterdir()):
+            if name := _FILE.fullmatch(path.name):
+                draft, used = name["draft"] is not None, 0
+                with contextlib.suppress(FileNotFoundError):  # A draft that has just become a part still counts.
+                    used = path.stat().st_mtime_ns
+                entries.append(_Entry(used, path, name["sha256"], int(name["bytes"]), draft))
+        return entries
+
+    def _unusable(self, error: OSError) -> OSError:
+        return type(error)(
+            f"cannot write to the cache in {quote(self.folder)}: {error.strerror}. "
+            "Pass batchwire.open another cache_dir=, or a cache_limit= that the disk has room for"
+        )
+
+
+def _reading(sha256: str) -> int:
+    return 2 * int(sha256[:15], 16) + 1
+
+
+def _downloading(sha256: str) -> int:
+    return _reading(sha256) + 1

@@ -1,0 +1,153 @@
+"""Reads rows from the parts in the cache, and keeps mapped those that will be read again."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire.data.blocks import Blocks, Located, locate
+from batchwire.data.cells import Cells
+from batchwire.data.manifest import Manifest
+from batchwire.data.packed import open_part
+from batchwire.data.remote.cache import Cache
+from batchwire.data.remote.fetcher import Fetcher
+from batchwire.data.remote.location import Location
+from batchwire.data.remote.locks import Hold
+from batchwire.errors import FormatError
+from batchwire.jit import Ints, brief_kernel
+from batchwire.schema import Key, Spec, quote
+
+_UNANNOUNCED = 2
+"""The parts that a read may hold on its own account: enough for rows on both sides of a border."""
+
+
+class _Mapped(NamedTuple):
+    blocks: list[Located]
+    hold: Hold
+
+
+class _View:
+    """Some of the parts, read as one."""
+
+    def __init__(self, specs: Mapping[Key, Spec], starts: Ints, parts: dict[int, _Mapped]) -> None:
+        self.parts, self._starts = parts, starts
+        self._blocks = Blocks(specs, [block for part in parts.values() for block in part.blocks])
+        indices = np.array(list(parts), np.int64)
+        counts = starts[indices + 1] - starts[indices]
+        self._firsts = np.full(len(starts) - 1, -1, np.int64)
+        self._firsts[indices] = np.cumsum(counts) - counts
+
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells] | None:
+        """None if a row is in another part."""
+        own = _renumbered(self._starts, self._firsts, rows)
+        if len(own) < len(rows):
+            return None
+        return {key: Cells(cells.table, (cells.owner, self)) for key, cells in self._blocks.read(own, keys).items()}
+
+
+@brief_kernel
+def _renumbered(starts: Ints, firsts: Ints, rows: Ints) -> Ints:
+    own = np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        part, count = 0, len(firsts)
+        while count > 1:
+            half = count // 2
+            part += half * int(starts[part + half] <= rows[i])
+            count -= half
+        if firsts[part] < 0:
+            return own[:0]
+        own[i] = firsts[part] + rows[i] - starts[part]
+    return own
+
+
+class Reader:
+    """For one process. A part is held in the cache for as long as it is mapped, so the limit counts it."""
+
+    def __init__(self, location: Location, manifest: Manifest, starts: Ints, cache: Cache) -> None:
+        self._location, self._specs, self._parts, self._starts = location, manifest.specs, manifest.parts, starts
+        self._cache, self._fetcher = cache, Fetcher(location, manifest.parts, cache)
+        self.limit, self.fits = cache.limit, sum(part.bytes for part in manifest.parts) <= cache.limit
+        self.announce = self._fetcher.announce
+        self._mutex = threading.RLock()  # The garbage collector may end a loop while this thread has it.
+        self._view = _View(self._specs, starts, {})
+        self._loops = 0
+        self._failures: dict[int, tuple[type[Exception], str]] = {}
+
+    def withdraw(self, indices: Iterable[int]) -> None:
+        self._fetcher.withdraw(indices)
+        self._keep({})
+
+    @contextlib.contextmanager
+    def looping(self) -> Iterator[None]:
+        """Within a loop, a part that failed stays failed: the loader reads again to find the sample at fault."""
+        with self._mutex:
+            self._loops, self._failures = self._loops + 1, {}
+        try:
+            yield
+        finally:
+            with self._mutex:
+                self._loops, self._failures = self._loops - 1, {}
+            self._keep({})
+            self._cache.trim()
+
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
+        if (cells := self._view.read(rows, keys)) is not None:
+            return cells
+        indices = np.searchsorted(self._starts, rows, side="right") - 1
+        needed = list(dict.fromkeys(indices.tolist()))
+        many = sum(not self._fetcher.is_announced(index) for index in needed) > _UNANNOUNCED
+        if many and not self.fits:
+            return self._read_copies(rows, indices, keys)
+        parts = {index: self._map(index) for index in needed}
+        cells = (_View(self._specs, self._starts, parts) if many else self._keep(parts)).read(rows, keys)
+        assert cells is not None
+        return cells
+
+    def _keep(self, parts: dict[int, _Mapped]) -> _View:
+        """Lets go of all but these and the announced parts."""
+        with self._mutex:
+            announced = {index: part for index, part in self._view.parts.items() if self._fetcher.is_announced(index)}
+            self._view = view = _View(self._specs, self._starts, announced | parts)
+        return view
+
+    def _map(self, index: int) -> _Mapped:
+        if mapped := self._view.parts.get(index):
+            return mapped
+        failures, part = self._failures if self._loops else {}, self._parts[index]
+        if index in failures:
+            kind, message = failures[index]
+            raise kind(message)
+        try:
+            hold = self._fetcher.fetch(index)
+        except (OSError, FormatError) as error:
+            failures[index] = type(error), str(error)
+            raise
+        try:
+            return _Mapped(open_part(self._cache.path(part), part, self._specs), hold)
+        except FormatError as error:
+            raise FormatError(f"the copy of {quote(self._location.name(part.file))} at {error}") from error
+
+    def _read_copies(self, rows: Ints, indices: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
+        """Visits one part at a time, for rows that lie in more of them than the cache may hold."""
+        copies, order = [], []
+        for index in sorted(set(indices.tolist()), key=lambda index: not self._cache.has(self._parts[index])):
+            chosen = np.flatnonzero(indices == index)
+            chosen = chosen[np.argsort(rows[chosen])]
+            copies += self._copies(self._map(index), rows[chosen] - self._starts[index])
+            order.append(chosen)
+        return Blocks(self._specs, copies).read(np.argsort(np.concatenate(order)), keys)
+
+    def _copies(self, part: _Mapped, rows: Ints) -> list[Located]:
+        copies, first = [], 0
+        for block in part.blocks:
+            if len(own := rows[(rows >= first) & (rows < first + len(block.batch))] - first):
+                try:
+                    block.batch.validate(full=True)  # `take` trusts the offsets.
+                except pa.ArrowException as error:
+                    raise FormatError(f"the stored values are damaged: {error}") from error
+                copies.append(locate(block.batch.take(own), self._specs))
+            first += len(block.batch)
+        return copies

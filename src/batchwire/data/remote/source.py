@@ -1,0 +1,111 @@
+"""The source for a packed dataset at a URL."""
+
+import contextlib
+import operator
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchwire.data.cells import Cells
+from batchwire.data.manifest import MANIFEST, Manifest
+from batchwire.data.remote.cache import Cache, default_folder
+from batchwire.data.remote.download import read_manifest
+from batchwire.data.remote.location import Location
+from batchwire.data.remote.reader import Reader
+from batchwire.data.source import Source
+from batchwire.jit import Ints
+from batchwire.schema import Key, quote
+
+
+def open_url(
+    url: str, options: Mapping[str, Any] | None, folder: str | os.PathLike[str] | None, limit: int | None
+) -> "RemoteSource":
+    location = Location(url, options)
+    if limit is not None and (isinstance(limit, bool) or not hasattr(limit, "__index__") or limit < 1):
+        raise ValueError(f"cache_limit must be a whole number of bytes, such as 100 * 2**30, not {limit!r}")
+    try:
+        manifest, _ = read_manifest(location)
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"there is no dataset at {quote(location)}: it has no {MANIFEST}. Only what batchwire.write made is read "
+            "from a URL"
+        ) from None
+    cache = None if folder is None else Path(folder).expanduser().absolute()
+    return RemoteSource(location, manifest, cache, None if limit is None else operator.index(limit))
+
+
+class RemoteSource(Source):
+    """Has the rows of the manifest that it was opened with, since it takes a part only if the checksum is right."""
+
+    def __init__(self, location: Location, manifest: Manifest, folder: Path | None, limit: int | None) -> None:
+        self._location, self._manifest, self._folder, self._limit = location, manifest, folder, limit
+        self.specs, self.classes, self._parts = manifest.specs, manifest.classes, manifest.parts
+        self._sizes = np.array([(part.rows, part.bytes) for part in self._parts], np.int64)
+        self._starts = np.cumsum([0, *self._sizes[:, 0]], dtype=np.int64)
+        self._readers: dict[int, Reader] = {}
+        self._warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteSource, (self._location, self._manifest, self._folder, self._limit)
+
+    @property
+    def _reader(self) -> Reader:
+        """Made at the first read, and again in a forked child, which has neither its parent's threads nor its locks."""
+        if (reader := self._readers.get(os.getpid())) is None:
+            cache = Cache(self._folder or default_folder(), self._limit)
+            reader = self._readers.setdefault(os.getpid(), Reader(self._location, self._manifest, self._starts, cache))
+        return reader
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
+        return self._reader.read(rows, keys)
+
+    def identity(self) -> bytes:
+        return " ".join(part.sha256 for part in self._parts).encode()
+
+    def name(self, row: int) -> str:
+        part = self._parts[np.searchsorted(self._starts, row, side="right") - 1]
+        return f"sample {row} (in {quote(self._location.name(part.file))})"
+
+    def stored_bytes(self) -> int:
+        return sum(part.bytes for part in self._parts)
+
+    def fetched_parts(self) -> Ints:
+        return self._sizes
+
+    @contextlib.contextmanager
+    def looping(self, scattered: bool) -> Iterator[None]:
+        reader, everything = self._reader, []
+        if scattered and reader.fits:
+            # Ranks start at different parts, so that they do not all wait for the same few downloads.
+            everything = np.roll(np.arange(len(self._parts)), os.getpid() * 7919).tolist()
+        elif scattered and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{quote(self._location)} has {self.stored_bytes():,} bytes and its cache holds {reader.limit:,}, so "
+                'a random order downloads each part many times. Use shuffle="quasi", or raise cache_limit=.',
+                stacklevel=2,
+            )
+        with reader.looping():
+            reader.announce(everything)
+            try:
+                yield
+            finally:
+                reader.withdraw(everything)
+
+    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
+        self._reader.announce(self._parts_in(spans))
+
+    def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
+        self._reader.withdraw(self._parts_in(spans))
+
+    def _parts_in(self, spans: Ints) -> list[int]:
+        firsts = np.searchsorted(self._starts, spans[:, 0], side="right") - 1
+        ends = np.searchsorted(self._starts, spans[:, 1], side="left")
+        return [index for first, end in zip(firsts, ends, strict=True) for index in range(first, end)]

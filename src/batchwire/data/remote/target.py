@@ -1,0 +1,194 @@
+"""A dataset at a URL, as the target of writes."""
+
+import contextlib
+import functools
+import io
+import tempfile
+import threading
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+from batchwire.data.manifest import MANIFEST, PART_NAME, Manifest, Part
+from batchwire.data.remote.download import PartReader, read_manifest
+from batchwire.data.remote.location import Location
+from batchwire.data.target import Change, Target
+from batchwire.errors import FormatError
+from batchwire.schema import quote
+
+_UPLOADS = 2
+_COMMIT_TRIES = 100
+_CONFLICTS = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey", "409", "412"}
+
+
+class RemoteTarget(Target):
+    """Parts are written to local files, and uploaded while the next is made.
+
+    The manifest is replaced only if it is still the one that was read, where the store can promise that.
+    """
+
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        self._location = Location(url, options)
+        self.name = str(self._location)
+        self._uploads: deque[Future[None]] = deque()
+        self._stop = threading.Event()
+
+    def manifest(self) -> Manifest | None:
+        return self._tagged_manifest()[0]
+
+    def _tagged_manifest(self) -> tuple[Manifest | None, str | None]:
+        try:
+            return read_manifest(self._location)
+        except FileNotFoundError:
+            return None, None
+
+    def open(self, part: Part) -> BinaryIO:
+        return io.BufferedReader(PartReader(self._location, part))
+
+    @contextlib.contextmanager
+    def writing(self, token: str) -> Iterator[None]:
+        self._draft = f".write-{token}"
+        if self.manifest() is None:
+            self._refuse_other_files()
+        self._location.request("", _make_folder)
+        self._conditional = self._location.request(self._draft, _checks_conditions)
+        with (
+            tempfile.TemporaryDirectory(prefix="batchwire-", ignore_cleanup_errors=True) as staging,
+            ThreadPoolExecutor(_UPLOADS, "upload-batchwire") as self._uploader,
+        ):
+            self._staging = Path(staging)
+            try:
+                yield
+            finally:
+                self._stop.set()
+
+    def _refuse_other_files(self) -> None:
+        """Parts are let be: they may be those of a write that is still running."""
+        try:
+            paths = self._location.request("", _contents)
+        except FileNotFoundError:
+            return
+        names = [PurePosixPath(path).name for path in paths]
+        others = [name for name in names if not (name.startswith(".") or PART_NAME.fullmatch(name))]
+        if others and MANIFEST not in others:
+            raise FileExistsError(
+                f"{quote(self.name)} holds files, such as {quote(min(others))}, but no dataset. Write to a new prefix"
+            )
+
+    @contextlib.contextmanager
+    def create(self, file: str) -> Iterator[BinaryIO]:
+        self._wait_for_uploads(_UPLOADS)
+        with (self._staging / file).open("xb") as opened:
+            yield opened
+        self._uploads.append(self._uploader.submit(self._upload, self._staging / file))
+
+    def _upload(self, staged: Path) -> None:
+        def put(files: Any, path: str) -> None:
+            files.put_file(str(staged), path)
+            if (size := files.size(path)) != staged.stat().st_size:
+                raise OSError(f"{size} bytes arrived, of {staged.stat().st_size}")
+
+        self._location.request(staged.name, put, self._stop)
+        staged.unlink()
+
+    def flush(self) -> None:
+        self._wait_for_uploads(0)
+
+    def _wait_for_uploads(self, left: int) -> None:
+        while len(self._uploads) > left:
+            self._uploads[0].result()
+            self._uploads.popleft()
+
+    def publish(self, change: Change) -> None:
+        """Ends only on reading a manifest that has the change, so a put may fail, or succeed unheard."""
+        for attempt in range(_COMMIT_TRIES):
+            old, tag = self._tagged_manifest()
+            new = change(old)
+            if new is old:
+                return
+            if attempt:
+                self._check_still_there(new.parts[-1])
+            elif old is not None and not self._conditional:
+                warnings.warn(
+                    f"{quote(self.name)} has no conditional writes. Let one process at a time write", stacklevel=2
+                )
+            if not self._conditional:
+                self._replace(new.to_bytes())
+            elif self._location.request(MANIFEST, functools.partial(_put_if, new.to_bytes(), tag)):
+                return
+        raise OSError(f"other writers changed {quote(self.name)} during each of {_COMMIT_TRIES} tries to commit")
+
+    def _check_still_there(self, part: Part) -> None:
+        """A put that succeeded unheard may have been overwritten since, and its parts deleted."""
+        try:
+            self._location.request(part.file, lambda files, path: files.info(path))
+        except FileNotFoundError:
+            raise FormatError(f"{quote(self._location.name(part.file))} was removed by another writer") from None
+
+    def _replace(self, data: bytes) -> None:
+        def put(files: Any, path: str) -> None:
+            if files.async_impl:  # An object store, where an object appears whole.
+                files.pipe_file(path, data)
+            else:
+                draft = path.removesuffix(MANIFEST) + self._draft
+                files.pipe_file(draft, data)
+                files.mv(draft, path)
+
+        self._location.request(MANIFEST, put)
+
+    def delete(self, files: list[str]) -> None:
+        self._stop.set()
+        wait(self._uploads)  # One that is under way would bring its part back.
+        for file in files:
+            try:
+                self._location.request(file, lambda files, path: files.rm_file(path), tries=2)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                warnings.warn(f"Parts that no manifest lists are left in {quote(self.name)}. {error}", stacklevel=2)
+                return
+
+
+def _contents(files: Any, folder: str) -> list[str]:
+    """Without the empty object that stands for the folder itself."""
+    return [path for path in files.ls(folder, detail=False) if path.strip("/") != folder.strip("/")]
+
+
+def _make_folder(files: Any, folder: str) -> None:
+    if not files.async_impl:  # Object stores have no folders, and would make a bucket.
+        files.makedirs(folder, exist_ok=True)
+
+
+def _checks_conditions(files: Any, path: str) -> bool:
+    """Some stores that speak S3 ignore `If-Match`, and some refuse it. This put must fail, on the condition."""
+    if "s3" not in ((files.protocol,) if isinstance(files.protocol, str) else files.protocol):
+        return False
+    try:
+        if not _put_if(b"", f'"{0:032}"', files, path):
+            return True
+    except OSError as error:
+        if _code(error) in ("NotImplemented", "501", "InvalidArgument"):
+            return False
+        raise
+    files.rm_file(path)
+    return False
+
+
+def _put_if(data: bytes, tag: str | None, files: Any, path: str) -> bool:
+    """Whether the object still had this ETag, or for None was still absent, and so was written."""
+    condition = {"mode": "create"} if tag is None else {"IfMatch": tag}
+    try:
+        files.pipe_file(path, data, chunksize=1 << 30, **condition)  # In one request.
+    except OSError as error:
+        if isinstance(error, FileExistsError) or _code(error) in _CONFLICTS:
+            return False
+        raise
+    return True
+
+
+def _code(error: OSError) -> str | None:
+    """S3's name for an error, from the botocore exception that s3fs translated."""
+    return getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")  # type: ignore[no-any-return]
