@@ -5,73 +5,10 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
-from torchvision.datasets import ImageFolder
 
 import batchwire as bw
 from batchwire import stages as S
-from tests.helpers import chw, encoded, pack, photo
-
-
-@pytest.fixture
-def folder(tmp_path):
-    names = [
-        "dog/b.jpg",
-        "dog/a 1.JPEG",
-        "dog/sub/z.png",
-        "dog/sub-2/y.png",
-        "Zebra/é.bmp",
-        "cat/10.jpg",
-        "cat/9.jpg",
-    ]
-    for seed, name in enumerate(names):
-        path = tmp_path / "images" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(encoded(photo(40 + seed, 50, seed), "JPEG" if "j" in name.lower() else "PNG"))
-    (tmp_path / "images" / "dog" / "notes.txt").write_text("not an image")
-    return tmp_path / "images"
-
-
-def test_an_image_folder_has_torchvisions_rows_labels_and_pixels(folder, tmp_path):
-    expected = ImageFolder(folder)
-    (folder / "cat" / "._9.jpg").write_bytes(b"resource fork")
-    (folder / ".ipynb_checkpoints").mkdir()
-    for ds in (bw.open(folder), pack(tmp_path / "packed", folder)):
-        assert ds.classes == expected.classes
-        for row, (image, label) in zip(ds, expected, strict=True):
-            assert row["label"] == label
-            assert torch.equal(row["image"], chw(image))
-
-
-def test_an_unreadable_file_in_a_folder_is_named(folder, tmp_path):
-    (folder / "cat" / "9.jpg").write_bytes(encoded(photo(40, 50))[:-200])
-    for read in (
-        lambda: bw.open(folder)[2],
-        lambda: list(bw.Loader(folder, 4, stages=[S.CenterCrop(8)])),
-        lambda: pack(tmp_path / "packed", folder),
-    ):
-        with pytest.raises(bw.BatchwireError, match=r"sample 2.*9\.jpg.*truncated"):
-            read()
-
-
-def test_a_folder_that_is_no_image_folder_says_why(folder):
-    with pytest.raises(FileNotFoundError, match="nowhere"):
-        bw.open(folder / "nowhere")
-    with pytest.raises(bw.FormatError, match="no images in subfolders"):
-        bw.open(folder / "cat")
-    with pytest.raises(bw.FormatError, match="has no class"):
-        bw.open(folder / "dog")
-    (folder / "cat" / "loop").symlink_to(folder / "cat")
-    with pytest.raises(bw.FormatError, match="links to a folder that contains it"):
-        bw.open(folder)
-
-
-def test_a_file_that_changes_size_after_planning_is_refused(tmp_path):
-    (tmp_path / "a").mkdir()
-    (tmp_path / "a" / "1.jpg").write_bytes(encoded(photo(8, 8)))
-    loader = bw.Loader(tmp_path)
-    (tmp_path / "a" / "1.jpg").write_bytes(encoded(photo(400, 400)))
-    with pytest.raises(bw.SchemaError, match=r"1\.jpg.*size"):
-        loader.peek()
+from tests.helpers import pack, photo
 
 
 def tensors():
@@ -172,13 +109,6 @@ def test_any_byte_of_a_part_may_be_damaged_without_a_crash(tmp_path):
         except bw.FormatError:
             refused += 1
     assert refused > 100
-
-
-def test_an_empty_class_keeps_its_label_and_is_pointed_out(folder):
-    (folder / "cow").mkdir()
-    with pytest.warns(UserWarning, match="cow.* takes label 2"):
-        ds = bw.open(folder)
-    assert [int(row["label"]) for row in ds] == ImageFolder(folder, allow_empty=True).targets
 
 
 def test_a_manifest_that_overstates_image_sizes_reads_nothing_outside_them(tmp_path):

@@ -1,9 +1,10 @@
-"""The source for a folder of image files, with a subfolder for each class."""
+"""The source for a folder of image files, with a subfolder for each class or with none."""
 
 import os
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,88 +18,136 @@ from batchwire.memory import address_of
 from batchwire.schema import Key, Size, Spec, quote
 
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_PASSED_OVER = (".gif", ".jfif", ".jpe", ".heic", ".heif", ".avif", ".jxl", ".jp2")
 _IMAGE, _LABEL = ("image",), ("label",)
 _FILES_TO_SHOW_VARIETY = 256
 
 
-class FolderSource(Source):
-    """Has the rows and labels of torchvision's `ImageFolder`, leaving out hidden files and folders."""
+class _Entry(NamedTuple):
+    """These sort as torchvision walks them."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root.absolute()
-        self.classes = sorted(path.name for path in root.iterdir() if path.is_dir() and _visible(path.name))
-        by_class = [sorted(_images_under(self._root, name, ())) for name in self.classes]
-        self._files = [f"{folder}/{name}" for files in by_class for folder, name in files]
-        self._labels = np.repeat(np.arange(len(by_class), dtype=np.int64), [len(files) for files in by_class])
-        self.specs = {
-            _IMAGE: Spec.of_images(3),
-            _LABEL: Spec("array", torch.int64, ()),
-        }
-        if not self._files:
-            raise FormatError(
-                f"{quote(root)} is neither a dataset (it has no manifest.json) nor an image folder "
-                "(it has no images in subfolders, such as cat/1.jpg)"
-            )
-        if empty := [name for name, files in zip(self.classes, by_class, strict=True) if not files]:
+    folder: str
+    name: str
+    fault: str = ""
+
+
+class FolderSource(Source):
+    """Has the rows and labels of torchvision's `ImageFolder`, leaving out hidden files and folders.
+
+    What is known to be unreadable is a row too, so that it fails, or is skipped, as a damaged file does.
+    """
+
+    def __init__(self, root: Path, exif: bool) -> None:
+        self._root, self._exif = root.absolute(), exif
+        classes, by_class, loose = _scan(self._root)
+        self.specs = {_IMAGE: Spec.of_images(3)}
+        if any(not entry.fault for entries in by_class for entry in entries):
+            self.classes, self.specs[_LABEL] = classes, Spec("array", torch.int64, ())
+            homeless = "it has no class. Move it into a class's folder, or away"
+            loose = [entry._replace(fault=entry.fault or homeless) for entry in loose]
+            self._warn_of_empty(classes, by_class)
+        groups = [*by_class, loose]
+        self._files = [f"{entry.folder}/{entry.name}" for entries in groups for entry in entries]
+        self._labels = np.repeat(np.arange(len(groups), dtype=np.int64), [len(entries) for entries in groups])
+        entries = (entry for entries in groups for entry in entries)
+        self._faults = {row: entry.fault for row, entry in enumerate(entries) if entry.fault}
+
+    def _warn_of_empty(self, classes: list[str], by_class: list[list[_Entry]]) -> None:
+        if empty := [name for name, entries in zip(classes, by_class, strict=True) if not entries]:
             warnings.warn(
-                f"{quote(root / empty[0])} has no images, but takes label {self.classes.index(empty[0])} as a class. "
+                f"{quote(self._root / empty[0])} has no images, but takes label {classes.index(empty[0])} as a class. "
                 "If it is no class, move it away.",
-                stacklevel=3,
+                stacklevel=2,
             )
-        loose = sorted(path.name for path in root.iterdir() if _is_image(path.name) and not path.is_dir())
-        if loose:
-            raise FormatError(f"{quote(root / loose[0])} has no class. Move it into a class's folder, or away")
 
     def __len__(self) -> int:
         return len(self._files)
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
-        return {key: self._images(rows) if key == _IMAGE else self._label_cells(rows) for key in keys}
+        paths = [self._sound_path(row) for row in rows.tolist()]
+        return {key: self._images(paths) if key == _IMAGE else self._label_cells(rows) for key in keys}
 
-    def _images(self, rows: Ints) -> Cells:
-        return image_cells([imagefile.read_file(self._path(row).read_bytes(), 3) for row in rows])
+    def _images(self, paths: list[Path]) -> Cells:
+        try:
+            return image_cells([imagefile.read_file(path.read_bytes(), 3, self._exif) for path in paths])
+        except OSError as error:
+            raise FormatError(f"it cannot be read: {error.strerror}") from error
 
     def _label_cells(self, rows: Ints) -> Cells:
         return Cells(address_of(self._labels) + rows * self._labels.itemsize, self._labels)
 
-    def _path(self, row: int) -> Path:
+    def _sound_path(self, row: int) -> Path:
+        if row in self._faults:
+            raise FormatError(self._faults[row])
         return self._root / self._files[row]
 
+    def known_faults(self) -> Ints:
+        return np.array(list(self._faults), np.int64)
+
     def identity(self) -> bytes:
-        return os.fsencode("\0".join(self._files))
+        return os.fsencode("\0".join(self._files)) + (b"" if self._exif else b"\0\0as stored")
 
     def name(self, row: int) -> str:
-        return f"sample {row} ({quote(self._path(row))})"
+        return f"sample {row} ({quote(self._root / self._files[row])})"
 
     def measured_specs(self) -> dict[Key, Spec]:
         sizes: set[Size] = set()
         for row in range(len(self)):
             with self.naming(row):
-                sizes.add(imagefile.upright_size(self._path(row)))
+                sizes.add(imagefile.upright_size(self._sound_path(row), self._exif))
             if len(sizes) > 1 and row >= _FILES_TO_SHOW_VARIETY:
                 break
         return {**self.specs, _IMAGE: self.specs[_IMAGE].covering(sizes)}
 
-    def samples(self) -> Iterator[dict[Key, object]]:
-        return ({_IMAGE: self._path(row), _LABEL: label} for row, label in enumerate(self._labels))
+    def sample(self, row: int) -> dict[Key, object]:
+        if not self._exif:  # The writer would turn a file.
+            return super().sample(row)
+        with self.naming(row):
+            values: dict[Key, object] = {_IMAGE: self._sound_path(row), _LABEL: self._labels[row]}
+        return {key: values[key] for key in self.specs}
 
 
-def _visible(name: str) -> bool:
-    return not name.startswith(".")
+def _scan(root: Path) -> tuple[list[str], list[list[_Entry]], list[_Entry]]:
+    """The subfolders, the images under each, and the images beside them."""
+    above = (root.resolve(),)
+    classes, loose = _listing(root, ".")
+    groups = [*(sorted(_entries_under(root, name, above)) for name in classes), sorted(loose)]
+    others = [entry for entries in groups for entry in entries if entry.name.lower().endswith(_PASSED_OVER)]
+    if others:
+        warnings.warn(
+            f"left out {len(others)} files whose extension torchvision's ImageFolder does not take either, such as "
+            f"{quote(root / others[0].folder / others[0].name)}. Convert them to JPEG, PNG or WebP.",
+            stacklevel=2,
+        )
+        groups = [[entry for entry in entries if not entry.name.lower().endswith(_PASSED_OVER)] for entries in groups]
+    return classes, groups[:-1], groups[-1]
 
 
-def _is_image(name: str) -> bool:
-    return _visible(name) and name.lower().endswith(_EXTENSIONS)
-
-
-def _images_under(root: Path, folder: str, above: tuple[Path, ...]) -> Iterator[tuple[str, str]]:
+def _entries_under(root: Path, folder: str, above: tuple[Path, ...]) -> Iterator[_Entry]:
     real = (root / folder).resolve()
-    if real in above or real == root.resolve():
-        raise FormatError(f"{quote(root / folder)} links to a folder that contains it. Remove the link")
+    if any(own.is_relative_to(real) for own in above):
+        yield _Entry(folder, "", "it links to a folder that contains it. Remove the link")
+        return
+    try:
+        folders, files = _listing(root, folder)
+    except OSError as error:
+        yield _Entry(folder, "", f"it cannot be listed: {error.strerror}")
+        return
+    yield from files
+    for name in folders:
+        yield from _entries_under(root, f"{folder}/{name}", (*above, real))
+
+
+def _listing(root: Path, folder: str) -> tuple[list[str], list[_Entry]]:
+    folders, files = [], []
     with os.scandir(root / folder) as scan:
-        entries = [(entry.name, entry.is_dir()) for entry in scan if _visible(entry.name)]
-    for name, is_folder in entries:
-        if is_folder:
-            yield from _images_under(root, f"{folder}/{name}", (*above, real))
-        elif _is_image(name):
-            yield folder, name
+        for entry in (entry for entry in scan if not entry.name.startswith(".")):
+            # A link to a disk that is not mounted may stand for a whole class.
+            if entry.is_symlink() and not Path(entry).exists():
+                if entry.name.lower().endswith(_EXTENSIONS) or "." not in entry.name:
+                    files.append(_Entry(folder, entry.name, "it is a link that leads nowhere. Mend it, or remove it"))
+            elif entry.is_dir():
+                folders.append(entry.name)
+            elif entry.name.lower().endswith(_EXTENSIONS + _PASSED_OVER):
+                files.append(_Entry(folder, entry.name, "" if entry.is_file() else "it is not a regular file"))
+    return sorted(folders), files

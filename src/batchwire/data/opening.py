@@ -1,31 +1,43 @@
 """`batchwire.open`: picks the source that fits."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from tensordict import is_tensor_collection
 
-from batchwire.data.dataset import Dataset
+from batchwire.data import paths
+from batchwire.data.dataset import Dataset, source_of
 from batchwire.data.encoder import Field, declared
 from batchwire.data.folder import FolderSource
 from batchwire.data.indexed import IndexedSource
+from batchwire.data.joined import JoinedSource
 from batchwire.data.manifest import MANIFEST
 from batchwire.data.packed import PackedSource
 from batchwire.data.readers.beton import BetonSource
+from batchwire.data.readers.npy import NumpySource
+from batchwire.data.readers.options import Options
+from batchwire.data.readers.tables import TableSource, hugging_face_source, is_hugging_face
+from batchwire.data.readers.webdataset import WebDatasetSource
 from batchwire.data.remote.location import is_url
 from batchwire.data.samples import is_map_style
+from batchwire.data.selection import Selection, without_unreadable
+from batchwire.data.source import Source
 from batchwire.data.tensors import TensorSource
-from batchwire.errors import FormatError
-from batchwire.schema import KeyLike, as_key, quote
+from batchwire.schema import Key, KeyLike, as_key, as_keys, quote
 
 
 def open(
     data: Any,
     *,
+    keys: KeyLike | Iterable[KeyLike] | None = None,
     names: Sequence[KeyLike] | None = None,
     fields: Mapping[KeyLike, Field] | None = None,
+    exif: bool = True,
+    on_error: Literal["raise", "skip"] = "raise",
     thread_safe: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -34,11 +46,16 @@ def open(
     """Opens data for reading, without loading it.
 
     Args:
-        data: The folder of a dataset that `write` made; a folder of images with a subfolder for each class, which
-            gives the keys `"image"` and `"label"`; a TensorDict, in memory or memory-mapped, whose first batch
-            dimension counts the rows; or any map-style dataset of dicts, tuples or TensorDicts.
+        data: The folder of a dataset that `write` made; a folder of images; a `.npy`, `.npz`, Parquet, Arrow,
+            WebDataset `.tar` or FFCV `.beton` file, or a glob of them; a dict with a `.npy` file for each key; a
+            Hugging Face dataset; a TensorDict, whose first batch dimension counts the rows; or any map-style
+            dataset of dicts, tuples or TensorDicts. A list of paths and datasets is opened as one.
+        keys: The keys to open, in this order. By default, all.
         names: For a map-style dataset, as for `write`.
-        fields: Likewise.
+        fields: How to read some keys of a map-style dataset, a table, NumPy files or tar shards, as for `write`.
+        exif: Whether to turn image files upright, as their EXIF orientation says.
+        on_error: `"skip"` reads every row now and leaves out those that fail, with a warning. `Dataset.skipped`
+            lists them.
         thread_safe: For a map-style dataset, your word that several threads may be in its `__getitem__` at once.
             Without it they take turns, since a shared file position or buffer would silently mix up samples.
         storage_options: For the URL of a dataset that `write` made, such as `"s3://bucket/train"`, the arguments of
@@ -51,38 +68,135 @@ def open(
     >>> ds = open(TensorDict({"x": torch.zeros(5, 2)}, [5]))
     >>> ds
     Dataset(5 rows, {"x": float32 [2]})
-    >>> ds[[3, 1]].batch_size
+    >>> open([ds, ds])[[9, 1]].batch_size
     torch.Size([2])
     """
-    if not is_url(data) and (storage_options, cache_dir, cache_limit) != (None, None, None):
+    if on_error not in ("raise", "skip"):
+        raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}')
+    remote = storage_options, cache_dir, cache_limit
+    if remote != (None, None, None) and not any(map(is_url, data if _is_several(data) else [data])):
         raise TypeError("storage_options=, cache_dir= and cache_limit= are for URLs")
-    if not has_own_keys(data):
+    if names is not None and has_own_keys(data):
+        raise TypeError("this data has keys of its own. names= is for map-style datasets of tuples")
+    options = Options(None if keys is None else as_keys(keys), declared(fields), exif)
+    if options.keys == []:
+        raise ValueError("keys= is empty. Name at least one key, or leave it out for all")
+    source = _Opener(options, None if names is None else list(map(as_key, names)), thread_safe, remote).source(data)
+    if on_error == "skip":
+        source = without_unreadable(source)
+    elif len(faults := source.known_faults()):
+        source.read_one(int(faults[0]), source.specs)  # Better now than hours into an epoch.
+    return data if isinstance(data, Dataset) and source is source_of(data) else Dataset(source)
+
+
+def open_source(data: Any) -> Source:
+    """As `open` does by default, but a row that is known to be unreadable fails only when it is read."""
+    return _Opener(Options(None, {}, exif=True)).source(data)
+
+
+def has_own_keys(data: Any) -> bool:
+    """Whether this is data that has a source of its own, rather than samples."""
+    whole = _is_path(data) or isinstance(data, Dataset) or is_tensor_collection(data)
+    return whole or _is_several(data) or _is_arrays(data) or _is_table(data) or is_hugging_face(data, "DatasetDict")
+
+
+def _is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def _is_arrays(data: Any) -> bool:
+    return isinstance(data, dict) and bool(data) and all(_is_path(own) and _is_npy(own) for own in data.values())
+
+
+def _is_npy(path: Any) -> bool:
+    return Path(path).suffix.lower() == ".npy"
+
+
+def _is_table(data: Any) -> bool:
+    """With a transform, a Hugging Face dataset is whatever its `__getitem__` returns."""
+    return is_hugging_face(data) and data.format["type"] != "custom"
+
+
+def _is_several(data: Any) -> bool:
+    """A list may also be a million samples, and those may be TensorDicts."""
+    ends = [*data[:1], *data[-1:]] if isinstance(data, list | tuple) else []
+    return any(
+        _is_path(own) or isinstance(own, torch.utils.data.Dataset) or is_hugging_face(own) or _is_arrays(own)
+        for own in ends
+    )
+
+
+@dataclass(frozen=True)
+class _Opener:
+    options: Options
+    names: list[Key] | None = None
+    thread_safe: bool = False
+    remote: tuple[Any, Any, Any] = (None, None, None)
+
+    def source(self, data: Any) -> Source:
+        items = list(data) if _is_several(data) else [data]
+        if all(_is_path(item) and not is_url(item) for item in items):
+            return self._files([path for item in items for path in paths.expand(item)])
+        if _is_several(data):
+            titles = [quote(item) if _is_path(item) else f"dataset {index}" for index, item in enumerate(items)]
+            return _joined(list(map(self.source, items)), titles)
+        if _is_arrays(data):
+            return NumpySource({as_key(key): Path(path).absolute() for key, path in data.items()}, self.options)
+        if _is_table(data):
+            return hugging_face_source(data, self.options)
+        if is_url(data):
+            from batchwire.data.remote.source import open_url  # Its locks are not on Windows.
+
+            return self._as_stored(open_url(data, *self.remote))
+        if isinstance(data, Dataset) or is_tensor_collection(data):
+            return self._as_stored(source_of(data) if isinstance(data, Dataset) else TensorSource(data))
+        return self._indexed(data)
+
+    def _files(self, files: list[Path]) -> Source:
+        formats = {None if path.is_dir() else paths.format_of(path) for path in files}
+        if formats == {"table"}:
+            return TableSource(files, self.options)
+        if formats == {"tar"}:
+            return WebDatasetSource(files, self.options)
+        if len(files) > 1:
+            return _joined([self._files([path]) for path in files], list(map(quote, files)))
+        if formats == {"numpy"}:
+            return NumpySource(files[0], self.options)
+        return self._as_stored(BetonSource(files[0])) if formats == {"beton"} else self._folder(files[0])
+
+    def _folder(self, folder: Path) -> Source:
+        if (folder / MANIFEST).exists():
+            return self._as_stored(PackedSource(folder))
+        source = FolderSource(folder, self.options.exif)
+        if not len(source):
+            raise paths.no_dataset(folder)
+        if self.options.fields:
+            raise TypeError("an image folder has fields of its own. To convert it, give fields= to batchwire.write")
+        return self._narrowed(source)
+
+    def _indexed(self, data: Any) -> Source:
+        if is_hugging_face(data, "DatasetDict"):
+            raise TypeError(f"a DatasetDict holds the splits {', '.join(map(quote, data))}. Give one of them")
         if not is_map_style(data):
             raise TypeError(
                 f"cannot open a {type(data).__name__}. Give a path, a TensorDict or a map-style dataset; "
                 "or pack an iterable first, with batchwire.write"
             )
-        keys = None if names is None else [as_key(name) for name in names]
-        return Dataset(IndexedSource(data, keys, declared(fields), thread_safe))
-    if names is not None or fields is not None:
-        raise TypeError("this data has keys and fields of its own. names= and fields= are for map-style datasets")
-    if isinstance(data, Dataset):
-        return data
-    if is_url(data):
-        from batchwire.data.remote.source import open_url  # Its locks are not on Windows.
+        if not self.options.exif:
+            raise TypeError("for a map-style dataset, declare each image key as fields.Image(exif=False)")
+        return self._narrowed(IndexedSource(data, self.names, self.options.fields, self.thread_safe))
 
-        return Dataset(open_url(data, storage_options, cache_dir, cache_limit))
-    if not isinstance(data, str | os.PathLike):
-        return Dataset(TensorSource(data))
-    path = Path(data)
-    if not path.exists():
-        raise FileNotFoundError(f"there is no dataset or image folder at {quote(path)}")
-    if path.suffix.lower() in (".beton", ".ffcv") and path.is_file():
-        return Dataset(BetonSource(path))
-    if not path.is_dir():
-        raise FormatError(f"{quote(path)} is a file. Give the folder of a dataset, or an image folder")
-    return Dataset(PackedSource(path) if (path / MANIFEST).exists() else FolderSource(path))
+    def _as_stored(self, source: Source) -> Source:
+        if self.options.fields or not self.options.exif:
+            raise TypeError(
+                "this data has fields of its own. fields= and exif= apply when it is written or first opened"
+            )
+        return self._narrowed(source)
+
+    def _narrowed(self, source: Source) -> Source:
+        keys = self.options.keys
+        return source if keys is None else Selection(source, keys=Options(keys, {}, True).chosen(source.specs))
 
 
-def has_own_keys(data: Any) -> bool:
-    return isinstance(data, str | os.PathLike | Dataset) or is_tensor_collection(data)
+def _joined(sources: list[Source], titles: list[str]) -> Source:
+    return sources[0] if len(sources) == 1 else JoinedSource(sources, titles)

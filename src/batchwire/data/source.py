@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ class Source(ABC):
 
     specs: dict[Key, Spec]
     classes: list[str] | None = None
+    label_names: Mapping[Key, list[str]] = {}
+    """The class names of each key, for data that records them by key."""
     skipped: Sequence[str] = ()
     """A message for each row that `open(on_error="skip")` left out, naming its file and the reason."""
     runs_python = False
@@ -45,6 +47,10 @@ class Source(ABC):
     def name(self, row: int) -> str:
         """A row, for an error message."""
         return f"sample {row}"
+
+    def known_faults(self) -> Ints:
+        """The rows, in order, that are known to be unreadable without reading them."""
+        return np.empty(0, np.int64)
 
     def measured_specs(self) -> dict[Key, Spec]:
         """The specs with image sizes filled in, for sources that must read files to learn them."""

@@ -1,10 +1,8 @@
 """The source for FFCV's `.beton` files, read in place."""
 
-import json
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from batchwire.data.cells import IMAGE_CELL, JPEG, RAW, UPRIGHT, Cells
 from batchwire.data.readers.beton_layout import Field, Layout, Type, array_type, read_layout
@@ -18,6 +16,8 @@ from batchwire.data.readers.columns import (
     table_column,
 )
 from batchwire.data.readers.files import map_file, naming_file, sampled_digest
+from batchwire.data.readers.values import parse_json
+from batchwire.data.text_field import BYTES, JSON
 from batchwire.errors import FormatError
 from batchwire.jit import Bytes, Ints
 from batchwire.memory import address_of
@@ -41,6 +41,9 @@ class BetonSource(ColumnSource):
 
     def identity(self) -> bytes:
         return sampled_digest(self._data)
+
+    def stored_bytes(self) -> int:
+        return len(self._data)
 
     def name(self, row: int) -> str:
         return f"sample {row} (in {quote(self._path)})"
@@ -100,12 +103,6 @@ def _blobs(data: Bytes, layout: Layout, field: Field) -> Column:
     def blob(row: int) -> bytes:
         return data[pointers[row] :][: sizes[row]].tobytes()
 
-    def parsed(row: int) -> object:
-        try:
-            return json.loads(blob(row).removesuffix(b"\0").decode())
-        except (ValueError, RecursionError) as error:
-            raise FormatError(f"the stored JSON is damaged: {error}") from None
-
     if field.type == Type.BYTES:
-        return object_column(Spec("bytes", torch.uint8, ()), blob)
-    return object_column(Spec("json", torch.uint8, ()), parsed)
+        return object_column(BYTES, blob)
+    return object_column(JSON, lambda row: parse_json(blob(row).removesuffix(b"\0")))

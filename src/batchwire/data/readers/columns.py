@@ -1,26 +1,36 @@
 """A source made of independent columns, and the columns that several formats share."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwire.data.cells import Cells
-from batchwire.data.source import Source
+from batchwire.data.cells import Cells, Typed, object_cells
+from batchwire.data.selection import picked, sampled_specs
+from batchwire.data.source import Source, first_value
 from batchwire.dtypes import as_dtype
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints, brief_kernel
 from batchwire.memory import address_of
 from batchwire.schema import Key, Spec, key_name, quote
 
+NO_ROWS = np.empty(0, np.int64)
+
 
 class Column(NamedTuple):
     spec: Spec
     cells: Callable[[Ints], Cells]
+    missing: Ints = NO_ROWS
+    """The rows that have no value, in order. `cells` is never asked for them."""
+    file: Callable[[int], object] | None = None
+    """A row's image file, for the writer to decode on its own threads and in its own way."""
 
 
 class ColumnSource(Source):
     """Pickles as the `arguments` of its subclass's constructor, since its columns hold addresses."""
+
+    missing_as = "is null"
 
     def __init__(self, length: int, columns: Mapping[Key, Column], arguments: tuple[Any, ...]) -> None:
         self._length, self._columns, self._arguments = length, columns, arguments
@@ -33,13 +43,39 @@ class ColumnSource(Source):
         return _reopen, (type(self), self._arguments, self.fingerprint())
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
-        return {key: self._cells(rows, key) for key in keys}
+        cells = {}
+        for key in keys:
+            self._require(key, rows)
+            try:
+                cells[key] = self._columns[key].cells(rows)
+            except (FormatError, SchemaError) as error:
+                named = f"{key_name(key)}: "  # An encoder has said that already.
+                raise type(error)(named + str(error).removeprefix(named)) from error
+        return cells
 
-    def _cells(self, rows: Ints, key: Key) -> Cells:
-        try:
-            return self._columns[key].cells(rows)
-        except (FormatError, SchemaError) as error:
-            raise type(error)(f"{key_name(key)}: {error}") from error
+    def _require(self, key: Key, rows: Ints) -> None:
+        missing = self._columns[key].missing
+        if len(missing) and (missing.take(missing.searchsorted(rows), mode="clip") == rows).any():
+            raise SchemaError(
+                f"{key_name(key)} {self.missing_as}. Leave the key out with batchwire.open(..., keys=), "
+                'or such rows with on_error="skip"'
+            )
+
+    def known_faults(self) -> Ints:
+        return np.unique(np.concatenate([column.missing for column in self._columns.values()]))
+
+    def sample(self, row: int) -> dict[Key, object]:
+        files = {key: column.file for key, column in self._columns.items() if column.file}
+        others = self.read_one(row, [key for key in self.specs if key not in files])
+        values = {key: first_value(cells, self.specs[key]) for key, cells in others.items()}
+        with self.naming(row):
+            for key, file in files.items():
+                self._require(key, np.array([row]))
+                values[key] = file(row)
+        return {key: Typed(spec, values[key]) for key, spec in self.specs.items()}
+
+    def measured_specs(self) -> dict[Key, Spec]:
+        return sampled_specs(self)
 
 
 def _reopen(kind: Callable[..., Source], arguments: tuple[Any, ...], fingerprint: str) -> Source:
@@ -50,21 +86,17 @@ def _reopen(kind: Callable[..., Source], arguments: tuple[Any, ...], fingerprint
 
 
 def array_spec(dtype: np.dtype[Any], shape: Iterable[int]) -> Spec:
-    if dtype.kind not in "biufc" or dtype.type in (np.longdouble, np.clongdouble):
-        raise SchemaError(f"torch has no dtype for {quote(dtype)}")
-    return Spec("array", as_dtype(dtype.newbyteorder("=")), tuple(shape))
+    if dtype.kind in "biufc":
+        with contextlib.suppress(TypeError):
+            return Spec("array", as_dtype(dtype.newbyteorder("=")), tuple(shape))
+    raise SchemaError(f"torch has no dtype for {quote(dtype)}")
 
 
 def array_column(array: np.ndarray) -> Column:
     """Rows along the first axis. They are read in place, or else copied to put their bytes in order."""
-    spec = array_spec(array.dtype, array.shape[1:])
-
-    def in_place(rows: Ints) -> Cells:
-        return Cells(_strided(first, array.strides[0], rows), array)
-
-    first = address_of(array)
+    spec, first, stride = array_spec(array.dtype, array.shape[1:]), address_of(array), array.strides[0]
     if array.dtype.isnative and array[:1].flags.c_contiguous:
-        return Column(spec, in_place)
+        return Column(spec, lambda rows: Cells(_strided(first, stride, rows), array))
     return Column(spec, lambda rows: copied_cells(array[rows]))
 
 
@@ -76,11 +108,11 @@ def copied_cells(values: np.ndarray) -> Cells:
 
 def table_column(spec: Spec, table: np.ndarray, owner: object) -> Column:
     """From the cell of every row, each of which has been validated."""
-    return Column(spec, lambda rows: Cells(_picked(table, rows), owner))
+    return Column(spec, lambda rows: Cells(picked(table, rows), owner))
 
 
-def object_column(spec: Spec, value: Callable[[int], object]) -> Column:
-    return Column(spec, lambda rows: Cells(np.fromiter(map(value, rows.tolist()), object, len(rows)), None))
+def object_column(spec: Spec, value: Callable[[int], object], missing: Ints = NO_ROWS) -> Column:
+    return Column(spec, lambda rows: object_cells(map(value, rows.tolist())), missing)
 
 
 @brief_kernel
@@ -89,11 +121,3 @@ def _strided(first: int, stride: int, rows: Ints) -> Ints:
     for i in range(len(rows)):
         addresses[i] = first + stride * rows[i]
     return addresses
-
-
-@brief_kernel
-def _picked(table: np.ndarray, rows: Ints) -> np.ndarray:
-    picked = np.empty(len(rows), table.dtype)
-    for i in range(len(rows)):
-        picked[i] = table[rows[i]]
-    return picked

@@ -1,9 +1,12 @@
 """Files as mapped bytes."""
 
 import contextlib
+import errno
 import hashlib
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +16,27 @@ from batchwire.jit import Bytes
 from batchwire.schema import quote
 
 _PIECES, _PIECE_BYTES = 32, 4096
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def map_file(path: Path) -> Bytes:
     """The mapping holds no descriptor, so any number of shards can be open."""
     with pa.memory_map(bytes(path)) as file:
         return np.frombuffer(file.read_buffer(), np.uint8)
+
+
+def unpacked(write: Callable[[IO[bytes]], object]) -> Bytes:
+    """What `write` writes, mapped from a temporary file that lasts only as long as the mapping."""
+    try:
+        with tempfile.NamedTemporaryFile(prefix="batchwire-") as file:
+            write(file)
+            file.flush()
+            return map_file(Path(file.name))
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        message = f"{quote(tempfile.gettempdir())} has no room to unpack compressed data. Point TMPDIR at a larger disk"
+        raise OSError(error.errno, message) from error
 
 
 def sampled_digest(data: Bytes) -> bytes:
@@ -38,4 +56,6 @@ def naming_file(path: Path, *damage: type[Exception]) -> Iterator[None]:
     except (FormatError, SchemaError) as error:
         raise type(error)(f"{quote(path)}: {error}") from error
     except unreadable as error:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            raise
         raise FormatError(f"{quote(path)} is damaged or unreadable: {quote(error)}") from error

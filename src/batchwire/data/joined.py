@@ -1,0 +1,155 @@
+"""Several sources, one after another."""
+
+import contextlib
+import hashlib
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from batchwire.data.cells import Cells
+from batchwire.data.source import Source
+from batchwire.errors import SchemaError
+from batchwire.jit import Ints
+from batchwire.schema import Key, Spec, key_name, key_names, quote
+
+
+class JoinedSource(Source):
+    """`titles` say which is which, in an error. Keys are in the order of the first."""
+
+    def __init__(self, sources: Sequence[Source], titles: Sequence[str]) -> None:
+        self._sources, self._titles = sources, titles
+        self._starts = np.cumsum([0, *map(len, sources)])
+        for source, title in zip(sources, titles, strict=True):
+            _check_alike(source.specs, title, sources[0].specs, titles[0])
+        self.specs = _merged([source.specs for source in sources if len(source)] or [sources[0].specs])
+        self.classes = _agreed([source.classes for source in sources], titles)
+        for key in self.specs:
+            names = _longest([source.label_names.get(key) for source in sources], titles)
+            self.label_names = {**self.label_names, key: names} if names else self.label_names
+        self.skipped = [message for source in sources for message in source.skipped]
+        self.runs_python = any(source.runs_python for source in sources)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        index = min(int(self._starts.searchsorted(row, "right")), len(self._sources)) - 1
+        return index, row - int(self._starts[index])
+
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
+        wanted, owners = list(keys), self._starts.searchsorted(rows, "right") - 1
+        tables, kept = dict[Key, np.ndarray](), []
+        for index in np.unique(owners).tolist() or [0]:
+            own = np.flatnonzero(owners == index)
+            for key, cells in self._sources[index].read(rows[own] - self._starts[index], wanted).items():
+                if key not in tables:
+                    tables[key] = np.empty(len(rows), cells.table.dtype)
+                tables[key][own] = cells.table
+                kept.append(cells.owner)
+        return {key: Cells(tables[key], kept) for key in wanted}
+
+    def sample(self, row: int) -> dict[Key, object]:
+        index, inner = self._locate(row)
+        sample = self._sources[index].sample(inner)
+        return {key: sample[key] for key in self.specs}
+
+    def identity(self) -> bytes:
+        return hashlib.sha256(" ".join(source.fingerprint() for source in self._sources).encode()).digest()
+
+    def name(self, row: int) -> str:
+        index, inner = self._locate(row)
+        return f"sample {row}, which in dataset {index} is {self._sources[index].name(inner)}"
+
+    def known_faults(self) -> Ints:
+        return np.concatenate([source.known_faults() + self._starts[i] for i, source in enumerate(self._sources)])
+
+    def measured_specs(self) -> dict[Key, Spec]:
+        return _merged([source.measured_specs() for source in self._sources if len(source)] or [self.specs])
+
+    def stored_bytes(self) -> int | None:
+        sizes = [source.stored_bytes() for source in self._sources]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    def fetched_parts(self) -> Ints | None:
+        parts = [source.fetched_parts() for source in self._sources]
+        if all(own is None for own in parts):
+            return None
+        whole = [np.array([[len(source), source.stored_bytes() or len(source)]]) for source in self._sources]
+        every = np.concatenate([one if own is None else own for own, one in zip(parts, whole, strict=True)])
+        return np.asarray(every[every[:, 0] > 0], np.int64)
+
+    @contextlib.contextmanager
+    def looping(self, scattered: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for source in self._sources:
+                stack.enter_context(source.looping(scattered))
+            yield
+
+    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
+        for source, own in self._split(spans):
+            source.will_read(own, keys)
+
+    def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
+        for source, own in self._split(spans):
+            source.done_with(own, keys)
+
+    def _split(self, spans: Ints) -> Iterator[tuple[Source, Ints]]:
+        for source, start in zip(self._sources, self._starts, strict=False):
+            own = np.clip(spans - start, 0, len(source))
+            if (inside := own[:, 0] < own[:, 1]).any():
+                yield source, own[inside]
+
+
+def _check_alike(specs: Mapping[Key, Spec], title: str, first: Mapping[Key, Spec], first_title: str) -> None:
+    if specs.keys() != first.keys():
+        raise SchemaError(
+            f"{title} has the keys {key_names(specs)}, but {first_title} has {key_names(first)}. "
+            "Choose those that they share with keys="
+        )
+    for key in specs:
+        if _outline(specs[key]) != _outline(first[key]):
+            raise SchemaError(
+                f"{key_name(key)} is {_outline(specs[key])} in {title}, but {_outline(first[key])} in {first_title}. "
+                "Open or write them with the same fields=, or leave it out with keys="
+            )
+
+
+def _outline(spec: Spec) -> str:
+    padding = f" padded to {spec.pad_to or 'the longest'} with {float(spec.pad_value)}" if spec.is_padded else ""
+    return f"{spec.sized(None) if spec.is_picture else spec}{padding}"
+
+
+def _merged(schemas: Sequence[Mapping[Key, Spec]]) -> dict[Key, Spec]:
+    merged = dict(schemas[0])
+    for key in (key for key, spec in merged.items() if spec.is_picture):
+        sizes = [spec.extent or (() if spec.varies else (spec.size,)) for spec in (own[key] for own in schemas)]
+        unknown = merged[key].sized(None)
+        merged[key] = unknown.covering(size for own in sizes for size in own) if all(sizes) else unknown
+    return merged
+
+
+def _agreed(classes: Sequence[list[str] | None], titles: Sequence[str]) -> list[str] | None:
+    longest = _longest(classes, titles)
+    if longest is None or None not in classes:
+        return longest
+    warnings.warn(
+        f"{titles[classes.index(None)]} has no class names, so nothing shows that its labels mean what those of "
+        f"{titles[classes.index(longest)]} do. The joined dataset has no classes.",
+        stacklevel=5,
+    )
+    return None
+
+
+def _longest(classes: Sequence[list[str] | None], titles: Sequence[str]) -> list[str] | None:
+    """The names that hold for all: each list must be the start of the longest."""
+    longest = max(classes, key=lambda names: len(names or ()))
+    for names, title in zip(classes, titles, strict=True):
+        for label, (own, other) in enumerate(zip(names or (), longest or (), strict=False)):
+            if own != other:
+                there = titles[classes.index(longest)]
+                raise SchemaError(
+                    f"label {label} is {quote(own)} in {title}, but {quote(other)} in {there}. "
+                    "Give them the same classes; in an image folder, an empty subfolder holds a class's place"
+                )
+    return longest

@@ -1,0 +1,60 @@
+"""From a path or a pattern to files, and from a file's name to its format."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+from batchwire.errors import FormatError
+from batchwire.schema import quote
+
+Format: TypeAlias = Literal["beton", "numpy", "table", "tar"]
+
+_FORMATS: dict[Format, tuple[str, ...]] = {
+    "beton": (".beton", ".ffcv"),
+    "numpy": (".npy", ".npz"),
+    "table": (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc"),
+    "tar": (".tar", ".tar.gz", ".tgz"),
+}
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_OUR_PART = re.compile(r"part-\d+-[0-9a-f]+\.arrow")
+
+
+def expand(pattern: str | os.PathLike[str]) -> list[Path]:
+    """The path itself if it exists. Else each of a range such as `{00..15}`, or the matches of a glob in order."""
+    text = str(Path(pattern).expanduser()) if os.fspath(pattern).startswith("~/") else os.fspath(pattern)
+    if text and Path(text).exists():
+        return [Path(text).absolute()]
+    if (found := _RANGE.search(text)) and int(found[1]) <= int(found[2]):
+        numbers = (str(number).zfill(len(found[1])) for number in range(int(found[1]), int(found[2]) + 1))
+        return [path for number in numbers for path in expand(text[: found.start()] + number + text[found.end() :])]
+    matches = glob.glob(text, recursive=True)  # noqa: PTH207  `Path.glob` takes no absolute pattern.
+    if not matches:
+        raise FileNotFoundError(f"there is no dataset, image folder or file at {quote(text)}")
+    return [Path(match).absolute() for match in sorted(matches, key=_natural)]
+
+
+def _natural(text: str) -> tuple[list[int | str], str]:
+    """Puts `shard-9` before `shard-10`."""
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"(\d+)", text))], text
+
+
+def format_of(path: Path) -> Format:
+    if known := _format(path.name):
+        return known
+    suffixes = ", ".join(suffix for own in _FORMATS.values() for suffix in own)
+    raise FormatError(f"{quote(path)} is a file of no known format. Give a folder, or a file that ends in {suffixes}")
+
+
+def _format(name: str) -> Format | None:
+    return next((known for known, suffixes in _FORMATS.items() if name.lower().endswith(suffixes)), None)
+
+
+def no_dataset(folder: Path) -> FormatError:
+    """A folder of shards is not opened whole: it often holds several splits, or the parts of an unfinished write."""
+    shards = sorted(path for path in folder.glob("[!.]*") if _format(path.name) and not _OUR_PART.fullmatch(path.name))
+    hint = f". For its shards, give a pattern such as {quote(folder / f'*{shards[0].suffix}')}" if shards else ""
+    return FormatError(
+        f"{quote(folder)} is neither a dataset (it has no manifest.json) nor an image folder (it has no images){hint}"
+    )

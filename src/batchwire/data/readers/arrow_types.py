@@ -1,0 +1,92 @@
+"""What Arrow's many types amount to."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+types = pa.types
+
+
+def plain(array: pa.Array) -> pa.Array:
+    """Without an extension type or a dictionary."""
+    while isinstance(array, pa.ExtensionArray | pa.DictionaryArray):
+        array = array.storage if isinstance(array, pa.ExtensionArray) else array.dictionary_decode()
+    return array
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    while isinstance(kind, pa.BaseExtensionType | pa.DictionaryType):
+        kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind.value_type
+    return kind
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or types.is_fixed_size_binary(kind)
+
+
+def is_file(kind: pa.DataType) -> bool:
+    """How Hugging Face stores images, audio and the like."""
+    return types.is_struct(kind) and sorted(kind.names) == ["bytes", "path"]
+
+
+def number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
+    """Of a number, or of lists of numbers at any depth. A date or a time is the count that Arrow holds."""
+    if isinstance(kind, pa.FixedShapeTensorType) and (kind.permutation or []) != sorted(kind.permutation or []):
+        return None
+    if kind == pa.bool8() or types.is_boolean(plain_type(kind)):
+        return np.dtype(bool)
+    kind = plain_type(kind)
+    if is_list(kind):
+        return number_dtype(kind.value_type)
+    if types.is_integer(kind) or types.is_floating(kind):
+        letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+        return np.dtype(f"{letter}{kind.byte_width}")
+    return np.dtype(f"i{kind.byte_width}") if types.is_temporal(kind) and not types.is_interval(kind) else None
+
+
+def fits_json(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.FixedShapeTensorType | pa.UuidType):
+        return False
+    kind = plain_type(kind)
+    if is_list(kind):
+        return fits_json(kind.value_type)
+    if types.is_struct(kind):
+        return all(fits_json(field.type) for field in kind)
+    return is_text(kind) or any(
+        test(kind) for test in (types.is_integer, types.is_floating, types.is_boolean, types.is_null)
+    )
+
+
+def outline(kind: pa.DataType) -> str:
+    """Equal for types that read alike, such as `list<string>` and `large_list<large_string>`."""
+    stored = plain_type(kind)
+    if isinstance(kind, pa.FixedShapeTensorType | pa.JsonType | pa.Bool8Type):
+        return str(kind)
+    if is_list(stored):
+        return f"list<{outline(stored.value_type)}>"
+    if types.is_struct(stored):
+        return f"struct<{', '.join(f'{field.name}: {outline(field.type)}' for field in stored)}>"
+    return "string" if is_text(stored) else "binary" if is_bytes(stored) else str(stored)
+
+
+def members(array: pa.Array) -> dict[str, pa.Array] | None:
+    """The fields of a struct, or of a list of structs as lists. A null struct is null in each."""
+    kind = array.type
+    if types.is_struct(kind):
+        return dict(zip(kind.names, array.flatten(), strict=True))
+    if not (types.is_list(kind) or types.is_large_list(kind)) or not types.is_struct(kind.value_type):
+        return None
+    list_of = pa.list_ if types.is_list(kind) else pa.large_list
+    return {
+        name: pa.Array.from_buffers(list_of(own.type), len(array), array.buffers()[:2], -1, array.offset, [own])
+        for name, own in zip(kind.value_type.names, array.values.flatten(), strict=True)
+    }

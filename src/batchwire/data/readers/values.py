@@ -1,0 +1,52 @@
+"""Columns whose rows become Python values, one at a time."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+from batchwire.data.cells import Cells
+from batchwire.data.encoder import Field, SampleEncoder
+from batchwire.data.image_field import Image
+from batchwire.data.mask_field import Mask
+from batchwire.data.readers.columns import NO_ROWS, Column
+from batchwire.data.readers.options import Options
+from batchwire.data.text_field import JSON, TEXT, parsed_cells
+from batchwire.errors import SchemaError
+from batchwire.jit import Ints
+from batchwire.schema import Key, key_name
+
+_ROWS_TO_TRY = 100
+
+
+def encoded_column(
+    key: Key, field: Field, value: Callable[[int], object], length: int, options: Options, missing: Ints = NO_ROWS
+) -> Column:
+    """Values as the writer would store them in this field. The first that it takes fixes the spec."""
+    if not options.exif and isinstance(field, Image | Mask):
+        field = replace(field, exif=False)
+    absent = set(missing.tolist())
+    refusals = []
+    for row in itertools.islice((row for row in range(length) if row not in absent), _ROWS_TO_TRY):
+        encoder = SampleEncoder({key: None}, {key: field})
+        try:
+            encoder.encoders[key].capture(value(row))
+            break
+        except (ValueError, TypeError) as error:
+            refusals.append(f"sample {row}: {key_name(key)}: {error}")
+    else:
+        raise SchemaError(
+            refusals[0] if refusals else f"{key_name(key)} has no value in any row. Leave it out with keys="
+        )
+
+    def cells(rows: Ints) -> Cells:
+        return encoder.cells(key, [encoder.capture({key: value(row)})[key] for row in rows.tolist()])
+
+    return Column(encoder.encoders[key].spec, cells, missing, value if field == Image() else None)
+
+
+def parse_text(data: bytes) -> str:
+    return str(parsed_cells(TEXT, [data]).table[0])
+
+
+def parse_json(data: bytes | str) -> object:
+    return parsed_cells(JSON, [data.encode() if isinstance(data, str) else data]).table[0]

@@ -1,0 +1,139 @@
+"""The source for WebDataset's tar shards, read in place through an index of their members."""
+
+import functools
+import gzip
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from batchwire.data.array_field import Array
+from batchwire.data.image_field import Image
+from batchwire.data.ragged_field import Ragged
+from batchwire.data.readers.columns import Column, ColumnSource, object_column
+from batchwire.data.readers.files import map_file, naming_file, sampled_digest, unpacked
+from batchwire.data.readers.npy import parse_npy
+from batchwire.data.readers.options import Options
+from batchwire.data.readers.tar import tar_members
+from batchwire.data.readers.values import encoded_column, parse_json, parse_text
+from batchwire.data.text_field import BYTES, JSON, TEXT
+from batchwire.errors import FormatError, SchemaError
+from batchwire.jit import Bytes, Ints
+from batchwire.schema import Key, as_key, quote
+
+_NAME = ("__key__",)
+_IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "ppm", "pgm", "pbm", "tif", "tiff")
+_INTEGERS = ("cls", "cls2", "class", "count", "index", "inx", "id")
+_TEXTS, _JSONS = ("txt", "text", "transcript"), ("json", "jsn")
+# A sample's name runs to the first dot of the file's own. Hidden files and WebDataset's own `__names__` have none.
+_MEMBER = re.compile(r"(?!__[^/]*__/)((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
+_ABSENT = (0, -1)
+
+
+class _Shard:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with naming_file(path, EOFError, zlib.error):
+            self.data = _unzipped(path) if path.suffix.lower() in (".gz", ".tgz") else map_file(path)
+            names, samples = _samples(self.data)
+        self.names = np.array(names, np.dtypes.StringDType())
+        extensions = dict.fromkeys(extension for sample in samples for extension in sample)
+        self.spans = {own: np.array([sample.get(own, _ABSENT) for sample in samples]) for own in extensions}
+
+    def spans_of(self, extension: str) -> Ints:
+        """The offset and size of this member of each sample."""
+        return self.spans.get(extension, np.broadcast_to(np.array(_ABSENT), (len(self.names), 2)))
+
+
+class WebDatasetSource(ColumnSource):
+    """Files that share a name up to its first dot are a sample, and the rest of each name is its key."""
+
+    missing_as = "is missing from its shard"
+
+    def __init__(self, paths: Sequence[Path], options: Options) -> None:
+        self._shards = [_Shard(path) for path in paths]
+        self._starts = np.cumsum([0, *(len(shard.names) for shard in self._shards)])
+        found = list(dict.fromkeys(as_key(extension) for shard in self._shards for extension in shard.spans))
+        with naming_file(paths[0]):
+            if not found:
+                raise FormatError("it has no samples, which are files with names such as 0001.jpg and 0001.cls")
+            keys = options.chosen([*found, _NAME] if options.keys else found)
+            columns = {key: self._column(key, options) for key in keys}
+        super().__init__(int(self._starts[-1]), columns, (paths, options))
+
+    def _column(self, key: Key, options: Options) -> Column:
+        if key == _NAME:
+            return object_column(TEXT, self._sample_name)
+        sizes = np.concatenate([shard.spans_of(key[0])[:, 1] for shard in self._shards])
+        extension, missing = key[0].rpartition(".")[2], np.flatnonzero(sizes < 0)
+        parse = _parser(extension)
+
+        def value(row: int) -> object:
+            shard, at = self._locate(row)
+            start, size = shard.spans[key[0]][at].tolist()
+            return parse(shard.data[start : start + size].tobytes())
+
+        field = options.fields.get(key)
+        if field is None and extension == "npy":
+            field = Array() if len(np.unique(sizes[sizes >= 0])) == 1 else Ragged()
+        elif field is None and extension in _IMAGES + _INTEGERS:
+            field = Image() if extension in _IMAGES else Array(torch.int64, ())
+        if field is not None:
+            return encoded_column(key, field, value, len(sizes), options, missing)
+        return object_column(TEXT if extension in _TEXTS else JSON if extension in _JSONS else BYTES, value, missing)
+
+    def _locate(self, row: int) -> tuple[_Shard, int]:
+        index = int(self._starts.searchsorted(row, "right")) - 1
+        return self._shards[index], row - int(self._starts[index])
+
+    def _sample_name(self, row: int) -> str:
+        shard, at = self._locate(row)
+        return str(shard.names[at])
+
+    def identity(self) -> bytes:
+        return b"".join(sampled_digest(shard.data) for shard in self._shards)
+
+    def stored_bytes(self) -> int:
+        return sum(len(shard.data) for shard in self._shards)
+
+    def name(self, row: int) -> str:
+        return f"sample {row} ({quote(self._sample_name(row))} in {quote(self._locate(row)[0].path)})"
+
+
+def _unzipped(path: Path) -> Bytes:
+    with gzip.open(path) as file:
+        return unpacked(functools.partial(shutil.copyfileobj, file))
+
+
+def _samples(data: Bytes) -> tuple[list[str], list[dict[str, tuple[int, int]]]]:
+    """In the order of their first members, which need not be next to the others."""
+    names, samples, latest = [], [], dict[str, dict[str, tuple[int, int]]]()
+    for path, start, size in tar_members(data):
+        if match := _MEMBER.fullmatch(path):
+            name, extension = match[1], match[2].lower()
+            if name not in latest or extension in latest[name]:
+                latest[name] = {}
+                names.append(name)
+                samples.append(latest[name])
+            latest[name][extension] = start, size
+    return names, samples
+
+
+def _parser(extension: str) -> Callable[[bytes], object]:
+    """Any other member stays bytes, so a pickle is never loaded."""
+    if extension == "npy":
+        return lambda data: parse_npy(np.frombuffer(data, np.uint8))
+    if extension in _INTEGERS:
+        return _parse_integer
+    return parse_text if extension in _TEXTS else parse_json if extension in _JSONS else bytes
+
+
+def _parse_integer(data: bytes) -> int:
+    try:
+        return int(data)
+    except ValueError:
+        raise SchemaError(f"{quote(data[:40].decode(errors='replace'))} is not an integer") from None
