@@ -37,6 +37,42 @@ def test_a_dataset_of_format_1_opens_whole():
         assert (sample["turned"].float() - chw(np.rot90(ramp(row), -1))).abs().mean() < 3
 
 
+def values_of_every_kind(row):
+    return {
+        "tokens": torch.arange(row, dtype=torch.int32),
+        "points": torch.full((2 - row, 3), row + 0.5, dtype=torch.bfloat16),
+        "flags": torch.arange(row + 1) == 1,
+        "boxes": torch.tensor([[0, 1, 2.5, 3]], dtype=torch.float32).expand(row, 4),
+        "mask": torch.arange(4 * (row + 1), dtype=torch.int16).view(-1, 4) - 2,
+        "cameras": {
+            "depth": torch.from_numpy(np.arange(35, dtype=np.uint16).reshape(1, 5, 7) * 1000 + row),
+            "bands": torch.arange(7 * 2 * 5, dtype=torch.uint8).view(7, 2, 5) + row,
+            "grey": chw(ramp(0)[:5, :6, 0]),
+            "rgba": chw(np.dstack([ramp(0), ramp(0)[:, :, 1]])[:5, :6]),
+        },
+    }
+
+
+def python_values(row):
+    return {"blob": b"\xff\0" * row, "meta": [None, [1, 2.0], {"ä": {"b": True}}][row], "name": f"näme {row}"}
+
+
+def test_a_dataset_of_format_1_with_every_kind_of_field_opens_whole():
+    ds = bw.open(FROZEN / "dataset-1-fields")
+    assert [spec.kind for spec in ds.schema.values()] == [
+        *("ragged", "ragged", "ragged", "boxes", "mask", "image", "image", "image", "image", "bytes", "json", "text"),
+        "image",
+    ]
+    assert len(ds) == 3
+    for row, sample in enumerate(ds):
+        expected = values_of_every_kind(row)
+        torch.testing.assert_close(sample.select(*expected).to_dict(), expected, rtol=0, atol=0)
+        assert {key: sample[key] for key in python_values(row)} == python_values(row)
+        assert (sample["unturned"].float() - chw(ramp(0))).abs().mean() < 3
+    assert ds[:]["tokens"].tolist() == [[-100] * 4, [0, -100, -100, -100], [0, 1, -100, -100]]
+    assert ds[:]["points"].isnan().all(2).tolist() == [[False, False], [False, True], [True, True]]
+
+
 def frozen_loader(**order):
     stages = [S.RandomResizedCrop(4), S.RandomHorizontalFlip(), S.RandomTranslate(1), S.Cutout(1)]
     return bw.Loader(

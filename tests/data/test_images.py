@@ -1,5 +1,8 @@
 import io
 import re
+import struct
+import warnings
+import zlib
 
 import numpy as np
 import PIL.Image
@@ -217,3 +220,74 @@ def test_real_rotated_photos_come_upright(public_data, tmp_path):
         images = bw.Loader(ds, 3, stages=[S.Resize(100)]).peek()["image"].float()
         assert images.shape == (3, 3, 100, 150)
         assert (images[1:] - images[0]).abs().mean() < 2
+
+
+def deep_png(pixels):
+    """Pillow writes no 16-bit colour. Each line is stored as its difference from the one above."""
+    height, width, channels = pixels.shape
+    lines = np.diff(pixels.astype(">u2").reshape(height, -1).view(np.uint8), axis=0, prepend=np.uint8(0))
+    chunks = [
+        b"IHDR" + struct.pack(">IIBB3x", width, height, 16, [0, 4, 2, 6][channels - 1]),
+        b"IDAT" + zlib.compress(np.insert(lines, 0, 2, axis=1).tobytes()),
+        b"IEND",
+    ]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+DEEP = np.random.default_rng(0).integers(65536, size=(5, 7, 4), dtype=np.uint16)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_a_16_bit_png_keeps_every_bit_and_its_channels(tmp_path, channels):
+    pixels = DEEP[:, :, :channels]
+    assert torch.equal(pack(tmp_path, [{"image": deep_png(pixels)}])[0]["image"], chw(pixels))
+
+
+def test_16_bit_grey_comes_from_tiff_pgm_and_pil_in_either_byte_order(tmp_path):
+    grey = DEEP[:, :, 0]
+    values = [
+        encoded(grey, "TIFF"),
+        encoded(grey.astype(">u2"), "TIFF"),
+        b"P5 7 5 65535 " + grey.astype(">u2").tobytes(),
+    ]
+    values += [PIL.Image.fromarray(grey), PIL.Image.fromarray(grey.astype(">u2")), grey.astype(">u2")]
+    ds = pack(tmp_path, [{"image": value} for value in values], {"image": Image(mode="L")})
+    assert torch.equal(ds[:]["image"], chw(grey).expand(6, -1, -1, -1))
+
+
+@pytest.mark.parametrize("data", [b"P6 1 1 65535 " + bytes(6), b"P5 1 1 1000 " + bytes(2)])
+def test_a_deep_file_that_pillow_would_change_is_refused(tmp_path, data):
+    with pytest.raises(bw.SchemaError, match="cannot read this PPM file's values exactly"):
+        pack(tmp_path, [{"image": data}])
+
+
+def test_dtype_uint8_keeps_the_high_bytes_and_clips_nothing(tmp_path):
+    values = [deep_png(DEEP[:, :, :3]), DEEP[:, :, :3], deep_png(DEEP[:, :, :1]), PIL.Image.fromarray(DEEP[:, :, 0])]
+    ds = pack(tmp_path, [{"image": value} for value in values], {"image": Image(mode="RGB", dtype="uint8")})
+    high = chw((DEEP // 256).astype(np.uint8))
+    assert torch.equal(ds[:]["image"], torch.stack([high[:3]] * 2 + [high[[0, 0, 0]]] * 2))
+
+
+def test_channels_tells_the_layout_of_a_tensor(tmp_path):
+    pixels = torch.arange(6 * 4 * 3, dtype=torch.uint8).view(6, 4, 3)
+    ds = pack(
+        tmp_path, [{"image": pixels}, {"image": pixels.permute(2, 1, 0).transpose(0, 1)}], {"image": Image(channels=6)}
+    )
+    assert torch.equal(ds[:]["image"], pixels.expand(2, -1, -1, -1))
+
+
+def test_a_damaged_file_of_any_format_is_read_or_refused_by_name():
+    rng, refused = np.random.default_rng(0), 0
+    files = [with_orientation(6, format) for format in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")]
+    for file in [*files, deep_png(DEEP)]:
+        for _ in range(40):
+            data = np.frombuffer(file, np.uint8).copy()
+            data[rng.integers(200, size=2)] = rng.integers(256, size=2)
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # Pillow's, about what it reads past.
+                    assert bw.open([{"image": data.tobytes()}])[0]["image"].ndim == 3
+            except (bw.SchemaError, bw.FormatError) as error:
+                refused += str(error).startswith("sample 0: ")
+    assert refused > 80

@@ -90,7 +90,9 @@ def with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, t
         raise SchemaError("a masked array would lose its mask. Store data and mask under two keys")
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         dtype = as_dtype(value.dtype.newbyteorder("="))
-        return np.asarray(value, carrier(dtype)), dtype
+        array = np.asarray(value, carrier(dtype))
+        # Pillow's true is the byte 255, which torch does not take for true.
+        return np.asarray(array.view(np.uint8) != 0) if dtype == torch.bool else array, dtype
     if isinstance(value, list | tuple) and value and all(hasattr(item, "dtype") for item in value):
         items = [with_dtype(item, wanted) for item in value]
         if len({(array.shape, dtype) for array, dtype in items}) > 1:

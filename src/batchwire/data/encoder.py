@@ -10,7 +10,7 @@ import torch
 from batchwire.data import layout
 from batchwire.data.array_field import Array, ArrayEncoder
 from batchwire.data.cells import Cells, Typed, image_cells, ragged_cells
-from batchwire.data.image_field import IMAGE_DTYPES, SEVERAL_IMAGES, Image, ImageEncoder, is_image, torchvision_type
+from batchwire.data.image_field import IMAGE_DTYPES, Image, ImageEncoder, is_image, torchvision_type
 from batchwire.data.mask_field import Mask, MaskEncoder
 from batchwire.data.ragged_field import Boxes, BoxesEncoder, Ragged, RaggedEncoder
 from batchwire.data.text_field import BYTES, JSON, TEXT, Bytes, Json, ObjectEncoder, Text, parsed_cells
@@ -70,7 +70,7 @@ class SampleEncoder:
         for key in first:
             if outer := next((key[:n] for n in range(1, len(key)) if key[:n] in first), None):
                 raise SchemaError(f"{key_name(outer)} holds a value, so it cannot also hold {key_name(key)}")
-        self.encoders = {key: _encoder(fields.get(key) or _inferred(key, value)) for key, value in first.items()}
+        self.encoders = {key: _encoder(fields.get(key) or _inferred(value)) for key, value in first.items()}
         check_length_keys(
             first, [key for key, own in self.encoders.items() if isinstance(own, RaggedEncoder | BoxesEncoder)]
         )
@@ -124,11 +124,11 @@ class SampleEncoder:
         return Cells(address_of(joined) + spec.nbytes * np.arange(len(captured)), joined)
 
 
-def _inferred(key: Key, value: Any) -> Field:
+def _inferred(value: Any) -> Field:
     if isinstance(value, Typed):
         return field_of(value.spec)
     if isinstance(value, list | tuple) and value and is_image(value[0]):
-        raise SchemaError(f"{key_name(key)} is a list of images. {SEVERAL_IMAGES}")
+        return Image()  # It refuses the list, and says what to do.
     match torchvision_type(value):
         case "Mask":
             return Mask()

@@ -19,8 +19,8 @@ from batchwire.errors import FormatError, SchemaError
 from batchwire.schema import Spec, quote
 
 IMAGE_DTYPES = (torch.uint8, torch.uint16)
-SEVERAL_IMAGES = 'Give each image a key of its own, such as {"cameras": {"left": left, "right": right}}'
 
+_SEVERAL_IMAGES = 'Give each image a key of its own, such as {"cameras": {"left": left, "right": right}}'
 _CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 _DEFAULT_QUALITY = 90
 
@@ -91,7 +91,8 @@ class File(NamedTuple):
         try:
             yield
         except (FormatError, SchemaError) as error:
-            raise SchemaError(f"{quote(self.path) if self.path else 'the bytes'}: {error}") from error
+            fix = "" if imagefile.reader_of(self.data) else ". If it is no picture, pass fields.Bytes()"
+            raise SchemaError(f"{quote(self.path) if self.path else 'the bytes'}: {error}{fix}") from error
 
 
 def is_image(value: object) -> bool:
@@ -204,7 +205,7 @@ def _snapshot(value: object, channels: int | None) -> File | StoredImage:
         return StoredImage.of_pixels(pixels.copy())
     raise SchemaError(
         f"an image is a PIL image, a pathlib.Path, encoded bytes or an array, not {type(value).__name__}"
-        + (f". {SEVERAL_IMAGES}" if isinstance(value, list | tuple) else "")
+        + (f". {_SEVERAL_IMAGES}" if isinstance(value, list | tuple) else "")
     )
 
 
@@ -215,7 +216,7 @@ def _interleaved(value: np.ndarray | torch.Tensor, channels: int | None) -> np.n
     if pixels.ndim == 2:
         return pixels[:, :, None]
     if pixels.ndim != 3:
-        raise SchemaError(f"an image array is [H, W] or [H, W, C], not {list(pixels.shape)}. {SEVERAL_IMAGES}")
+        raise SchemaError(f"an image array is [H, W] or [H, W, C], not {list(pixels.shape)}. {_SEVERAL_IMAGES}")
     counts = [channels] if channels else imagefile.MODES
     # Tensors come both ways: [C, H, W] from torchvision and from datasets, [H, W, C] from NumPy.
     if isinstance(value, torch.Tensor) and pixels.shape[0] in counts:

@@ -52,13 +52,16 @@ class Header(NamedTuple):
     dtype: torch.dtype
 
 
+def reader_of(start: bytes) -> type[ImageFile] | None:
+    return next((reader for magic, reader in _READERS.items() if start.startswith(magic)), None)
+
+
 @contextlib.contextmanager
 def _opened(file: Path | bytes | memoryview) -> Iterator[ImageFile]:
     try:
         stream: IO[bytes]
         with file.open("rb") if isinstance(file, Path) else io.BytesIO(file) as stream:
-            start = stream.read(4)
-            reader = next((reader for magic, reader in _READERS.items() if start.startswith(magic)), None)
+            reader = reader_of(stream.read(4))
             if reader is None:
                 raise FormatError(f"not a readable image ({', '.join(str(own.format) for own in _READERS.values())})")
             stream.seek(0)
@@ -215,8 +218,8 @@ def labels_of(image: PIL.Image.Image) -> np.ndarray:
     """A copy of a mask's values, as `[H, W]`. Those of a palette image are its indices."""
     if len(image.getbands()) != 1:
         raise FormatError(f"a mask has one channel, but this image is {image.mode}. Map its colours to classes first")
-    values = np.asarray(image)
-    return values.view(np.uint8) > 0 if image.mode == "1" else values  # Pillow's true is the byte 255.
+    check_pixels(image.height, image.width)
+    return np.asarray(image)
 
 
 def read_labels(data: bytes, exif: bool) -> np.ndarray:

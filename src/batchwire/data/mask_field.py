@@ -9,7 +9,7 @@ import torch
 
 from batchwire.data import imagefile
 from batchwire.data.array_field import with_dtype
-from batchwire.data.cells import StoredImage, check_pixels
+from batchwire.data.cells import RAW, StoredImage, check_pixels
 from batchwire.data.image_field import File
 from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name
 from batchwire.errors import SchemaError
@@ -77,7 +77,11 @@ class MaskEncoder:
 
     def _stored(self, value: object) -> StoredImage:
         if isinstance(value, StoredImage):
-            raise SchemaError("an image may have lost its labels' values. Write the mask from its own files")
+            if value.channels != 1 or value.encoding != RAW:
+                raise SchemaError("it was read as a picture, which loses its labels. Give the mask's own files")
+            value = value.raw_pixels()[:, :, 0]
+        if isinstance(value, str):
+            raise SchemaError("found a string where the field is a mask. Give a file as a pathlib.Path")
         given, dtype = with_dtype(value, None)
         if not is_label_dtype(dtype):
             raise SchemaError(f"a mask holds integers or bools, not {dtype_name(dtype)}. Cast it, or use an Array")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from batchwire.data.cells import Cells, object_cells
@@ -14,6 +15,7 @@ from batchwire.schema import MAX_DEPTH, Spec
 TEXT, BYTES, JSON = Spec("text", torch.uint8, ()), Spec("bytes", torch.uint8, ()), Spec("json", torch.uint8, ())
 OBJECTS: dict[str, Spec] = {spec.kind: spec for spec in (TEXT, BYTES, JSON)}
 
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 
 
@@ -69,21 +71,27 @@ def parsed_cells(spec: Spec, stored: Iterable[bytes | memoryview]) -> Cells:
     """New Python values, from the bytes that each is stored as."""
     if spec.kind == "bytes":
         return object_cells(map(bytes, stored))
-    texts = (str(data, "utf-8") for data in stored)
     try:
-        return object_cells(texts if spec.kind == "text" else map(_parse_json, texts))
+        return object_cells(str(data, "utf-8") if spec.kind == "text" else _parse_json(bytes(data)) for data in stored)
     except ValueError as error:
         raise FormatError(f"the stored {spec.kind} is damaged: {error}") from None
 
 
-def _parse_json(text: str) -> object:
-    try:
-        value = json.loads(text)
-    except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
-    if text.count("[") + text.count("{") > MAX_DEPTH:
-        _check_json(value, 0)
-    return value
+def _parse_json(data: bytes) -> object:
+    if is_nested_past(data, MAX_DEPTH):
+        raise ValueError(_TOO_DEEP)
+    return json.loads(data.decode())
+
+
+def is_nested_past(data: bytes, limit: int) -> bool:
+    """Ask before parsing JSON: the parser overflows the stack in a program that has raised the recursion limit."""
+    if data.count(b"[") + data.count(b"{") <= limit:
+        return False
+    marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    steps = (brackets & 2).view(np.int8) - 1  # That bit is set in "[" and "{", and clear in "]" and "}".
+    return bool(np.cumsum(steps, dtype=np.int8).max(initial=0) > limit)  # It passes the limit before it wraps.
 
 
 def _check_json(value: object, depth: int) -> None:
