@@ -1,26 +1,23 @@
 """`batchwire.write`: packs samples into a dataset."""
 
-import itertools
+import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
 
-from tqdm.auto import tqdm
-
-from batchwire.data import opening
-from batchwire.data.dataset import Dataset, source_of
-from batchwire.data.encoder import Field, SampleEncoder, declared
-from batchwire.data.image_field import expected_bytes
-from batchwire.data.manifest import Manifest
+from batchwire.collectives.channel import GroupLike
+from batchwire.data.dataset import Dataset
+from batchwire.data.encoder import Field, declared
+from batchwire.data.feed import Feed
+from batchwire.data.job import Job
 from batchwire.data.parts import PART_BYTES
-from batchwire.data.samples import classes_of, flatten, is_map_style, tuple_names
+from batchwire.data.sharing import require_same_arguments, require_same_samples
+from batchwire.data.skipping import OnError, Skipped
 from batchwire.data.targets import reopen, target_of
-from batchwire.data.transaction import begin
-from batchwire.errors import SchemaError
-from batchwire.schema import Key, KeyLike, Spec, as_key
-from batchwire.threads import ordered_map, thread_count
-
-_GROUP_ROWS, _GROUP_BYTES = 1024, 2 << 20
+from batchwire.data.team import team_of
+from batchwire.data.transaction import Mode
+from batchwire.schema import KeyLike, as_key
+from batchwire.threads import thread_count
 
 
 def write(
@@ -29,110 +26,76 @@ def write(
     fields: Mapping[KeyLike, Field] | None = None,
     *,
     names: Sequence[KeyLike] | None = None,
-    mode: Literal["create", "overwrite"] = "create",
+    mode: Mode = "create",
+    shuffle: bool = False,
+    seed: int = 0,
+    on_error: OnError = "raise",
     part_size: int = PART_BYTES,
+    group: GroupLike = None,
+    sharded: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     num_workers: int | None = None,
     progress: bool = True,
 ) -> Dataset:
     """Packs samples into a dataset, in order and in bounded memory, and returns it opened.
 
-    The dataset appears whole or not at all, and a write that fails leaves an existing one as it was.
+    The new rows appear all at once or not at all, and a write that fails leaves an existing dataset as it was.
 
     Args:
-        path: The dataset's folder.
+        path: The dataset's folder, or its URL.
         samples: An iterable or map-style dataset of dicts, tuples or TensorDicts, which may be nested; or
-            anything that `open` takes. It is read in the calling thread only.
-        fields: How to store some of the keys. Other keys are inferred from the first sample: PIL images,
-            paths and bytes are an `Image`, strings `Text`, and everything else an `Array`.
+            anything that `open` takes. Your code is called in the calling thread only.
+        fields: How to store some of the keys. Other keys keep the field that they have in the dataset that is appended
+            to or read from, or else get one inferred from the first sample.
         names: The keys of tuples. By default, those of `fields` if it names every item, else "0", "1", ...
-        mode: `"create"` refuses to replace a dataset, `"overwrite"` does replace it.
+        mode: `"create"` refuses to replace a dataset, `"overwrite"` does replace it, and `"append"` adds rows to it.
+            Each makes the dataset if there is none.
+        shuffle: Whether to store the samples in random order. An iterable is then packed twice, which takes twice the
+            room on disk for a while.
+        seed: Picks that order.
+        on_error: `"skip"` leaves out the samples that cannot be read or stored, and names them in a warning.
+            A function is called with the error of each instead, and may raise it.
         part_size: The bytes of values after which a new file is begun.
+        group: A process group, 1-D `DeviceMesh` or Fabric, all of whose ranks make this call with the same samples.
+            Each packs a share. By default this process writes alone.
+        sharded: With `group`, that each rank gives samples of its own. They are stored in the order of the ranks.
         storage_options: For a URL, the arguments of its fsspec file system.
-        num_workers: Threads that encode. By default one per usable core; 0 encodes in the calling thread.
+        num_workers: Threads that encode. By default this rank's share of the cores; 0 encodes in the calling thread.
         progress: Whether to show a progress bar on standard error.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     write(folder, ({"x": [i, 0.5], "y": i} for i in range(3)), progress=False)
+    ...     write(folder, [{"x": [1.5, 2], "y": 7}], mode="append", progress=False)
     Dataset(3 rows, {"x": float64 [2], "y": int64 []})
+    Dataset(4 rows, {"x": float64 [2], "y": int64 []})
     """
-    if mode not in ("create", "overwrite"):
-        raise ValueError(f'mode must be "create" or "overwrite", not {mode!r}')
-    given = declared(fields)
-    workers = thread_count(num_workers)
-    keys = None if names is None else [as_key(name) for name in names]
-    total: int | None
-    if opening.has_own_keys(samples):
-        if keys is not None:
-            raise SchemaError("an opened dataset has keys of its own. names= is for samples that are tuples")
-        source = source_of(opening.open(samples))
-        flat, total, classes = source.samples(), len(source), source.classes
-    else:
-        flat, total, classes = _flat_samples(samples, keys, list(given)), _length(samples), classes_of(samples)
-
-    with begin(target_of(path, storage_options), mode, part_size) as transaction:
-        first = next(flat, None)
-        if first is None:
-            raise SchemaError("there are no samples to write")
-        encoder = SampleEncoder(first, given)
-        groups, measured = _groups(encoder, itertools.chain([first], flat)), dict[Key, Spec]()
-        with (
-            tqdm(total=total, desc="Packing", unit=" samples", disable=not progress) as bar,
-            ordered_map(encoder.encode, groups, workers, ahead=2 * workers) as blocks,
-        ):
-            for block in blocks:
-                transaction.parts.add(block.rows)
-                bar.update(len(block.rows))
-                for key, sizes in block.sizes.items():
-                    measured[key] = measured.get(key, encoder.encoders[key].spec).covering(sizes)
-        specs = {key: measured.get(key, own.spec) for key, own in encoder.encoders.items()}
-        transaction.commit(Manifest(specs, transaction.parts.finish(), classes))
+    with team_of(group) as team:
+        _check(mode, shuffle, part_size, sharded, group)
+        target, given = target_of(path, storage_options), declared(fields)
+        order = operator.index(seed) if shuffle else None
+        workers = thread_count(num_workers, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if team.size > 1 else 1)
+        job = Job(team, Skipped(on_error), int(part_size), workers, progress)
+        feed = Feed(samples, None if names is None else [as_key(name) for name in names], given)
+        if team.size > 1:
+            agreed = {"path": target.name, "mode": mode, "sharded": sharded, "the seed of the shuffle": order}
+            require_same_arguments(team, {**agreed, "fields": dict(sorted(given.items()))})
+            if not sharded:
+                require_same_samples(team, feed, given)
+        if feed.indexed and not sharded:
+            feed.select(team.rank, team.size, order)
+        job.run(target, mode, feed, given, None if feed.indexed else order)
     return reopen(path, storage_options)
 
 
-def _length(samples: Any) -> int | None:
-    try:
-        return len(samples)
-    except TypeError:
-        return None
-
-
-def _flat_samples(samples: Any, names: Sequence[Key] | None, fields: list[Key]) -> Iterator[dict[Key, object]]:
-    if isinstance(samples, Mapping):
-        raise TypeError("samples is one dict. Give a list of samples, or a TensorDict with a batch size")
-    if is_map_style(samples):
-        # Iterating over a map-style dataset would take any IndexError inside it for the end.
-        stream: Iterator[Any] = (samples[row] for row in range(len(samples)))
-    else:
-        stream = iter(samples)
-    for row in itertools.count():
-        try:
-            sample = next(stream)
-        except StopIteration:
-            return
-        except Exception as error:
-            raise SchemaError(f"sample {row} could not be made: {type(error).__name__}: {error}") from error
-        if row == 0:
-            names = tuple_names(sample, names, fields)
-        try:
-            flat = flatten(sample, names)
-        except SchemaError as error:
-            raise SchemaError(f"sample {row}: {error}") from None
-        yield flat
-
-
-def _groups(encoder: SampleEncoder, samples: Iterable[dict[Key, object]]) -> Iterator[list[tuple[int, dict[Key, Any]]]]:
-    group, nbytes = [], 0
-    for row, sample in enumerate(samples):
-        try:
-            values = encoder.capture(sample)
-        except SchemaError as error:
-            raise SchemaError(f"sample {row}: {error}") from error.__cause__
-        group.append((row, values))
-        nbytes += sum(len(value) if isinstance(value, bytes) else expected_bytes(value) for value in values.values())
-        if len(group) >= _GROUP_ROWS or nbytes >= _GROUP_BYTES:
-            yield group
-            group, nbytes = [], 0
-    if group:
-        yield group
+def _check(mode: str, shuffle: object, part_size: int, sharded: bool, group: GroupLike) -> None:
+    if mode not in get_args(Mode):
+        raise ValueError(f'mode must be "create", "append" or "overwrite", not {mode!r}')
+    if shuffle not in (True, False):
+        raise ValueError(f"shuffle must be True or False, not {shuffle!r}")
+    if operator.index(part_size) < 1:
+        raise ValueError(f"part_size must be 1 byte or more, not {part_size}")
+    if sharded and group is None:
+        raise ValueError("sharded=True needs group=, the ranks whose samples are to be joined")
+    if sharded and shuffle:
+        raise ValueError("shuffle=True cannot mix the samples of ranks that are sharded. Write, then repack with it")

@@ -1,0 +1,112 @@
+"""What `batchwire.write` is given, as numbered flat samples."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from batchwire.data import opening
+from batchwire.data.encoder import Field, whole_keys
+from batchwire.data.samples import classes_of, flatten, is_map_style, tuple_names
+from batchwire.data.source import Source
+from batchwire.errors import FormatError, SchemaError
+from batchwire.jit import Ints
+from batchwire.rng import permuted, stream_of
+from batchwire.schema import Key
+
+Sample: TypeAlias = dict[Key, object]
+Numbered: TypeAlias = tuple[int, Sample | SchemaError | FormatError]
+"""A row, and its sample or the reason, which names it, why there is none."""
+
+_ROWS_AT_ONCE = 4096
+
+
+class Feed:
+    """Stands for all of the samples in their order, until `select` is called."""
+
+    def __init__(self, samples: Any, names: Sequence[Key] | None, fields: Mapping[Key, Field]) -> None:
+        self._samples, self._names, self._declared, self._named = samples, names, list(fields), False
+        self.source: Source | None = None
+        if opening.has_own_keys(samples):
+            if names is not None:
+                raise SchemaError("an opened dataset has keys of its own. names= is for samples that are tuples")
+            self.source = opening.open_source(samples)
+        elif isinstance(samples, Mapping):
+            raise TypeError("samples is one dict. Give a list of samples, or a TensorDict with a batch size")
+        self.classes = classes_of(samples) if self.source is None else self.source.classes
+        self.indexed = self.source is not None or is_map_style(samples)
+        """Whether rows can be read in any order."""
+        self.length = _length(samples if self.source is None else self.source)
+        self.positions = range(self.length or 0)
+        self.whole = whole_keys(fields)
+        """The keys under which a dict is one value."""
+        self._stream: int | None = None
+
+    def select(self, rank: int, size: int, seed: int | None) -> None:
+        """One of `size` consecutive shares of an indexed feed, after a shuffle if there is a seed."""
+        length = len(self.positions)
+        self.positions = range(length * rank // size, length * (rank + 1) // size)
+        self._stream = None if seed is None else stream_of(seed, 0, "write")
+
+    def rows(self, at_once: int) -> Iterator[Ints]:
+        """Of an indexed feed."""
+        for start in self.positions[::at_once]:
+            positions = np.arange(start, min(start + at_once, self.positions.stop), dtype=np.int64)
+            yield positions if self._stream is None else permuted(self._stream, positions, self.length or 0)
+
+    def __iter__(self) -> Iterator[Numbered]:
+        if self.indexed:  # Iterating over a map-style dataset would take any IndexError inside it for the end.
+            return (self.fetch(row) for rows in self.rows(_ROWS_AT_ONCE) for row in rows.tolist())
+        return self._streamed(iter(self._samples))
+
+    def fetch(self, row: int) -> Numbered:
+        try:
+            if self.source is not None:
+                return row, self.source.sample(row)
+            sample = self._samples[row]
+        except Exception as error:
+            if self.source is not None and isinstance(error, SchemaError | FormatError):
+                return row, error
+            if self.source is not None and not self.source.runs_python:
+                raise  # Such as a network that is down, which is no fault of this sample.
+            return row, self._unmade(row, error)
+        return self._flat(row, sample)
+
+    def name(self, row: int) -> str:
+        return f"sample {row}" if self.source is None else self.source.name(row)
+
+    def reading(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self.source is None else self.source.looping(self._stream is not None)
+
+    def _streamed(self, stream: Iterator[Any]) -> Iterator[Numbered]:
+        for row in itertools.count():
+            try:
+                sample = next(stream)
+            except StopIteration:
+                return
+            except Exception as error:  # A generator ends with its error, so to go on would drop all the rest.
+                raise self._unmade(row, error) from error
+            yield self._flat(row, sample)
+
+    def _flat(self, row: int, sample: object) -> Numbered:
+        names = self._names if self._named else tuple_names(sample, self._names, self._declared)
+        try:
+            flat = flatten(sample, names, self.whole)
+        except SchemaError as error:
+            return row, SchemaError(f"sample {row}: {error}")
+        self._names, self._named = names, True
+        return row, flat
+
+    def _unmade(self, row: int, cause: Exception) -> SchemaError:
+        error = SchemaError(f"{self.name(row)} could not be made: {type(cause).__name__}: {cause}")
+        error.__cause__ = cause
+        return error
+
+
+def _length(samples: Any) -> int | None:
+    try:
+        return len(samples)
+    except TypeError:
+        return None

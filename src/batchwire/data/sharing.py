@@ -1,0 +1,80 @@
+"""What the ranks of one write must agree on, and how their parts become one commit."""
+
+import hashlib
+from typing import Any
+
+from batchwire.data.encoder import Field, SampleEncoder
+from batchwire.data.entries import field_entry, field_spec
+from batchwire.data.feed import Feed
+from batchwire.data.joining import joined, joined_classes
+from batchwire.data.manifest import Manifest
+from batchwire.data.packer import Model
+from batchwire.data.team import Team
+from batchwire.data.transaction import Transaction
+from batchwire.errors import MismatchError, SchemaError
+from batchwire.schema import Key, Spec, quote
+
+
+def require_same_arguments(team: Team, arguments: dict[str, object]) -> None:
+    def compare(ranks: list[dict[str, str]]) -> None:
+        for rank, other in enumerate(ranks):
+            if name := next((name for name in other if other[name] != ranks[0][name]), None):
+                raise MismatchError(
+                    f"write: {name} is {quote(ranks[0][name])} on {team.name(0)} but {quote(other[name])} on "
+                    f"{team.name(rank)}. Pass the same on every rank"
+                )
+
+    team.decide({name: str(value) for name, value in arguments.items()}, compare)
+
+
+def require_same_samples(team: Team, feed: Feed, fields: dict[Key, Field]) -> None:
+    """Ranks that each took a share of different samples would lose the rest without a word."""
+    fix = "If each rank has samples of its own, pass sharded=True"
+    if not feed.indexed:
+        raise TypeError(f"with group=, samples need a length and an index, so that each rank can take its share. {fix}")
+
+    def compare(digests: list[str]) -> None:
+        if (rank := next((rank for rank, one in enumerate(digests) if one != digests[0]), None)) is not None:
+            raise MismatchError(f"write: the samples on {team.name(rank)} are not those on {team.name(0)}. {fix}")
+
+    team.decide(_digest(feed, fields), compare)
+
+
+def common_model(team: Team, specs: dict[Key, Spec], classes: list[str] | None) -> Model | None:
+    """The keys on the first rank that has a sample, as one process would have taken them from the first of all."""
+
+    def first(ranks: list[Any]) -> Any:
+        joined_classes({f"on {team.name(rank)}": names for rank, (_, names) in enumerate(ranks)})
+        return next(([rank, entries] for rank, (entries, _) in enumerate(ranks) if entries), None)
+
+    own = [field_entry(key, spec.sized((1, 1)) if spec.is_picture else spec) for key, spec in specs.items()]
+    if (chosen := team.decide([own, classes], first)) is None:
+        return None
+    return Model(f"on {team.name(chosen[0])}", {tuple(entry["key"]): field_spec(entry) for entry in chosen[1]})
+
+
+def commit_together(team: Team, transaction: Transaction, own: Manifest) -> None:
+    """For when all ranks are known to have finished: from here on, none may remove its parts after a failure."""
+
+    def commit(texts: list[str | None]) -> None:
+        shares = {f"on {team.name(rank)}": text for rank, text in enumerate(texts)}
+        transaction.commit(joined({at: Manifest.parse(text.encode(), at) for at, text in shares.items() if text}))
+
+    transaction.offered = True
+    team.decide(own.to_bytes().decode() if own.parts else None, commit)
+
+
+def _digest(feed: Feed, fields: dict[Key, Field]) -> str:
+    """Of the length, and the first, middle and last sample."""
+    if feed.source is not None and not feed.source.runs_python:
+        return feed.source.fingerprint()
+    length = feed.length or 0
+    digest = hashlib.sha256(str(length).encode())
+    for row, sample in map(feed.fetch, (0, length // 2, length - 1) if length else ()):
+        if isinstance(sample, dict):
+            try:
+                encoder = SampleEncoder(dict(sorted(sample.items(), key=lambda item: item[0])), fields)
+                digest.update(encoder.encode([(row, encoder.capture(sample))]).rows.serialize())
+            except SchemaError:
+                digest.update(b"refused")  # The rank whose share it is reports it.
+    return digest.hexdigest()
