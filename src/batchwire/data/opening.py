@@ -20,7 +20,7 @@ from batchwire.data.packed import PackedSource
 from batchwire.data.readers.beton import BetonSource
 from batchwire.data.readers.npy import NumpySource
 from batchwire.data.readers.options import Options
-from batchwire.data.readers.tables import TableSource, hugging_face_source, is_hugging_face
+from batchwire.data.readers.tables import TableSource, held_table, is_hugging_face, is_table
 from batchwire.data.readers.webdataset import WebDatasetSource
 from batchwire.data.remote.location import is_url
 from batchwire.data.samples import is_map_style
@@ -48,8 +48,8 @@ def open(
     Args:
         data: The folder of a dataset that `write` made; a folder of images; a `.npy`, `.npz`, Parquet, Arrow,
             WebDataset `.tar` or FFCV `.beton` file, or a glob of them; a dict with a `.npy` file for each key; a
-            Hugging Face dataset; a TensorDict, whose first batch dimension counts the rows; or any map-style
-            dataset of dicts, tuples or TensorDicts. A list of paths and datasets is opened as one.
+            Hugging Face dataset or a pyarrow table; a TensorDict, whose first batch dimension counts the rows; or
+            any map-style dataset of dicts, tuples or TensorDicts. A list of paths and datasets is opened as one.
         keys: The keys to open, in this order. By default, all.
         names: For a map-style dataset, as for `write`.
         fields: How to read some keys of a map-style dataset, a table, NumPy files or tar shards, as for `write`.
@@ -97,7 +97,7 @@ def open_source(data: Any) -> Source:
 def has_own_keys(data: Any) -> bool:
     """Whether this is data that has a source of its own, rather than samples."""
     whole = _is_path(data) or isinstance(data, Dataset) or is_tensor_collection(data)
-    return whole or _is_several(data) or _is_arrays(data) or _is_table(data) or is_hugging_face(data, "DatasetDict")
+    return whole or _is_several(data) or _is_arrays(data) or is_table(data) or is_hugging_face(data, "DatasetDict")
 
 
 def _is_path(data: Any) -> bool:
@@ -105,16 +105,8 @@ def _is_path(data: Any) -> bool:
 
 
 def _is_arrays(data: Any) -> bool:
-    return isinstance(data, dict) and bool(data) and all(_is_path(own) and _is_npy(own) for own in data.values())
-
-
-def _is_npy(path: Any) -> bool:
-    return Path(path).suffix.lower() == ".npy"
-
-
-def _is_table(data: Any) -> bool:
-    """With a transform, a Hugging Face dataset is whatever its `__getitem__` returns."""
-    return is_hugging_face(data) and data.format["type"] != "custom"
+    values = data.values() if isinstance(data, dict) else ()
+    return bool(values) and all(_is_path(own) and Path(own).suffix.lower() == ".npy" for own in values)
 
 
 def _is_several(data: Any) -> bool:
@@ -141,9 +133,9 @@ class _Opener:
             titles = [quote(item) if _is_path(item) else f"dataset {index}" for index, item in enumerate(items)]
             return _joined(list(map(self.source, items)), titles)
         if _is_arrays(data):
-            return NumpySource({as_key(key): Path(path).absolute() for key, path in data.items()}, self.options)
-        if _is_table(data):
-            return hugging_face_source(data, self.options)
+            return NumpySource({as_key(key): paths.existing(path) for key, path in data.items()}, self.options)
+        if is_table(data):
+            return held_table(data, self.options)
         if is_url(data):
             from batchwire.data.remote.source import open_url  # Its locks are not on Windows.
 

@@ -23,16 +23,20 @@ _OUR_PART = re.compile(r"part-\d+-[0-9a-f]+\.arrow")
 
 def expand(pattern: str | os.PathLike[str]) -> list[Path]:
     """The path itself if it exists. Else each of a range such as `{00..15}`, or the matches of a glob in order."""
-    text = str(Path(pattern).expanduser()) if os.fspath(pattern).startswith("~/") else os.fspath(pattern)
+    text = os.fspath(pattern)
     if text and Path(text).exists():
         return [Path(text).absolute()]
     if (found := _RANGE.search(text)) and int(found[1]) <= int(found[2]):
         numbers = (str(number).zfill(len(found[1])) for number in range(int(found[1]), int(found[2]) + 1))
         return [path for number in numbers for path in expand(text[: found.start()] + number + text[found.end() :])]
     matches = glob.glob(text, recursive=True)  # noqa: PTH207  `Path.glob` takes no absolute pattern.
-    if not matches:
-        raise FileNotFoundError(f"there is no dataset, image folder or file at {quote(text)}")
-    return [Path(match).absolute() for match in sorted(matches, key=_natural)]
+    return [existing(match) for match in sorted(matches, key=_natural) or [text]]
+
+
+def existing(path: str | os.PathLike[str]) -> Path:
+    if not (path and Path(path).exists()):
+        raise FileNotFoundError(f"there is no dataset, image folder or file at {quote(path)}")
+    return Path(path).absolute()
 
 
 def _natural(text: str) -> tuple[list[int | str], str]:
@@ -41,7 +45,7 @@ def _natural(text: str) -> tuple[list[int | str], str]:
 
 
 def format_of(path: Path) -> Format:
-    if known := _format(path.name):
+    if path.is_file() and (known := _format(path.name)):
         return known
     suffixes = ", ".join(suffix for own in _FORMATS.values() for suffix in own)
     raise FormatError(f"{quote(path)} is a file of no known format. Give a folder, or a file that ends in {suffixes}")

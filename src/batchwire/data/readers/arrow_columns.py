@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from batchwire.data.cells import Cells
 from batchwire.data.encoder import Field
 from batchwire.data.image_field import Image
 from batchwire.data.ragged_field import Ragged
@@ -19,7 +20,7 @@ from batchwire.data.readers.columns import NO_ROWS, Column, object_column
 from batchwire.data.readers.options import Options
 from batchwire.data.readers.values import encoded_column, parse_json
 from batchwire.data.source import first_value
-from batchwire.data.text_field import BYTES, JSON, TEXT
+from batchwire.data.text_field import BYTES, JSON, TEXT, Json
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
 from batchwire.schema import MAX_DEPTH, Key, key_name, quote
@@ -59,16 +60,18 @@ def _item(feature: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def arrow_column(key: Key, leaf: Leaf, options: Options) -> Column:
     kind, field, length = leaf.chunks[0].type, options.fields.get(key), sum(map(len, leaf.chunks))
-    if numbers := number_column(leaf.chunks, ragged=isinstance(field, Ragged)):
+    if not isinstance(field, Json) and (numbers := number_column(leaf.chunks, ragged=isinstance(field, Ragged))):
         return numbers if field is None else _declared_numbers(key, field, numbers, length, options)
     if field is None and leaf.feature.get("_type") == "Image":
         field = Image(mode=leaf.feature["mode"] if leaf.feature.get("mode") in _MODES else None)
-    value, stored = _python_values(leaf), arrow_types.plain_type(kind)
+    stored = arrow_types.plain_type(kind)
+    marked = isinstance(field, Json) or isinstance(kind, pa.JsonType) or leaf.feature.get("_type") == "Json"
+    value = _python_values(leaf, is_json=marked and arrow_types.is_text(stored))
     if field is not None:
         return encoded_column(key, field, value, length, options, _nulls(leaf))
     if arrow_types.is_bytes(stored) or arrow_types.is_file(stored):
         return object_column(BYTES, value, _nulls(leaf))
-    if arrow_types.is_text(stored) and not _is_json(leaf):
+    if arrow_types.is_text(stored) and not marked:
         return object_column(TEXT, value, _nulls(leaf))
     if arrow_types.fits_json(kind):
         return object_column(JSON, value, _nulls(leaf))
@@ -82,18 +85,21 @@ def _declared_numbers(key: Key, field: Field, numbers: Column, length: int, opti
         return np.asarray(first_value(numbers.cells(np.array([row])), numbers.spec))
 
     column = encoded_column(key, field, value, length, options, numbers.missing)
+    pad_to = column.spec.pad_to
+
+    def in_place(rows: Ints) -> Cells:
+        cells = numbers.cells(rows)
+        too_long = pad_to is not None and (cells.table["count"] > pad_to).any()
+        return column.cells(rows) if too_long else cells  # The field says what is wrong.
+
     same = replace(column.spec, pad_to=None, pad_value=0) == numbers.spec
-    return numbers._replace(spec=column.spec) if same and column.spec.pad_to is None else column
+    return column._replace(cells=in_place) if same else column
 
 
-def _is_json(leaf: Leaf) -> bool:
-    return isinstance(leaf.chunks[0].type, pa.JsonType) or leaf.feature.get("_type") == "Json"
-
-
-def _python_values(leaf: Leaf) -> Callable[[int], object]:
+def _python_values(leaf: Leaf, is_json: bool) -> Callable[[int], object]:
     chunks = [chunk.storage if isinstance(chunk, pa.ExtensionArray) else chunk for chunk in leaf.chunks]
     starts = [0, *itertools.accumulate(map(len, chunks))]
-    is_file, is_json = arrow_types.is_file(chunks[0].type), _is_json(leaf)
+    is_file = arrow_types.is_file(chunks[0].type)
 
     def value(row: int) -> object:
         index = bisect.bisect_right(starts, row) - 1

@@ -32,7 +32,7 @@ def number_column(chunks: Sequence[pa.Array], ragged: bool = False) -> Column | 
     dtype = number_dtype(chunks[0].type)
     if dtype is None:
         return None
-    flats = [_flatten(chunk) for chunk in chunks]
+    flats = [_flatten(chunk, dtype.kind == "b") for chunk in chunks]
     sides = [set[int]().union(*seen) for seen in zip(*(flat.sides for flat in flats), strict=True)]
     if any(len(seen) != 1 or 0 in seen for seen in sides[1:]):
         return None
@@ -58,7 +58,7 @@ def number_column(chunks: Sequence[pa.Array], ragged: bool = False) -> Column | 
     return Column(spec, cells, nulls)
 
 
-def _flatten(chunk: pa.Array) -> _Flat:
+def _flatten(chunk: pa.Array, is_bool: bool) -> _Flat:
     array, bounds, sides, nulls = chunk, None, list[set[int]](), [NO_ROWS]
     while True:
         kind, array = array.type, plain(array)
@@ -79,7 +79,8 @@ def _flatten(chunk: pa.Array) -> _Flat:
             bounds = np.append(0, ends)[_bounds(array, bounds, len(chunk))]
         sides += [{side} for side in kind.shape] if isinstance(kind, pa.FixedShapeTensorType) else [own]
         array = array.flatten()
-    numbers = array.cast(pa.uint8()) if pa.types.is_boolean(array.type) else array
+    # Arrow's bools are bits, or bytes of which any but 0 is true.
+    numbers = array.cast(pa.bool_()).cast(pa.uint8()) if is_bool else array
     return _Flat(numbers, bounds, sides, np.unique(np.concatenate(nulls)))
 
 

@@ -5,6 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from batchwire.errors import SchemaError
+from batchwire.schema import quote
+
 types = pa.types
 
 
@@ -82,11 +85,17 @@ def members(array: pa.Array) -> dict[str, pa.Array] | None:
     """The fields of a struct, or of a list of structs as lists. A null struct is null in each."""
     kind = array.type
     if types.is_struct(kind):
-        return dict(zip(kind.names, array.flatten(), strict=True))
+        return _fields(array)
     if not (types.is_list(kind) or types.is_large_list(kind)) or not types.is_struct(kind.value_type):
         return None
     list_of = pa.list_ if types.is_list(kind) else pa.large_list
     return {
         name: pa.Array.from_buffers(list_of(own.type), len(array), array.buffers()[:2], -1, array.offset, [own])
-        for name, own in zip(kind.value_type.names, array.values.flatten(), strict=True)
+        for name, own in _fields(array.values).items()
     }
+
+
+def _fields(struct: pa.StructArray) -> dict[str, pa.Array]:
+    if len(set(struct.type.names)) < struct.type.num_fields:
+        raise SchemaError(f"two fields of {quote(struct.type)} have one name")
+    return dict(zip(struct.type.names, struct.flatten(), strict=True))

@@ -68,16 +68,19 @@ class TableSource(_LeafSource):
         return f"sample {row} ({inside} {quote(self._paths[index])})"
 
 
-class _HuggingFaceTable(_LeafSource):
-    """All the rows under a dataset, whichever it selects. It pickles as the dataset does."""
+class _HeldTable(_LeafSource):
+    """A pyarrow table, or all the rows under a Hugging Face dataset. It pickles as they do."""
 
-    def __init__(self, dataset: Any, options: Options) -> None:
-        table, shown = dataset.data.table, dataset.format
-        if not shown["output_all_columns"]:
-            table = table.select([name for name in table.column_names if name in shown["columns"]])
+    def __init__(self, data: Any, options: Options) -> None:
+        if isinstance(data, pa.Table):
+            table, features = data, _recorded_features(data.schema)
+        else:
+            table, features, shown = data.data.table, data.features.to_dict(), data.format
+            if not shown["output_all_columns"]:
+                table = table.select([name for name in table.column_names if name in shown["columns"]])
         table = table.select(column_names(table.schema, options))
-        self._leaves = _leaves(table, dataset.features.to_dict(), options)
-        super().__init__(self._leaves, options, (dataset, options))
+        self._leaves = _leaves(table, features, options)
+        super().__init__(self._leaves, options, (data, options))
         self._bytes = table.get_total_buffer_size()
 
     def identity(self) -> bytes:
@@ -96,9 +99,15 @@ def is_hugging_face(data: object, kind: str = "Dataset") -> bool:
     return isinstance(theirs, type) and "datasets.arrow_dataset" in sys.modules and isinstance(data, theirs)
 
 
-def hugging_face_source(dataset: Any, options: Options) -> Source:
-    table = _HuggingFaceTable(dataset, options)
-    mapping = dataset._indices  # What select, shuffle and filter leave. It has no public name.
+def is_table(data: Any) -> bool:
+    """With a transform, a Hugging Face dataset is whatever its `__getitem__` returns."""
+    return isinstance(data, pa.Table) or (is_hugging_face(data) and data.format["type"] != "custom")
+
+
+def held_table(data: Any, options: Options) -> Source:
+    table = _HeldTable(data, options)
+    # What select, shuffle and filter leave has no public name.
+    mapping = None if isinstance(data, pa.Table) else data._indices
     return table if mapping is None else Selection(table, mapping.column(0).to_numpy().astype(np.int64))
 
 

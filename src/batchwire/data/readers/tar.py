@@ -1,6 +1,6 @@
 """Where the files in a tar archive lie.
 
-`tarfile` takes some twenty times as long for each member, which is minutes for a million samples.
+`tarfile` takes several times as long for each member, and every rank lists every shard when it starts.
 """
 
 import re
