@@ -1,16 +1,18 @@
 import batchwire as bw
-from batchwire.integrations import accelerate, lightning
+from batchwire.integrations import accelerate, gymnasium, lightning
 
 
 def test_the_public_names_are_these_and_all_load():
     public = {
-        bw: "BatchwireError FormatError Loader MismatchError PlanError SchemaError StageError apply fields move open "
+        bw: "BatchwireError FormatError Loader MismatchError PlanError Prioritized ReplayBuffer RolloutBuffer "
+        "SchemaError StageError apply fields gae move open "
         "stages td_all_gather td_all_reduce td_all_to_all td_broadcast td_gather td_reduce td_reduce_scatter "
         "td_scatter verify write",
         bw.fields: "Array Boxes Bytes Image Json Mask Ragged Text",
         bw.stages: "CenterCrop Convert Cutout Normalize RandomHorizontalFlip RandomResizedCrop RandomTranslate Resize",
         lightning: "ExactResume Fabric precision_plugin",
         accelerate: "prepare",
+        gymnasium: "Stepper",
     }
     for module, names in public.items():
         assert module.__all__ == names.split()

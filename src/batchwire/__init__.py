@@ -8,6 +8,10 @@ from batchwire.errors import BatchwireError, FormatError, MismatchError, PlanErr
 if TYPE_CHECKING:
     from batchwire import fields, stages
     from batchwire.batch import apply, move
+    from batchwire.buffers.advantage import gae
+    from batchwire.buffers.priorities import Prioritized
+    from batchwire.buffers.replay import ReplayBuffer
+    from batchwire.buffers.rollout import RolloutBuffer
     from batchwire.collectives import (
         td_all_gather,
         td_all_reduce,
@@ -29,10 +33,14 @@ __all__ = [
     "Loader",
     "MismatchError",
     "PlanError",
+    "Prioritized",
+    "ReplayBuffer",
+    "RolloutBuffer",
     "SchemaError",
     "StageError",
     "apply",
     "fields",
+    "gae",
     "move",
     "open",
     "stages",
@@ -52,7 +60,11 @@ __all__ = [
 _SUBMODULES = ("fields", "stages")
 _HOMES = {
     "Loader": "loading.loader",
+    "Prioritized": "buffers.priorities",
+    "ReplayBuffer": "buffers.replay",
+    "RolloutBuffer": "buffers.rollout",
     "apply": "batch",
+    "gae": "buffers.advantage",
     "move": "batch",
     "open": "data.opening",
     "verify": "data.verification",

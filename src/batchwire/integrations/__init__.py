@@ -1,1 +1,1 @@
-"""The only modules that import Lightning or Accelerate."""
+"""The only modules that import Lightning, Accelerate or Gymnasium."""

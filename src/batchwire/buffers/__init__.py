@@ -1,0 +1,1 @@
+"""Replay and rollout buffers: TensorDicts outside, flat arrays and kernels inside."""

@@ -1,0 +1,136 @@
+"""The file of a saved buffer: an uncompressed zip of a JSON header and raw arrays, replaced whole or not at all."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import sys
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from batchwire.errors import FormatError
+from batchwire.jit import Bytes
+from batchwire.schema import quote
+
+if sys.platform != "win32":
+    import fcntl
+
+HEADER = "batchwire-replay.json"
+_NAME_IN_FOLDER = "replay.zip"
+_NAME_AT = 30  # Where a zip file has the name of its first member.
+_HEADER_BYTES = 16 << 20
+_CHUNK_BYTES = 4 << 20
+
+
+def locate(path: str | os.PathLike[str]) -> Path:
+    given = Path(path)
+    return (given / _NAME_IN_FOLDER if given.is_dir() else given).resolve()
+
+
+def write(target: Path, header: dict[str, Any], sections: Mapping[str, list[Bytes]]) -> None:
+    if target.exists() and not (target.is_file() and (_is_ours(target) or not target.stat().st_size)):
+        raise FileExistsError(f"{quote(target)} exists and is not a saved buffer. Save under another name")
+    made = [folder for folder in target.parents if not folder.exists()]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _remove_drafts(target)
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(8)}.draft")
+    try:
+        with draft.open("xb") as file:
+            _lock(file)
+            _fill(file, header, sections)
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":
+                file.close()
+            draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    for path in (target, *made):
+        _sync_folder(path.parent)
+
+
+def _fill(file: IO[bytes], header: dict[str, Any], sections: Mapping[str, list[Bytes]]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(header, indent=1))
+        for name, arrays in sections.items():
+            with archive.open(name, "w", force_zip64=True) as member:
+                for chunk in _chunks(arrays):
+                    member.write(chunk.data)
+
+
+def _chunks(arrays: list[Bytes]) -> Iterator[Bytes]:
+    return (array[at : at + _CHUNK_BYTES] for array in arrays for at in range(0, len(array), _CHUNK_BYTES))
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(_NAME_AT + len(HEADER))
+    return start.startswith(b"PK") and start[_NAME_AT:] == HEADER.encode()
+
+
+def _lock(file: IO[bytes]) -> bool:
+    """Whether no other save is writing this file. The system drops the lock of a process that dies."""
+    if sys.platform != "win32":
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
+
+
+def _remove_drafts(target: Path) -> None:
+    """Those that killed saves left, each as large as the buffer."""
+    name = re.compile(rf"\.{re.escape(target.name)}\.[0-9a-f]{{16}}\.draft")
+    for path in target.parent.iterdir():
+        with contextlib.suppress(OSError):
+            if name.fullmatch(path.name) and _is_ours(path):
+                with path.open("r+b") as file:
+                    abandoned = _lock(file)
+                if abandoned:
+                    path.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Not every system can.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class Reader:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        if HEADER not in archive.namelist():
+            raise FormatError("not a saved replay buffer")
+        for member in archive.infolist():
+            if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & 1 or member.header_offset < 0:
+                raise FormatError(f"{quote(member.filename)} is compressed, encrypted or misplaced")
+        if self.size(HEADER) > _HEADER_BYTES:
+            raise FormatError(f"its header is over {_HEADER_BYTES >> 20} MiB")
+        self.header = json.loads(archive.read(HEADER))
+
+    def size(self, name: str) -> int:
+        return self._archive.getinfo(name).file_size
+
+    def read(self, name: str, arrays: list[Bytes]) -> None:
+        with self._archive.open(name) as member:  # It checks the CRC at the last byte.
+            for chunk in _chunks(arrays):
+                chunk.data[:] = member.read(len(chunk))
+
+
+@contextlib.contextmanager
+def reading(source: Path) -> Iterator[Reader]:
+    """Turns whatever damage does inside the block into a `FormatError` that names the file."""
+    with source.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                yield Reader(archive)
+        except FormatError as error:
+            raise FormatError(f"{quote(source)}: {error}") from None
+        except (zipfile.BadZipFile, EOFError, ValueError, TypeError, LookupError, RuntimeError, OverflowError) as error:
+            raise FormatError(f"{quote(source)} is damaged, or is not a saved replay buffer: {error!r}") from error

@@ -1,0 +1,169 @@
+"""The schema of a buffer: what the first step held, and every later one must."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDict, is_tensor_collection
+from tensordict.utils import is_non_tensor
+
+from batchwire.batch import CPU, nest
+from batchwire.buffers.arguments import as_tensor
+from batchwire.dtypes import dtype_name
+from batchwire.errors import SchemaError
+from batchwire.schema import Key, Spec, key_name, key_names
+
+REWARD, DONE, TERMINATED, TRUNCATED = (("next", name) for name in ("reward", "done", "terminated", "truncated"))
+FLAGS = (DONE, TERMINATED, TRUNCATED)
+MASK = ("collector", "mask")
+"""False on padding. TorchRL's losses look for this key, and leave those steps out."""
+
+Tensors = dict[Key, torch.Tensor]
+
+
+class Columns:
+    """The spec of each leaf in one step, and the batch dimensions that nested TensorDicts have beyond the step's."""
+
+    def __init__(self, specs: dict[Key, Spec], nodes: dict[Key, tuple[int, ...]]) -> None:
+        self.specs, self.nodes = specs, nodes
+
+    @classmethod
+    def of(cls, steps: Any, batch: tuple[int, ...], reserved: Iterable[Key]) -> Self:
+        leaves = leaves_of(steps)
+        if not leaves:
+            raise SchemaError("the step has no keys")
+        for own in reserved:
+            if taken := [key for key in leaves if key[: len(own)] == own[: len(key)]]:
+                raise SchemaError(f"the buffer writes {key_name(own)} itself. Rename or exclude {key_names(taken)}")
+        for key, leaf in leaves.items():
+            if leaf.shape[: len(batch)] != batch:
+                raise SchemaError(f"{key_name(key)} has shape {list(leaf.shape)}, which must start with {list(batch)}")
+        specs = {key: Spec("array", leaf.dtype, tuple(leaf.shape[len(batch) :])) for key, leaf in leaves.items()}
+        inner = sorted({key[:depth] for key in leaves for depth in range(1, len(key))})
+        nodes = {key: tuple(steps[key].batch_size[len(batch) :]) for key in inner if is_tensor_collection(steps)}
+        return cls(specs, {key: dims for key, dims in nodes.items() if dims})
+
+    def conform(self, steps: Any, batch: tuple[int, ...]) -> Tensors:
+        """The leaves, detached, in the schema's order and dtypes, or an error before anything is stored."""
+        leaves = leaves_of(steps)
+        if leaves.keys() != self.specs.keys():
+            missing, new = [key for key in self.specs if key not in leaves], [k for k in leaves if k not in self.specs]
+            faults = [f"{what} {key_names(keys)}" for what, keys in (("lacks", missing), ("has new", new)) if keys]
+            raise SchemaError(f"the step {' and '.join(faults)}. Every step must have the keys of the first")
+        for key, spec in self.specs.items():
+            leaf, shape = leaves[key], (*batch, *spec.shape)
+            if leaf.shape != shape:
+                raise SchemaError(f"{key_name(key)} has shape {list(leaf.shape)}, but the buffer takes {list(shape)}")
+            if leaf.dtype != spec.dtype and not _fits(leaf.dtype, spec.dtype):
+                raise SchemaError(
+                    f"{key_name(key)} is {dtype_name(leaf.dtype)}, but the first step made it "
+                    f"{dtype_name(spec.dtype)}, which cannot hold every such value. Convert it before adding"
+                )
+        return {key: leaves[key].detach().to(spec.dtype) for key, spec in self.specs.items()}
+
+    def require_episodes(self, purpose: str) -> None:
+        flags = [key for key in FLAGS if key in self.specs]
+        if not flags:
+            raise SchemaError(f"{purpose} must know where episodes end. Give each step one of {key_names(FLAGS)}")
+        for key in flags:
+            if not self.is_flag(key):
+                raise SchemaError(f"{purpose} need one bool a step in {key_name(key)}, not {self.specs[key]}")
+
+    def is_flag(self, key: Key) -> bool:
+        return key in FLAGS and self.specs[key].dtype == torch.bool and self.specs[key].nbytes == 1
+
+    def build(self, leaves: Tensors, batch: tuple[int, ...], device: torch.device = CPU) -> TensorDict:
+        result = TensorDict(nest(leaves), torch.Size(batch), device=device)
+        for key, dims in self.nodes.items():
+            result[key].batch_size = (*batch, *dims)
+        return result
+
+
+class Shortcut:
+    """Finds the addresses of a step's leaves at a microsecond each, if they are exactly as a kernel needs them."""
+
+    def __init__(self, columns: Columns, num_envs: int) -> None:
+        self._count = len(columns.specs)
+        self._expected = nest(
+            {
+                # A complex leaf may be conjugated lazily, so it never matches.
+                key: (place, None if spec.dtype.is_complex else spec.dtype, torch.Size((num_envs, *spec.dims)))
+                for place, (key, spec) in enumerate(columns.specs.items())
+            }
+        )
+
+    def addresses(self, step: Any) -> list[int] | None:
+        found = [0] * self._count
+        try:
+            return found if _find(step, self._expected, found) and 0 not in found else None
+        except RuntimeError:  # Some sparse and nested tensors have no shape or strides to ask for.
+            return None
+
+
+def _find(node: Any, expected: dict[str, Any], found: list[int]) -> bool:
+    if type(node) is not TensorDict:
+        return False
+    for name, leaf in node.items():
+        entry = expected.get(name)
+        if type(entry) is tuple:
+            place, dtype, shape = entry
+            if type(leaf) is not torch.Tensor or leaf.dtype is not dtype or leaf.shape != shape:
+                return False
+            if not leaf.is_cpu or not leaf.is_contiguous() or leaf.is_neg():
+                return False
+            found[place] = leaf.data_ptr()
+        elif entry is None or not _find(leaf, entry, found):
+            return False
+    return True
+
+
+def one_step(step: Any, num_envs: int) -> Any:
+    """What `add` was given, with the batch size `[num_envs]`."""
+    if not is_tensor_collection(step):
+        if isinstance(step, Mapping):
+            return step
+        raise SchemaError(f"a step is a TensorDict or a dict, not {type(step).__name__}")
+    if num_envs == 1 and not step.batch_dims:
+        return step.unsqueeze(0)
+    if step.batch_size != (num_envs,):
+        raise SchemaError(f"add takes one step of batch size [{num_envs}], as num_envs is, not {list(step.batch_size)}")
+    return step
+
+
+def leaves_of(node: Any, path: Key = ()) -> Tensors:
+    leaves: Tensors = {}
+    try:
+        items = list(node.items())
+    except RuntimeError as error:  # A lazy stack of unequal members.
+        raise SchemaError(f"the steps cannot be stacked: {error}") from error
+    for name, value in items:
+        key = (*path, *name) if isinstance(name, tuple) else (*path, name)
+        if not all(isinstance(part, str) for part in key):
+            raise SchemaError(f"keys must be strings, not {name!r}")
+        if not isinstance(value, torch.Tensor):
+            if is_non_tensor(value):
+                raise SchemaError(f"{key_name(key)} is not a tensor. Leave it out with td.exclude(...)")
+            if isinstance(value, Mapping) or is_tensor_collection(value):
+                leaves |= leaves_of(value, key)
+                continue
+            value = as_tensor(key_name(key), value)
+        if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
+            raise SchemaError(f"{key_name(key)} is not a dense tensor with data. Leave it out with td.exclude(...)")
+        leaves[key] = value
+    return leaves
+
+
+def _fits(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether `target` holds every value of `source`. Not judged by the values, or it would fail hours into a run."""
+    if torch.bool in (source, target):
+        return source == torch.bool
+    if not (target.is_floating_point or target.is_complex):
+        if source.is_floating_point or source.is_complex:
+            return False
+        return torch.iinfo(target).min <= torch.iinfo(source).min and torch.iinfo(source).max <= torch.iinfo(target).max
+    wide = torch.finfo(target)
+    if not (source.is_floating_point or source.is_complex):
+        return math.log2(torch.iinfo(source).max) <= 1 - math.log2(wide.eps)
+    narrow = torch.finfo(source)
+    return target.is_complex >= source.is_complex and wide.eps <= narrow.eps and wide.max >= narrow.max

@@ -1,0 +1,181 @@
+"""Compact storage: a key and its twin under "next" are links into a pool of frames.
+
+A frame is shared only after its bytes were compared, so a sample equals what was added whatever the data does: a
+reset, a skipped step or a stack in another order costs memory, and nothing else.
+"""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire.buffers.blocks import Block, clear, copy
+from batchwire.buffers.columns import REWARD, Columns
+from batchwire.errors import FormatError, PlanError, SchemaError
+from batchwire.jit import Bytes, Ints, Record, kernel, routine
+from batchwire.memory import address_of, array_at
+from batchwire.schema import Key, Spec, key_name
+
+_SMALL_BYTES = 16  # The links to a frame of this size would cost as much as they save.
+_WARN_BYTES = 256 << 20
+_ADDRESSES = ["frames", "links", "users", "spare"]
+POOL = np.dtype([(name, np.int64) for name in ("now", "next", "depth", "nbytes", "size", "spares", *_ADDRESSES)])
+"""What a kernel knows of a pool: the places of its two leaves, frames a stack, bytes a frame, frames, free ones."""
+
+
+def pooled_keys(columns: Columns, frame_stack: int | None) -> dict[Key, int]:
+    """The keys that are worth a pool, with the frames in each one's stack."""
+    specs = columns.specs
+    twins = {key: spec for key, spec in specs.items() if specs.get(("next", *key)) == spec and key[0] != "next"}
+    twins.pop(REWARD[1:], None)
+    if not twins:
+        raise SchemaError(
+            'compact storage needs a key with a twin of the same shape and dtype, as "observation" has in '
+            '("next", "observation")'
+        )
+    depths = {key: frame_stack if frame_stack and _is_stack(spec, frame_stack) else 1 for key, spec in twins.items()}
+    if frame_stack and frame_stack not in depths.values():
+        found = ", ".join(f"{key_name(key)} is {spec}" for key, spec in twins.items())
+        raise SchemaError(f"frame_stack={frame_stack} needs that many frames along the first dimension, but {found}")
+    return {
+        key: depth if twins[key].nbytes > depth * _SMALL_BYTES else 1
+        for key, depth in depths.items()
+        if twins[key].nbytes > _SMALL_BYTES
+    }
+
+
+def _is_stack(spec: Spec, depth: int) -> bool:
+    """`[4, 84, 84]`, or `[12, 84, 84]` for colour; but not `[84, 84, 4]`."""
+    dims = spec.dims
+    return bool(dims) and (dims[0] == depth or (dims[0] % depth == 0 and dims[-1] != depth))
+
+
+class Pool:
+    """`links[slot]` has the frames of the key and then those of its twin. A frame that has no users is spare."""
+
+    def __init__(self, key: Key, depth: int, columns: Columns, slots: int, folder: Path | None, record: Record) -> None:
+        if 4 * depth * slots >= 2**31:
+            raise PlanError(f"compact storage of {depth} frames a stack holds at most {2**29 // depth:,} transitions")
+        places = list(columns.specs)
+        self._key, self._slots, self._record = key, slots, record
+        self._places = places.index(key), places.index(("next", *key))
+        self.depth, self._frame_bytes = depth, columns.specs[key].nbytes // depth
+        record["now"], record["next"], record["depth"], record["nbytes"] = *self._places, depth, self._frame_bytes
+        # The row past the last slot is the kernel's scratch.
+        self.links = np.zeros((slots + 1, 2 * depth), np.int32)
+        self._users, self._spare = np.zeros(0, np.int32), np.zeros(0, np.int32)
+        size = slots + slots // 32 + 2 * depth
+        self._block = Block(size * self._frame_bytes, folder)
+        self._resize(size)
+
+    @property
+    def nbytes(self) -> int:
+        return self._block.nbytes + self.links.nbytes + self._users.nbytes + self._spare.nbytes
+
+    @property
+    def extent(self) -> int:
+        """No frame from here on is in use."""
+        return int(np.flatnonzero(self._users).max(initial=-1)) + 1
+
+    def frames(self, count: int) -> Bytes:
+        """The first frames, as a view that must be dropped before the pool grows."""
+        if count > len(self._users):
+            self._resize(count)
+        return self._block.view()[: count * self._frame_bytes]
+
+    def reserve(self, steps: int) -> None:
+        """Makes room for steps that share nothing."""
+        size, short = len(self._users), 2 * self.depth * steps - int(self._record["spares"])
+        if short > 0:
+            larger = size + max(short, size // 32)
+            if size <= max(1.5 * self._slots, _WARN_BYTES // self._frame_bytes) < larger:
+                warnings.warn(
+                    f"compact storage saves little on {key_name(self._key)}: few steps start where the one before "
+                    "ended, or stacks do not have their oldest frame first",
+                    stacklevel=5,
+                )
+            self._resize(larger)
+
+    def recount(self, links: NDArray[np.int32], extent: int) -> None:
+        """After the links of the stored transitions, and `extent` frames, were read from a save."""
+        if links.size and not 0 <= links.min() <= links.max() < extent:
+            raise FormatError(f"{key_name(self._key)} refers to a frame that was not saved")
+        self._users[:] = np.bincount(links.reshape(-1), minlength=len(self._users))
+        self._list_spares()
+
+    def read(self, firsts: Ints, lasts: Ints, targets: Ints) -> None:
+        for half, slots in enumerate((firsts, lasts)):
+            _read(targets[self._places[half]], slots, self.links, half, self._record["frames"], self._frame_bytes)
+
+    def _resize(self, size: int) -> None:
+        users, spare = np.pad(self._users, (0, size - len(self._users))), np.empty(size, np.int32)
+        try:
+            if size * self._frame_bytes > self._block.nbytes:
+                self._block.grow(size * self._frame_bytes)
+            self._users, self._spare = users, spare
+        finally:  # Even after an interrupt, kernels must not see an old address.
+            arrays: list[np.ndarray] = [self._block.view(), self.links, self._users, self._spare]
+            for name, array in zip(_ADDRESSES, arrays, strict=True):
+                self._record[name] = address_of(array)
+            self._list_spares()
+
+    def _list_spares(self) -> None:
+        unused = np.flatnonzero(self._users == 0)[::-1]  # Lowest on top, so that untouched pages stay so.
+        self._spare[: len(unused)] = unused
+        self._record["size"], self._record["spares"] = len(self._users), len(unused)
+
+
+@routine
+def _holds(pool: Record, frame: int, address: int) -> bool:
+    if frame < 0:
+        return False
+    ours = array_at(pool.frames + frame * pool.nbytes, pool.nbytes, np.uint8)
+    theirs, difference = array_at(address, pool.nbytes, np.uint8), np.uint8(0)
+    for i in range(len(ours)):
+        difference = np.uint8(difference | (ours[i] ^ theirs[i]))
+    return bool(difference == 0)
+
+
+@routine
+def link(pool: Record, sources: Ints, item: int, slot: int, previous: int, overwrite: bool, slots: int) -> None:
+    """Stores item number `item` of the two leaves in `slot`. `previous` is the slot of the step before, or -1."""
+    depth, width = pool.depth, 2 * pool.depth
+    links, new = array_at(pool.links, (slots + 1) * width, np.int32), slots * width
+    users, spare = array_at(pool.users, pool.size, np.int32), array_at(pool.spare, pool.size, np.int32)
+    for j in range(width):
+        address = sources[pool.now if j < depth else pool.next] + (item * depth + j % depth) * pool.nbytes
+        # A stack is expected to be the last step's next one, and the next one to be this one moved up by a frame.
+        frame = -1
+        if j < depth and previous >= 0:
+            frame = links[previous * width + depth + j]
+        elif depth <= j < width - 1:
+            frame = links[new + j - depth + 1]
+        if not _holds(pool, frame, address):
+            frame = links[new + j - 1] if j else -1  # A reset fills a stack with copies.
+            if not _holds(pool, frame, address):
+                pool.spares -= 1
+                frame = spare[pool.spares]
+                copy(pool.frames + frame * pool.nbytes, address, pool.nbytes)
+        links[new + j] = frame
+        users[frame] += 1
+    for j in range(width):
+        if overwrite:
+            old = links[slot * width + j]
+            users[old] -= 1
+            if users[old] == 0:
+                spare[pool.spares] = old
+                pool.spares += 1
+        links[slot * width + j] = links[new + j]
+
+
+@kernel
+def _read(target: int, slots: Ints, links: NDArray[np.int32], half: int, frames: int, nbytes: int) -> None:
+    depth = links.shape[1] // 2
+    for i in range(len(slots)):
+        for j in range(depth):
+            out = target + (i * depth + j) * nbytes
+            if slots[i] < 0:
+                clear(out, nbytes)
+            else:
+                copy(out, frames + links[slots[i], half * depth + j] * nbytes, nbytes)

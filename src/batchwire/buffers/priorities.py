@@ -1,0 +1,207 @@
+"""Proportional prioritised replay, on a float64 sum tree.
+
+A node has eight children, which fill one cache line. Node `p` has those from `8 * (p - 6)`, and the root is node 7. A
+sum is always recomputed from the children, so it is a function of the leaves and cannot drift.
+"""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from batchwire.buffers.arguments import as_tensor, number, on_host
+from batchwire.buffers.blocks import Block
+from batchwire.errors import PlanError, SchemaError
+from batchwire.jit import Floats, Ints, brief_kernel, routine
+from batchwire.memory import address_of, prefetch
+from batchwire.rng import uniform
+
+Doubles: TypeAlias = NDArray[np.float64]
+
+_ROOT = 7
+_CEILING = 0  # This spare node holds the highest leaf there has been, which new transitions get.
+LIMIT = 1e280
+"""No sum of leaves below this overflows."""
+
+
+class Prioritized:
+    """Makes a `ReplayBuffer` draw each transition in proportion to `(abs(td_error) + eps) ** alpha`.
+
+    Args:
+        alpha: 0 draws uniformly, and 1 in proportion to the error.
+        beta: The exponent of `"priority_weight"`; 1 undoes the bias in full. Assign to it to anneal it.
+        eps: Keeps a transition whose error is zero in the draw.
+
+    >>> priority = Prioritized(alpha=0.6, beta=0.4)
+    >>> priority.beta = 1
+    >>> priority
+    Prioritized(alpha=0.6, beta=1.0, eps=1e-06)
+    """
+
+    __slots__ = ("_alpha", "_beta", "_eps")
+
+    def __init__(self, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6) -> None:
+        self._alpha, self._eps = number("alpha", alpha, math.inf), number("eps", eps, math.inf)
+        self.beta = beta
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    @property
+    def eps(self) -> float:
+        return self._eps
+
+    @property
+    def beta(self) -> float:
+        return self._beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self._beta = number("beta", value, math.inf)
+
+    def __repr__(self) -> str:
+        return f"Prioritized(alpha={self.alpha}, beta={self.beta}, eps={self.eps})"
+
+
+class Tree:
+    """`sums` holds every node, and `lows` the lowest positive leaf under each inner node."""
+
+    def __init__(self, slots: int) -> None:
+        first, width = 8, 8
+        while width < slots:
+            first, width = first + width, 8 * width
+        self.sums: Doubles = Block(8 * (first + slots + -slots % 8)).view().view(np.float64)
+        self.lows: Doubles = Block(8 * first).view().view(np.float64)
+        self.leaves, self.ceiling = self.sums[first : first + slots], self.sums[_CEILING : _CEILING + 1]
+        self.ceiling[0] = 1.0
+
+    def draw(self, slots: Ints, stream: int, call: int, beta: float) -> Floats:
+        """Fills `slots`, and returns their importance weights."""
+        if not self.sums[_ROOT]:
+            raise PlanError("every priority is 0, so nothing can be drawn. Give Prioritized an eps above 0")
+        weights = np.empty(len(slots), np.float32)
+        _draw(self.sums, self.lows, stream, call, beta, slots, np.empty(len(slots)), weights)
+        return weights
+
+    def update(self, index: Any, td_error: Any, priority: Prioritized, counts: Ints, length: int) -> None:
+        indices, errors = as_tensor("index", index), as_tensor("td_error", td_error)
+        if indices.dtype != torch.int64:
+            raise SchemaError(f'index must be the int64 "index" of a sample, not {indices.dtype}')
+        if errors.shape not in (indices.shape, (*indices.shape, 1)) or errors.is_complex():
+            raise SchemaError(
+                f"td_error must have one real number for each index, as {list(indices.shape)}, "
+                f"not {errors.dtype} {list(errors.shape)}"
+            )
+        places = on_host(indices).numpy().reshape(-1)
+        errors = on_host(errors)
+        values = (errors.numpy().astype(np.float64) if errors.dtype == torch.float32 else _doubles(errors)).reshape(-1)
+        nodes = np.empty(len(places), np.int64)
+        at = _update(self.sums, self.lows, places, values, priority.alpha, priority.eps, counts, length, nodes)
+        if at >= 0:
+            place = int(places[at])
+            if place < 0 or place // len(counts) >= counts[place % len(counts)]:
+                raise SchemaError(f"index {place}, at position {at}, is not from a sample of this buffer")
+            bad = errors.reshape(-1)[at].item()
+            raise SchemaError(f"td_error is {bad} at position {at}, which gives no finite priority. None was changed")
+
+    def rebuild(self) -> None:
+        """After `leaves` was written to."""
+        _rebuild(self.sums, self.lows, np.arange(len(self.lows), len(self.sums), 8))
+
+
+def _doubles(tensor: torch.Tensor) -> Doubles:
+    return tensor.to(torch.float64, copy=True).numpy()
+
+
+@routine
+def _refresh_parent(sums: Doubles, lows: Doubles, node: int) -> int:
+    base = node & ~7
+    total, low = 0.0, np.inf
+    for child in range(base, base + 8):
+        at = np.uint64(child)
+        total += sums[at]
+        value = sums[at] if base >= len(lows) else lows[at]
+        low = value if 0.0 < value < low else low
+    parent = (base >> 3) + 6
+    sums[parent], lows[parent] = total, low
+    return parent
+
+
+@routine
+def _refresh(sums: Doubles, lows: Doubles, nodes: Ints, count: int) -> None:
+    while count and nodes[0] != _ROOT:  # A level at a time, so that the CPU overlaps the nodes.
+        for i in range(count):
+            nodes[i] = _refresh_parent(sums, lows, nodes[i])
+
+
+@routine
+def admit(sums: Doubles, lows: Doubles, slot: int) -> None:
+    """Gives a new transition the highest priority so far."""
+    node = len(lows) + slot
+    sums[node] = sums[_CEILING]
+    while node != _ROOT:
+        node = _refresh_parent(sums, lows, node)
+
+
+@brief_kernel
+def _rebuild(sums: Doubles, lows: Doubles, nodes: Ints) -> None:
+    _refresh(sums, lows, nodes, len(nodes))
+
+
+@brief_kernel
+def _update(
+    sums: Doubles,
+    lows: Doubles,
+    index: Ints,
+    values: Doubles,
+    alpha: float,
+    eps: float,
+    counts: Ints,
+    length: int,
+    nodes: Ints,
+) -> int:
+    """Returns -1, or else the position of a bad index or value, having changed no priority."""
+    count = 0
+    for i in range(len(index)):
+        if index[i] == -1:  # Padding.
+            continue
+        step, env = divmod(index[i], len(counts))
+        value = (abs(values[i]) + eps) ** alpha
+        if step < 0 or step >= counts[env] or not (math.isfinite(values[i]) and value < LIMIT):
+            return i
+        if step >= counts[env] - length:
+            nodes[count], values[count] = len(lows) + env * length + step % length, value
+            prefetch(address_of(sums) + 8 * nodes[count])
+            count += 1
+    for i in range(count):
+        sums[nodes[i]] = values[i]
+        if values[i] > sums[_CEILING]:
+            sums[_CEILING] = values[i]
+    _refresh(sums, lows, nodes, count)
+    return -1
+
+
+@brief_kernel
+def _draw(
+    sums: Doubles, lows: Doubles, stream: int, call: int, beta: float, nodes: Ints, masses: Doubles, weights: Floats
+) -> None:
+    for i in range(len(nodes)):
+        nodes[i], masses[i] = _ROOT, uniform(stream, call, i) * sums[_ROOT]
+    while nodes[0] < len(lows):
+        for i in range(len(nodes)):
+            base, mass = 8 * (nodes[i] - 6), masses[i]
+            chosen, before, running = base, 0.0, 0.0
+            for child in range(base, base + 8):
+                value = sums[np.uint64(child)]
+                # However the sums round, an empty child is never chosen.
+                reached = (value > 0.0) & (running <= mass)
+                chosen, before = (child if reached else chosen), (running if reached else before)
+                running += value
+            nodes[i], masses[i] = chosen, mass - before
+            prefetch(address_of(sums) + 64 * (chosen - 6))
+    for i in range(len(nodes)):
+        weights[i] = (lows[_ROOT] / sums[nodes[i]]) ** beta
+        nodes[i] -= len(lows)

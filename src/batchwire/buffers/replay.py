@@ -1,0 +1,294 @@
+"""`batchwire.ReplayBuffer`."""
+
+import os
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDict, is_tensor_collection
+
+from batchwire.buffers import archive, offline, state, windows
+from batchwire.buffers.arguments import as_mask, on_host, whole
+from batchwire.buffers.columns import Columns, one_step
+from batchwire.buffers.frames import pooled_keys
+from batchwire.buffers.priorities import Prioritized
+from batchwire.buffers.ring import Ring
+from batchwire.buffers.settings import Settings
+from batchwire.errors import BatchwireError, FormatError, PlanError, SchemaError
+from batchwire.jit import Bytes
+from batchwire.rng import stream_of
+
+Device = torch.device | str | int | None
+Folder = str | os.PathLike[str]
+
+
+class ReplayBuffer:
+    """Keeps the newest transitions of each environment, and samples them. All the options combine.
+
+    Steps have TorchRL's keys, and any others. The first one fixes the keys, shapes and dtypes. Bad input raises and
+    changes nothing. Any thread may call any method.
+
+    Args:
+        capacity: Transitions over all environments, rounded down to a multiple of `num_envs`.
+        num_envs: The environments that a step covers.
+        n_step: Above 1, `("next", "reward")` is the discounted sum of up to so many steps, the other `"next"` keys are
+            the last step's, and `"steps_to_next_obs"` counts the steps.
+        gamma: The discount of that sum.
+        priority: A `Prioritized` draws by priority, and adds `"priority_weight"`. `None` draws uniformly.
+        device: Where samples are moved to. `None` is the CPU, where the transitions always stay.
+        seed: Of the buffer's own generator.
+        compact: Keeps an observation once where it is also the last step's next observation.
+        frame_stack: The frames along the first dimension of an observation, oldest first. Each is kept once.
+        path: A folder on whose disk the transitions are kept, memory-mapped. It is scratch space: see `save`.
+        min_size: `sample` raises until so many transitions are stored.
+
+    >>> replay = ReplayBuffer(1000, num_envs=2)
+    >>> replay.add(TensorDict({"observation": torch.rand(2, 4), "next": {"reward": torch.ones(2, 1)}}, [2]))
+    >>> len(replay), replay.sample(32)["observation"].shape
+    (2, torch.Size([32, 4]))
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int = 1,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        priority: Prioritized | None = None,
+        device: Device = None,
+        seed: int = 0,
+        compact: bool = False,
+        frame_stack: int | None = None,
+        path: Folder | None = None,
+        *,
+        min_size: int = 1,
+    ) -> None:
+        self._settings = Settings(capacity, num_envs, n_step, gamma, priority, seed, compact, frame_stack, min_size)
+        self._device = None if device is None else torch.device(device)
+        self._folder = None if path is None else Path(path).absolute()
+        self._lock = threading.Lock()
+        self._start(None, 0)
+
+    def _start(self, ring: Ring | None, draws: int) -> None:
+        self._ring, self._draws, self._runs, self._ready = ring, draws, windows.Runs(), False
+        self._stream = stream_of(self._settings.seed, 0, "replay")
+
+    @property
+    def capacity(self) -> int:
+        return self._settings.capacity
+
+    @property
+    def num_envs(self) -> int:
+        return self._settings.num_envs
+
+    @property
+    def priority(self) -> Prioritized | None:
+        """Anneal with `replay.priority.beta = value`."""
+        return self._settings.priority
+
+    @property
+    def nbytes(self) -> int:
+        """What is allocated, in memory and under `path`. The first step allocates for the whole capacity."""
+        return self._ring.nbytes if self._ring else 0
+
+    def __len__(self) -> int:
+        return int(self._ring.stored.sum()) if self._ring else 0
+
+    def __repr__(self) -> str:
+        return f"ReplayBuffer({len(self)} of {self.capacity} transitions, num_envs={self.num_envs})"
+
+    def add(self, step: Any, mask: Any = None) -> None:
+        """Copies in one step of batch size `[num_envs]`, from any device. A dict of arrays will do.
+
+        `mask` is bool `[num_envs]`, and False for the environments that took no real step.
+        """
+        with self._lock:
+            ring, batch = self._ring, (self._settings.num_envs,)
+            if ring and (addresses := ring.shortcut.addresses(step)) and step.batch_size == batch:
+                real = None if mask is None else on_host(as_mask(mask, batch))
+                ring.append(addresses, 1, 0 if real is None else real.data_ptr(), 0)
+            else:
+                self._store(one_step(step, *batch), batch, mask)
+
+    def extend(self, steps: Any, mask: Any = None) -> None:
+        """Adds steps of batch size `[num_envs, T]`, or `[T]` for one environment; or all rows of an opened dataset."""
+        if not offline.is_dataset(steps):
+            with self._lock:
+                self._store_run(steps, mask)
+            return
+        if mask is not None:
+            raise PlanError("mask= is for a TensorDict. Every row of a dataset is added")
+        if isinstance(steps, offline.Transitions) and steps.is_of(self._ring):
+            raise PlanError("a buffer cannot be filled from itself")
+        with self._lock:
+            started = False
+            try:
+                for piece, real in offline.pieces(steps, self.num_envs):
+                    self._store_run(piece, real, cut_first=not started)
+                    started = True
+            finally:
+                if started and self._ring:
+                    self._ring.cut()
+
+    def _store_run(self, steps: Any, mask: Any, cut_first: bool = False) -> None:
+        if not is_tensor_collection(steps):
+            raise SchemaError(f"extend takes a TensorDict or an opened dataset, not {type(steps).__name__}")
+        batch = tuple(steps.batch_size)
+        if batch[:-1] != (self.num_envs,) and not (len(batch) == 1 and self.num_envs == 1):
+            raise SchemaError(f"extend takes the batch size [{self.num_envs}, T], with time last, not {list(batch)}")
+        if (cuts := steps.get(offline.END, None)) is not None:
+            steps = steps.exclude(offline.END)
+        self._store(steps, batch, mask, cuts, cut_first)
+
+    def _store(self, steps: Any, batch: tuple[int, ...], mask: Any, cuts: Any = None, cut_first: bool = False) -> None:
+        own = self._settings
+        flags = [None if flag is None else on_host(as_mask(flag, batch)) for flag in (mask, cuts)]
+        columns = self._ring.columns if self._ring else Columns.of(steps, batch, own.reserved)
+        leaves = [on_host(leaf) for leaf in columns.conform(steps, batch).values()]
+        if self._ring is None:
+            own.check(columns)
+            pooled = pooled_keys(columns, own.frame_stack) if own.compact else {}
+            self._ring = Ring(columns, own.num_envs, own.length, pooled, bool(own.priority), self._folder)
+        if cut_first:
+            self._ring.cut()
+        if count := torch.Size(batch).numel() // own.num_envs:
+            real, last = (0 if flag is None else flag.data_ptr() for flag in flags)
+            self._ring.append([leaf.data_ptr() for leaf in leaves], count, real, last)
+
+    def cut(self, mask: Any = None) -> None:
+        """Says that the next step will not go on from the last, as after a reset in mid-episode. No key changes.
+
+        `mask` is bool `[num_envs]`, and picks the environments. By default it is all of them.
+        """
+        chosen = True if mask is None else on_host(as_mask(mask, (self.num_envs,))).numpy()
+        with self._lock:
+            if self._ring:
+                self._ring.cut(chosen)
+
+    def sample(self, batch_size: int, length: int | None = None) -> TensorDict:
+        """Draws `[batch_size]` transitions with replacement, with their `"index"`. The batch is the caller's to keep.
+
+        With `length`, each is the start of a sequence, which gives `[batch_size, length]`. Past the end of its episode
+        or the newest step a sequence is zeros, and `("collector", "mask")` is False.
+        """
+        size, own = whole("batch_size", batch_size), self._settings
+        batch = (size,) if length is None else (size, whole("length", length))
+        starts, weights = np.empty(size, np.int64), None
+        with self._lock:
+            ring = self._ring if self._ready and self._ring else self._filled_ring()
+            if length is not None:
+                ring.columns.require_episodes("sequences")
+                if (longest := self._runs.longest(ring, batch[-1])) < length:
+                    raise PlanError(f"length is {length}, but no episode has more than {longest} steps in the buffer")
+            if ring.tree and own.priority:
+                weights = ring.tree.draw(starts, self._stream, self._draws, own.priority.beta)
+            else:
+                windows.draw_uniform(ring, starts, self._stream, self._draws)
+            leaves = windows.read_windows(ring, starts, weights, batch, own.n_step, own.gamma)
+            self._draws += 1
+        result = ring.columns.build(leaves, batch)
+        return result if self._device is None else result.to(self._device)
+
+    def _filled_ring(self) -> Ring:
+        if not self._ring or len(self) < self._settings.min_size:
+            raise PlanError(
+                f"the buffer holds {len(self)} transitions, and sampling needs {self._settings.min_size} (min_size). "
+                "Add more first"
+            )
+        self._ready = True
+        return self._ring
+
+    def update_priority(self, index: Any, td_error: Any) -> None:
+        """Sets the priorities of a sample to `abs(td_error) + eps`, passing over padding and overwritten transitions.
+
+        `td_error` has the shape of `index`, or one more dimension of size 1. Both may be on any device.
+        """
+        if self.priority is None:
+            raise PlanError("this buffer draws uniformly. Make it with priority=Prioritized()")
+        with self._lock:
+            if not self._ring or not self._ring.tree:
+                raise PlanError("the buffer is empty, so it has no priorities")
+            self._ring.tree.update(index, td_error, self.priority, self._ring.counts, self._ring.length)
+
+    def transitions(self) -> offline.Transitions:
+        """The stored one-step transitions as a map-style dataset, for `batchwire.write`. Nothing is copied yet.
+
+        Each environment's come in turn, oldest first. `"trajectory_end"` is True where the next row does not follow.
+        """
+        with self._lock:
+            if not self._ring or not len(self):
+                raise PlanError("the buffer is empty, so it has no transitions")
+            return offline.Transitions(self._ring, self._lock)
+
+    def save(self, path: Folder) -> None:
+        """Writes one file, whole or not at all, and replaces nothing but a save. In a folder, it is `replay.zip`."""
+        with self._lock:
+            archive.write(archive.locate(path), *self._describe())
+
+    @classmethod
+    def load(cls, path: Folder, *, device: Device = None, storage: Folder | Literal["auto"] | None = "auto") -> Self:
+        """A buffer that goes on exactly as the saved one would.
+
+        Args:
+            path: What `save` was given.
+            device: As for the constructor.
+            storage: The constructor's `path`. `"auto"` is the save's folder if the saved buffer had one, else memory.
+        """
+        file = archive.locate(path)
+        with archive.reading(file) as reader:
+            state.check_version(reader.header)
+            if storage == "auto":
+                storage = file.parent if reader.header["mapped"] else None
+            buffer = cls.__new__(cls)
+            ReplayBuffer.__init__(buffer, **vars(Settings.from_json(reader.header["settings"])), path=storage)
+            buffer._restore(reader.header, reader)
+        buffer._device = None if device is None else torch.device(device)
+        return buffer
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the whole buffer as plain values and tensors, for `fabric.save` or `torch.save`."""
+        with self._lock:
+            header, sections = self._describe()
+            return {
+                **header,
+                "sections": {name: torch.from_numpy(np.concatenate(own)) for name, own in sections.items()},
+            }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes the contents, priorities, beta and generator of a buffer that had the same options."""
+        try:
+            state.check_version(state_dict)
+            self._settings.require_like(Settings.from_json(state_dict["settings"]))
+            with self._lock:
+                self._restore(state_dict, state.TensorSections(state_dict["sections"]))
+        except BatchwireError:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise FormatError(f"the state of the replay buffer is damaged: {error!r}") from error
+
+    def _describe(self) -> tuple[dict[str, Any], dict[str, list[Bytes]]]:
+        ring, sections = state.describe(self._ring) if self._ring else (None, {})
+        header = {"format": state.FORMAT, "version": state.VERSION, "settings": self._settings.to_json()}
+        return {**header, "mapped": self._folder is not None, "draws": self._draws, "ring": ring}, sections
+
+    def _restore(self, header: Mapping[str, Any], sections: state.Sections) -> None:
+        own, saved, ring = self._settings, Settings.from_json(header["settings"]), None
+        draws = whole("draws", header["draws"], 0)
+        if header["ring"] is not None:
+            ring = state.restore(header["ring"], sections, own.num_envs, own.length, bool(own.priority), self._folder)
+            own.check(ring.columns)
+        own.seed = saved.seed
+        if own.priority and saved.priority:
+            own.priority.beta = saved.priority.beta
+        self._start(ring, draws)
+
+    def __getstate__(self) -> tuple[dict[str, Any], Device, Path | None]:
+        return self.state_dict(), self._device, self._folder
+
+    def __setstate__(self, pickled: tuple[dict[str, Any], Device, Path | None]) -> None:
+        saved, device, folder = pickled
+        ReplayBuffer.__init__(self, **vars(Settings.from_json(saved["settings"])), device=device, path=folder)
+        self.load_state_dict(saved)

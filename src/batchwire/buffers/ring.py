@@ -1,0 +1,163 @@
+"""The storage under a replay buffer: for each environment a circle of slots, and for each slot one row of bytes.
+
+Step number `t` of environment `e` is in slot `e * length + t % length`. A slot of -1 is padding, and reads as zeros.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from batchwire.buffers.blocks import Block, clear, copy
+from batchwire.buffers.columns import Columns, Shortcut, Tensors
+from batchwire.buffers.frames import POOL, Pool, link
+from batchwire.buffers.priorities import Doubles, Tree, admit
+from batchwire.dtypes import carrier
+from batchwire.jit import Bytes, Ints, Records, brief_kernel, kernel
+from batchwire.memory import CACHE_LINE, address_of, array_at, prefetch
+from batchwire.schema import Key
+
+# What the table says of each leaf in a row.
+_PLACE, _OFFSET, _NBYTES, _IS_NEXT, _IS_FLAG = range(5)
+_ROWS_AHEAD = 12
+_NO_TREE = np.zeros(0)
+
+
+class Ring:
+    """`counts` has the steps that each environment has added, and `ends` whether a slot is its episode's last."""
+
+    def __init__(
+        self, columns: Columns, num_envs: int, length: int, pooled: dict[Key, int], tree: bool, folder: Path | None
+    ) -> None:
+        slots = num_envs * length
+        self.columns, self.length, self.pooled = columns, length, pooled
+        self.shortcut = Shortcut(columns, num_envs)
+        self.counts, self.ends = np.zeros(num_envs, np.int64), np.zeros(slots, np.uint8)
+        self.tree = Tree(slots) if tree else None
+        self._nodes = (self.tree.sums, self.tree.lows) if self.tree else (_NO_TREE, _NO_TREE)
+        self._records = np.zeros(len(pooled), POOL) if pooled else None
+        self.pools = [
+            Pool(key, depth, columns, slots, folder, record)
+            for (key, depth), record in zip(pooled.items(), () if self._records is None else self._records, strict=True)
+        ]
+        entries, width = {}, 0
+        for place, (key, spec) in enumerate(columns.specs.items()):
+            if (key[1:] if key[0] == "next" else key) not in pooled:
+                entries[key] = (place, width, spec.nbytes, key[0] == "next", columns.is_flag(key))
+                width += spec.nbytes
+        self._table = np.array(list(entries.values()), np.int64).reshape(-1, 5)
+        self._entries = {key: self._table[row : row + 1] for row, key in enumerate(entries)}
+        self._forms = {key: (spec.dims, carrier(spec.dtype), spec.dtype) for key, spec in columns.specs.items()}
+        self._block = Block(slots * width, folder)
+        self.rows = self._block.view().reshape(slots, width)
+
+    @property
+    def stored(self) -> Ints:
+        return np.minimum(self.counts, self.length)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = (self.rows, self.ends, self.counts, *self._nodes)
+        return sum(array.nbytes for array in arrays) + sum(pool.nbytes for pool in self.pools)
+
+    def append(self, addresses: list[int], steps: int, mask: int, cuts: int) -> None:
+        """Takes the addresses of contiguous `[num_envs, steps]` leaves, and of two such bool arrays or 0."""
+        sources = np.array(addresses, np.int64)
+        # Pools make room for the worst case, so they get a long run of steps in pieces.
+        piece = max(1, self.length // (128 * max(self.pooled.values()))) if self.pools else steps
+        for start in range(0, steps, piece):
+            stop = min(start + piece, steps)
+            for pool in self.pools:
+                pool.reserve(len(self.counts) * (stop - start))
+            _append(
+                sources, mask, cuts, start, stop, steps,
+                self._table, self.rows, self.ends, self.counts, *self._nodes, self._records,
+            )  # fmt: skip
+
+    def cut(self, mask: np.ndarray | bool = True) -> None:
+        envs = np.flatnonzero((self.counts > 0) & mask)
+        self.ends[envs * self.length + (self.counts[envs] - 1) % self.length] = 1
+
+    def read(self, firsts: Ints, lasts: Ints, batch: tuple[int, ...]) -> Tensors:
+        """New tensors, with the keys under "next" from the slots `lasts`, and the others from `firsts`."""
+        leaves = {key: _empty(batch, *form) for key, form in self._forms.items()}
+        targets = np.array([leaf.data_ptr() for leaf in leaves.values()], np.int64)
+        _read(targets, firsts, lasts, self._table, self.rows)
+        for pool in self.pools:
+            pool.read(firsts, lasts, targets)
+        return leaves
+
+    def read_key(self, key: Key, slots: Ints) -> torch.Tensor:
+        """One key that is not in a pool."""
+        leaf, flat = _empty(slots.shape, *self._forms[key]), slots.reshape(-1)
+        _read(np.full(len(self._forms), leaf.data_ptr(), np.int64), flat, flat, self._entries[key], self.rows)
+        return leaf
+
+
+def _empty(batch: tuple[int, ...], dims: tuple[int, ...], held_as: np.dtype, dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch.from_numpy(np.empty(batch + dims, held_as))  # Faster than torch.empty.
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
+
+
+@brief_kernel
+def _append(
+    sources: Ints,
+    mask: int,
+    cuts: int,
+    start: int,
+    stop: int,
+    steps: int,
+    table: Ints,
+    rows: Bytes,
+    ends: Bytes,
+    counts: Ints,
+    sums: Doubles,
+    lows: Doubles,
+    pools: Records | None,
+) -> None:
+    """One kernel does it all, so that an interrupt cannot leave half a transition."""
+    length = len(ends) // len(counts)
+    real, last = array_at(mask, len(counts) * steps, np.uint8), array_at(cuts, len(counts) * steps, np.uint8)
+    for env in range(len(counts)):
+        for item in range(env * steps + start, env * steps + stop):
+            if mask and not real[item]:
+                continue
+            count = counts[env]
+            slot = env * length + count % length
+            if pools is not None:  # numba compiles this only for a compact buffer.
+                previous = env * length + (count - 1) % length if count else -1
+                for p in range(len(pools)):
+                    link(pools[p], sources, item, slot, previous, count >= length, len(ends))
+            ends[slot] = cuts != 0 and last[item] != 0
+            row = address_of(rows) + slot * rows.shape[1]
+            for leaf in range(len(table)):
+                nbytes = table[leaf, _NBYTES]
+                copy(row + table[leaf, _OFFSET], sources[table[leaf, _PLACE]] + item * nbytes, nbytes)
+                if table[leaf, _IS_FLAG] and rows[slot, table[leaf, _OFFSET]]:
+                    ends[slot] = 1
+            if len(sums):
+                admit(sums, lows, slot)
+            counts[env] = count + 1
+
+
+@kernel
+def _read(targets: Ints, firsts: Ints, lasts: Ints, table: Ints, rows: Bytes) -> None:
+    base, width = address_of(rows), rows.shape[1]
+    for i in range(len(firsts)):
+        if i + _ROWS_AHEAD < len(firsts):  # Random rows are cache misses; overlap them.
+            first, last = firsts[i + _ROWS_AHEAD], lasts[i + _ROWS_AHEAD]
+            for offset in range(0, min(width, 8 * CACHE_LINE) + CACHE_LINE - 1, CACHE_LINE):
+                prefetch(base + first * width + min(offset, width - 1))
+                if last != first:
+                    prefetch(base + last * width + min(offset, width - 1))
+        for leaf in range(len(table)):
+            slot, nbytes = lasts[i] if table[leaf, _IS_NEXT] else firsts[i], table[leaf, _NBYTES]
+            target, source = targets[table[leaf, _PLACE]] + i * nbytes, base + slot * width + table[leaf, _OFFSET]
+            if slot < 0:
+                clear(target, nbytes)
+            elif nbytes == 1:  # A copy of constant size is one instruction, and not a call.
+                copy(target, source, 1)
+            elif nbytes == 4:
+                copy(target, source, 4)
+            else:
+                copy(target, source, nbytes)

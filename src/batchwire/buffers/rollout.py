@@ -1,0 +1,173 @@
+"""`batchwire.RolloutBuffer`."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from batchwire.batch import CPU
+from batchwire.buffers.arguments import as_mask, whole
+from batchwire.buffers.columns import FLAGS, MASK, Columns, Tensors, leaves_of, one_step
+from batchwire.collectives import td_all_gather
+from batchwire.errors import PlanError
+from batchwire.jit import Ints
+from batchwire.rng import stream_of
+
+
+class RolloutBuffer:
+    """Collects `steps` steps of `num_envs` environments for an on-policy update, and deals them out in minibatches.
+
+    The first step fixes the keys, shapes and dtypes. Bad input raises and changes nothing.
+
+    Args:
+        steps: The calls of `add` that fill it.
+        num_envs: The environments that a step covers.
+        device: Where the steps are kept. `None` is the CPU.
+        seed: Of the shuffles.
+
+    >>> rollout = RolloutBuffer(steps=4, num_envs=2)
+    >>> while not rollout.full:
+    ...     rollout.add(TensorDict({"observation": torch.rand(2, 3)}, [2]))
+    >>> rollout.data.batch_size, [len(batch) for batch in rollout.minibatches(4, epochs=2)]
+    (torch.Size([2, 4]), [4, 4, 4, 4])
+    """
+
+    def __init__(
+        self, steps: int, num_envs: int = 1, device: torch.device | str | int | None = None, seed: int = 0
+    ) -> None:
+        self._steps, self._num_envs = whole("steps", steps), whole("num_envs", num_envs)
+        self._device = CPU if device is None else torch.device(device)
+        self._seed, self._shuffles = whole("seed", seed, -math.inf), itertools.count()
+        self._columns: Columns | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        """Starts the next rollout, in new memory: `data` and minibatches that were kept stay as they are."""
+        self._leaves: Tensors = {}
+        self._data: TensorDict | None = None
+        self._added = 0
+
+    @property
+    def steps(self) -> int:
+        return self._steps
+
+    @property
+    def num_envs(self) -> int:
+        return self._num_envs
+
+    @property
+    def full(self) -> bool:
+        return self._added == self._steps
+
+    @property
+    def data(self) -> TensorDict:
+        """The full rollout, of batch size `[num_envs, steps]`. Keys that are set in it show in the minibatches.
+
+        `("collector", "mask")` is False where an environment took no real step.
+        """
+        if self._data is None:
+            raise PlanError(f"the rollout has {self._added} of its {self._steps} steps. Add steps until it is full")
+        return self._data
+
+    def __repr__(self) -> str:
+        return f"RolloutBuffer({self._added} of {self._steps} steps, num_envs={self._num_envs})"
+
+    def add(self, step: Any, mask: Any = None) -> None:
+        """Copies in one step of batch size `[num_envs]`, from any device. A dict of arrays will do.
+
+        `mask` is bool `[num_envs]`, and False for the environments that took no real step.
+        """
+        if self.full:
+            raise PlanError(f"the rollout has all its {self._steps} steps. Call clear() to start the next")
+        batch, shape = (self._num_envs,), (self._num_envs, self._steps)
+        step = one_step(step, *batch)
+        columns = self._columns or Columns.of(step, batch, [MASK])
+        leaves = columns.conform(step, batch)
+        leaves[MASK] = (
+            torch.ones(batch, dtype=torch.bool, device=self._device) if mask is None else as_mask(mask, batch)
+        )
+        # Steps are often collected in inference mode, whose tensors could not be trained on.
+        with torch.inference_mode(False):
+            self._leaves = self._leaves or {
+                key: torch.empty((*shape, *leaf.shape[1:]), dtype=leaf.dtype, device=self._device)
+                for key, leaf in leaves.items()
+            }
+        for key, leaf in leaves.items():
+            self._leaves[key].select(1, self._added).copy_(leaf)
+        self._columns, self._added = columns, self._added + 1
+        if self.full:
+            self._data = columns.build(self._leaves, shape, self._device)
+
+    def gather(self, group: Any = None) -> Self:
+        """A full buffer with the environments of every rank, rank 0's first, by `td_all_gather`. All ranks call it.
+
+        It carries on this buffer's shuffles, so ranks with the same seed get the same minibatches.
+        """
+        everyone = copy.copy(self)
+        everyone._data = data = td_all_gather(self.data, mode="cat", group=group)
+        everyone._num_envs, everyone._leaves = data.batch_size[0], {}
+        return everyone
+
+    def minibatches(self, size: int, epochs: int = 1, length: int | None = None) -> Iterator[TensorDictBase]:
+        """Every real step once an epoch, shuffled, in minibatches of batch size `[size]`.
+
+        Where `size` does not divide the steps, all minibatches are a little smaller, so that none is a lone row.
+
+        Args:
+            size: Steps in a minibatch or, with `length`, sequences.
+            epochs: Passes over the rollout, each in a new order.
+            length: Gives `[size, length]`, for a recurrent policy. A sequence stays within one episode; past its end
+                it is zeros, and `("collector", "mask")` is False.
+        """
+        size, epochs, data = whole("size", size), whole("epochs", epochs), self.data
+        real = data[MASK].cpu().numpy()
+        if not real.any():
+            raise PlanError("every step of the rollout was masked out")
+        if length is None:
+            # Counted as if nothing were masked, so that all ranks take the same number of optimiser steps.
+            items, most = np.flatnonzero(real), real.size
+        else:
+            items = _sequences(real, self._ends(), whole("length", length))
+            most = len(items)
+        count = max(1, min(-(-most // size), len(items) // min(size, 2)))
+        streams = [stream_of(self._seed, next(self._shuffles), "rollout") for _ in range(epochs)]
+        orders = (np.random.default_rng(stream).permutation(len(items)) for stream in streams)
+        return _deal(data, (items[part] for order in orders for part in np.array_split(order, count)), length is None)
+
+    def _ends(self) -> np.ndarray:
+        data = self.data
+        Columns.of(data, tuple(data.batch_size), []).require_episodes("sequences")
+        flags = [flag.reshape(data.batch_size) for key in FLAGS if (flag := data.get(key, None)) is not None]
+        return torch.stack(flags).any(0).cpu().numpy()
+
+
+def _sequences(real: np.ndarray, ends: np.ndarray, length: int) -> Ints:
+    """`[sequences, length]` positions in the flattened rollout, and -1 for padding."""
+    positions = np.flatnonzero(real)
+    envs, order = positions // real.shape[1], np.arange(len(positions))
+    begins = np.concatenate([[True], ends.reshape(-1)[positions[:-1]] | (envs[1:] != envs[:-1])])
+    columns = (order - np.maximum.accumulate(np.where(begins, order, 0))) % length
+    rows = np.cumsum(columns == 0) - 1
+    table = np.full((rows[-1] + 1, length), -1, np.int64)
+    table[rows, columns] = positions
+    return table
+
+
+def _deal(data: TensorDict, parts: Iterator[Ints], drop_mask: bool) -> Iterator[TensorDictBase]:
+    source = data.exclude(MASK).filter_empty_() if drop_mask else data
+    columns = Columns.of(source, tuple(data.batch_size), [])
+    flat = {key: leaf.detach().flatten(0, 1) for key, leaf in leaves_of(source).items()}
+    device = data.device or CPU
+    for part in parts:
+        rows = torch.from_numpy(part).to(device)
+        leaves = {key: leaf[rows] for key, leaf in flat.items()}
+        if (part < 0).any():
+            padding = rows < 0
+            for key, leaf in leaves.items():
+                leaves[key] = torch.where(padding.view(*part.shape, *(1,) * (leaf.ndim - 2)), leaf.new_zeros(()), leaf)
+        yield columns.build(leaves, part.shape, device)

@@ -1,0 +1,72 @@
+"""The options of a replay buffer that shape its samples, and are saved with it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from batchwire.buffers.arguments import number, whole
+from batchwire.buffers.columns import MASK, REWARD, Columns
+from batchwire.buffers.offline import END
+from batchwire.buffers.priorities import Prioritized
+from batchwire.buffers.windows import INDEX, STEPS, WEIGHT
+from batchwire.errors import PlanError, SchemaError
+from batchwire.schema import Key, key_name
+
+
+@dataclass
+class Settings:
+    capacity: int
+    num_envs: int
+    n_step: int
+    gamma: float
+    priority: Prioritized | None
+    seed: int
+    compact: bool
+    frame_stack: int | None
+    min_size: int
+
+    def __post_init__(self) -> None:
+        self.num_envs = whole("num_envs", self.num_envs)
+        self.capacity = whole("capacity", self.capacity, self.num_envs) // self.num_envs * self.num_envs
+        self.n_step, self.gamma = whole("n_step", self.n_step), number("gamma", self.gamma)
+        self.seed, self.min_size = whole("seed", self.seed, -math.inf), whole("min_size", self.min_size)
+        self.frame_stack = None if self.frame_stack is None else whole("frame_stack", self.frame_stack)
+        self.compact = bool(self.compact or self.frame_stack)
+        if not isinstance(self.priority, Prioritized | None):
+            raise PlanError(f"priority must be None or a Prioritized(alpha, beta), not {self.priority!r}")
+        if self.min_size > self.capacity:
+            raise PlanError(f"min_size is {self.min_size}, but the buffer holds only {self.capacity} transitions")
+
+    @property
+    def length(self) -> int:
+        """The slots of each environment."""
+        return self.capacity // self.num_envs
+
+    @property
+    def reserved(self) -> list[Key]:
+        return [INDEX, MASK, END, *([WEIGHT] if self.priority else []), *([STEPS] if self.n_step > 1 else [])]
+
+    def check(self, columns: Columns) -> None:
+        if self.n_step > 1:
+            if REWARD not in columns.specs or columns.specs[REWARD].dtype.is_complex:
+                raise SchemaError(f"n-step returns need real numbers in {key_name(REWARD)}")
+            columns.require_episodes("n-step returns")
+
+    def to_json(self) -> dict[str, Any]:
+        own = self.priority
+        return {**vars(self), "priority": own and {"alpha": own.alpha, "beta": own.beta, "eps": own.eps}}
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "Settings":
+        return cls(**{**entry, "priority": entry["priority"] and Prioritized(**entry["priority"])})
+
+    def require_like(self, saved: "Settings") -> None:
+        """The seed and beta are state, and `min_size` changes no sample. The rest must be equal."""
+        ours, theirs = self._fixed(), saved._fixed()
+        if faults := [f"{name}={theirs[name]}, not {ours[name]}" for name in ours if ours[name] != theirs[name]]:
+            raise PlanError(f"the state is of a buffer with {'; '.join(faults)}. Make this one with the same options")
+
+    def _fixed(self) -> dict[str, Any]:
+        own = self.priority
+        priority = own and f"Prioritized(alpha={own.alpha}, eps={own.eps})"
+        return {**vars(self), "priority": priority, "seed": None, "min_size": None}

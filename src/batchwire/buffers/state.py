@@ -1,0 +1,116 @@
+"""What is saved of a ring, for a file and for a `state_dict` alike: a header of plain values, and sections of bytes.
+
+Only filled slots are saved. What can be derived is not: the tree's inner nodes, and who uses each frame.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from batchwire.buffers.arguments import on_host, whole
+from batchwire.buffers.columns import Columns
+from batchwire.buffers.priorities import LIMIT
+from batchwire.buffers.ring import Ring
+from batchwire.dtypes import as_dtype, dtype_name
+from batchwire.errors import FormatError
+from batchwire.jit import Bytes
+from batchwire.schema import Spec, as_key
+
+FORMAT, VERSION = "batchwire-replay", 1
+
+
+class Sections(Protocol):
+    def size(self, name: str) -> int: ...
+    def read(self, name: str, arrays: list[Bytes]) -> None: ...
+
+
+class TensorSections:
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._arrays = {name: on_host(tensor).view(torch.uint8).numpy() for name, tensor in tensors.items()}
+
+    def size(self, name: str) -> int:
+        return len(self._arrays[name])
+
+    def read(self, name: str, arrays: list[Bytes]) -> None:
+        at = 0
+        for array in arrays:
+            array[:] = self._arrays[name][at : at + len(array)]
+            at += len(array)
+
+
+def check_version(header: Any) -> None:
+    if not isinstance(header, Mapping) or header.get("format") != FORMAT:
+        raise FormatError("not the state of a replay buffer")
+    if header.get("version") != VERSION:
+        raise FormatError(
+            f"format version {header.get('version')!r} is not one that this release reads ({VERSION}). "
+            "Upgrade batchwire"
+        )
+
+
+def describe(ring: Ring) -> tuple[dict[str, Any], dict[str, list[Bytes]]]:
+    """The header, and each section as views of the ring."""
+    extents = [pool.extent for pool in ring.pools]
+    header = {
+        "fields": [[list(key), dtype_name(spec.dtype), list(spec.dims)] for key, spec in ring.columns.specs.items()],
+        "nodes": [[list(key), list(dims)] for key, dims in ring.columns.nodes.items()],
+        "pools": [
+            [list(key), depth, extent] for (key, depth), extent in zip(ring.pooled.items(), extents, strict=True)
+        ],
+        "counts": ring.counts.tolist(),
+    }
+    return header, _sections(ring, extents)
+
+
+def _filled(ring: Ring, array: np.ndarray) -> list[np.ndarray]:
+    return [array[env * ring.length :][:stored] for env, stored in enumerate(ring.stored.tolist())]
+
+
+def _sections(ring: Ring, extents: list[int]) -> dict[str, list[Bytes]]:
+    sections = {"rows": _filled(ring, ring.rows), "ends": _filled(ring, ring.ends)}
+    if ring.tree:
+        sections["priorities"] = [ring.tree.ceiling, *_filled(ring, ring.tree.leaves)]
+    for number, (pool, extent) in enumerate(zip(ring.pools, extents, strict=True)):
+        sections[f"links-{number}"], sections[f"frames-{number}"] = _filled(ring, pool.links), [pool.frames(extent)]
+    return {name: [array.reshape(-1).view(np.uint8) for array in arrays] for name, arrays in sections.items()}
+
+
+def restore(header: Any, source: Sections, num_envs: int, length: int, tree: bool, folder: Path | None) -> Ring:
+    """Kernels check no bounds, so all that they will use as an index or a size is checked here."""
+    columns = _columns(header)
+    pooled = {as_key(tuple(key)): whole("a stack's depth", depth) for key, depth, _ in header["pools"]}
+    extents = [whole("a number of frames", extent, 0) for _, _, extent in header["pools"]]
+    for number, ((key, depth), extent) in enumerate(zip(pooled.items(), extents, strict=True)):
+        spec = columns.specs[key]
+        if key[0] == "next" or columns.specs["next", *key] != spec or not spec.nbytes or spec.nbytes % depth:
+            raise FormatError("its frames do not fit its keys")
+        if source.size(f"frames-{number}") != extent * spec.nbytes // depth:
+            raise FormatError(f'"frames-{number}" is not the size that the header gives')
+    counts = [whole("a count of steps", count, 0) for count in header["counts"]]
+    if len(counts) != num_envs or max(counts) * num_envs >= 2**62:
+        raise FormatError(f"it has no proper count of steps for each of {num_envs} environments")
+
+    ring = Ring(columns, num_envs, length, pooled, tree, folder)
+    ring.counts[:] = counts
+    for name, arrays in _sections(ring, extents).items():
+        if source.size(name) != sum(map(len, arrays)):
+            raise FormatError(f'"{name}" is not the size that the header gives')
+        source.read(name, arrays)
+    for pool, extent in zip(ring.pools, extents, strict=True):
+        pool.recount(np.concatenate(_filled(ring, pool.links)), extent)
+    if ring.tree:
+        if not 0 <= ring.tree.leaves.min() <= ring.tree.leaves.max() <= ring.tree.ceiling[0] < LIMIT:
+            raise FormatError("it has a priority that is negative or not finite")
+        ring.tree.rebuild()
+    return ring
+
+
+def _columns(header: Any) -> Columns:
+    def sides(dims: Any) -> tuple[int, ...]:
+        return tuple(whole("a dimension", side, 0) for side in dims)
+
+    specs = {as_key(tuple(key)): Spec("array", as_dtype(dtype), sides(dims)) for key, dtype, dims in header["fields"]}
+    return Columns(specs, {as_key(tuple(key)): sides(dims) for key, dims in header["nodes"]})

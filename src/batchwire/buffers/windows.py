@@ -1,0 +1,116 @@
+"""Samples as windows on the ring, which stop at an episode's end and at the newest step.
+
+The "index" of step number `t` of environment `e` is `t * num_envs + e`, so it outlives its slot.
+"""
+
+import numpy as np
+import torch
+
+from batchwire.buffers.columns import MASK, REWARD, Tensors
+from batchwire.buffers.ring import Ring
+from batchwire.jit import Bytes, Floats, Ints, brief_kernel
+from batchwire.rng import below
+
+INDEX, STEPS, WEIGHT = ("index",), ("steps_to_next_obs",), ("priority_weight",)
+
+
+def draw_uniform(ring: Ring, slots: Ints, stream: int, call: int) -> None:
+    _draw(ring.counts, ring.length, stream, call, np.empty(len(ring.counts), np.int64), slots)
+
+
+def read_windows(
+    ring: Ring, starts: Ints, weights: Floats | None, batch: tuple[int, ...], n_step: int, gamma: float
+) -> Tensors:
+    """The leaves of a sample of batch size `[len(starts)]` or `[len(starts), length]`."""
+    index = np.empty(batch, np.int64)
+    firsts, lasts = np.empty(index.size, np.int64), np.empty(index.size, np.int64)
+    spans = np.empty((index.size, n_step), np.int64)
+    _follow(starts, ring.counts, ring.ends, index.reshape(-1), firsts, lasts, spans)
+    leaves = ring.read(firsts, lasts, batch)
+    if n_step > 1:
+        shape = leaves[REWARD].shape
+        leaves[REWARD] = _discounted(ring.read_key(REWARD, spans), gamma).view(shape)
+        # In the reward's shape, so that `gamma ** steps` cannot broadcast against it by mistake.
+        steps = np.count_nonzero(spans >= 0, axis=1).repeat(shape[len(batch) :].numel())
+        leaves[STEPS] = torch.from_numpy(steps.reshape(shape))
+    if len(batch) > 1:
+        real = index >= 0
+        leaves[MASK] = torch.from_numpy(real)
+        weights = None if weights is None else weights[:, None] * real
+    if weights is not None:
+        leaves[WEIGHT] = torch.from_numpy(weights)
+    leaves[INDEX] = torch.from_numpy(index)
+    return leaves
+
+
+def _discounted(rewards: torch.Tensor, gamma: float) -> torch.Tensor:
+    """From `[windows, n_step, ...]`. The sum of integer rewards is float32."""
+    discounts = gamma ** np.arange(rewards.shape[1])
+    total = np.einsum("wn...,n->w...", rewards.double().numpy(), discounts, order="C")
+    return torch.from_numpy(total).to(rewards.dtype if rewards.is_floating_point() else torch.float32)
+
+
+class Runs:
+    """Tells whether some episode has a number of steps in store. It remembers where, since a search reads them all."""
+
+    def __init__(self) -> None:
+        self._found = np.zeros(3, np.int64)
+
+    def longest(self, ring: Ring, enough: int) -> int:
+        """The most steps that one episode has in store, or any such number that is `enough`."""
+        env, first, steps = self._found
+        if steps < enough or first < ring.counts[env] - ring.length:
+            _search(ring.counts, ring.ends, enough, self._found)
+        return int(self._found[2])
+
+
+@brief_kernel
+def _search(counts: Ints, ends: Bytes, enough: int, found: Ints) -> None:
+    length = len(ends) // len(counts)
+    found[2] = 0
+    for env in range(len(counts)):
+        steps = 0
+        for step in range(counts[env] - 1, max(counts[env] - length, 0) - 1, -1):
+            steps = 1 if ends[env * length + step % length] else steps + 1
+            if steps > found[2]:
+                found[0], found[1], found[2] = env, step, steps
+                if steps >= enough:
+                    return
+
+
+@brief_kernel
+def _draw(counts: Ints, length: int, stream: int, call: int, before: Ints, slots: Ints) -> None:
+    total = 0
+    for env in range(len(counts)):
+        before[env] = total
+        total += min(counts[env], length)
+    for i in range(len(slots)):
+        chosen, env, span = below(stream, call, i, total), 0, len(counts)
+        while span > 1:
+            half = span >> 1
+            env += half if before[env + half] <= chosen else 0
+            span -= half
+        slots[i] = env * length + chosen - before[env]
+
+
+@brief_kernel
+def _follow(starts: Ints, counts: Ints, ends: Bytes, index: Ints, firsts: Ints, lasts: Ints, spans: Ints) -> None:
+    """For each step of each sequence: its index and slot, and the last and all the slots of its n-step window."""
+    length, steps, n_step = len(ends) // len(counts), len(index) // len(starts), spans.shape[1]
+    for i in range(len(starts)):
+        env, position = divmod(starts[i], length)
+        newer = (counts[env] - 1 - position) % length
+        reach = 1
+        while (
+            reach < steps + n_step - 1 and reach <= newer and not ends[env * length + (position + reach - 1) % length]
+        ):
+            reach += 1
+        for j in range(steps):
+            out, last = i * steps + j, -1
+            for k in range(n_step):
+                spans[out, k] = -1
+                if j + k < reach:
+                    last = starts[i] + j + k - (length if position + j + k >= length else 0)
+                    spans[out, k] = last
+            firsts[out], lasts[out] = spans[out, 0], last
+            index[out] = (counts[env] - 1 - newer + j) * len(counts) + env if j < reach else -1
