@@ -103,9 +103,6 @@ def object_cells(values: Iterable[object]) -> Cells:
     return Cells(np.fromiter(values, object), None)
 
 
-text_cells = object_cells
-
-
 @brief_kernel
 def raw_cells(addresses: Ints, height: int, width: int, channels: int) -> Records:
     """Plain uint8 arrays of one shape, seen as images."""

@@ -91,9 +91,6 @@ class Source(ABC):
         values = {key: first_value(cells, self.specs[key]) for key, cells in self.read_one(row, self.specs).items()}
         return {key: Typed(self.specs[key], value) for key, value in values.items()}
 
-    def samples(self) -> Iterator[dict[Key, object]]:
-        return map(self.sample, range(len(self)))
-
 
 def gather(cells: Cells, spec: Spec) -> torch.Tensor:
     """The cells of an array key as one new tensor."""
