@@ -9,7 +9,10 @@ def test_the_public_names_are_these_and_all_load():
         "stages td_all_gather td_all_reduce td_all_to_all td_broadcast td_gather td_reduce td_reduce_scatter "
         "td_scatter verify write",
         bw.fields: "Array Boxes Bytes Image Json Mask Ragged Text",
-        bw.stages: "CenterCrop Convert Cutout Normalize RandomHorizontalFlip RandomResizedCrop RandomTranslate Resize",
+        bw.stages: "CenterCrop ColorJitter Convert CutMix Cutout GaussianBlur Grayscale Kernel MixUp Normalize Pad "
+        "PerBatch PerSample RandAugment RandomAffine RandomApply RandomChoice RandomCrop RandomErasing "
+        "RandomGrayscale RandomHorizontalFlip RandomResizedCrop RandomRotation RandomSolarize RandomTranslate "
+        "RandomVerticalFlip Resize TrivialAugmentWide Views",
         lightning: "ExactResume Fabric precision_plugin",
         accelerate: "prepare",
         gymnasium: "Stepper",

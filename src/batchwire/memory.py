@@ -94,3 +94,18 @@ def copy_rows(targets: Ints, sources: Ints, nbytes: int) -> None:
             for offset in range(0, min(nbytes, 8 * CACHE_LINE), CACHE_LINE):
                 prefetch(sources[i + _ROWS_AHEAD] + offset)
         _memcpy(targets[i], sources[i], nbytes)
+
+
+@kernel
+def copy_of(sources: Ints, nbytes: Ints) -> tuple[Ints, Bytes]:
+    """Copies values of any lengths into one new buffer. Returns their addresses there, and the buffer."""
+    total = 0
+    for i in range(len(sources)):
+        total += nbytes[i]
+    buffer, targets = np.empty(total, np.uint8), np.empty(len(sources), np.int64)
+    at = address_of(buffer)
+    for i in range(len(sources)):
+        _memcpy(at, sources[i], nbytes[i])
+        targets[i] = at
+        at += nbytes[i]
+    return targets, buffer

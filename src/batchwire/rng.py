@@ -68,3 +68,18 @@ def permuted(stream: int, positions: Ints, length: int) -> Ints:
 def _round(key: np.uint64, high: int, low: int, side: int) -> tuple[int, int]:
     total = high + int(np.int64((bits(key, low) >> np.uint64(32)) * np.uint64(side) >> np.uint64(32)))
     return low, total - side if total >= side else total
+
+
+@brief_kernel
+def uniforms(stream: int, positions: Ints, count: int) -> np.ndarray:
+    """The first `count` draws of each sample, `[len(positions), count]`."""
+    draws = np.empty((len(positions), count), np.float64)
+    for i in range(len(positions)):
+        for draw in range(count):
+            draws[i, draw] = uniform(stream, positions[i], draw)
+    return draws
+
+
+def generator(stream: int, position: int) -> np.random.Generator:
+    """For Python code that draws for one sample or batch."""
+    return np.random.default_rng((stream, position))

@@ -17,6 +17,8 @@ Key: TypeAlias = tuple[str, ...]
 KeyLike: TypeAlias = str | tuple[str, ...]
 """A key as TensorDict spells it: a string, or a tuple for a nested key."""
 
+Kind: TypeAlias = Literal["array", "ragged", "boxes", "image", "mask", "text", "bytes", "json"]
+
 Size: TypeAlias = tuple[int, int]
 """Height and width."""
 
@@ -77,7 +79,7 @@ class Spec:
     `None`, and that of boxes is `(None, 4)`. Text, bytes and JSON are Python values, whose dtype and shape are unused.
     """
 
-    kind: Literal["array", "ragged", "boxes", "image", "mask", "text", "bytes", "json"]
+    kind: Kind
     dtype: torch.dtype
     shape: tuple[int | None, ...]
     extent: tuple[Size, Size] | None = field(default=None, repr=False)

@@ -1,4 +1,4 @@
-"""With no GPU, torch's lazy device stands in: it holds real values, and refuses to mix with the CPU."""
+"""Without a GPU, torch's lazy device stands in: it holds real values, and refuses to mix with the CPU."""
 
 import contextlib
 from types import SimpleNamespace
@@ -84,13 +84,14 @@ def fake_streams(monkeypatch):
         log.append(("event", number := next(events)))
         return number
 
+    real_stream = torch.cuda.current_stream  # Where there is a GPU, TensorDict asks for it.
     current = SimpleNamespace(wait_event=lambda event: log.append(("wait", event)))
     for module in (transfer, prefetch):
         monkeypatch.setattr(module, "uses_streams", lambda device: True)
     monkeypatch.setattr(torch, "empty", pinned_empty)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: SimpleNamespace(device=device, record_event=record_event))
     monkeypatch.setattr(torch.cuda, "stream", on_side_stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: current if device else real_stream())
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, stream: log.append(("record", stream is current)))
     return log
 

@@ -4,40 +4,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import ks_2samp
-from tensordict import TensorDict
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.data.cells import raw_cells
-from batchwire.rng import stream_of
-from batchwire.stages.view import whole_views
 from tests.helpers import chw, pack, photo
+from tests.stages.support import assert_within_rounding, drawn, load, repeated
 
 BICUBIC = InterpolationMode.BICUBIC
-
-
-def load(ds, *stages, **options):
-    return bw.Loader(ds, len(ds), stages=stages, **options).peek()["image"]
-
-
-def repeated(pixels, count):
-    return TensorDict({"image": torch.from_numpy(pixels).expand(count, *pixels.shape)}, [count])
-
-
-def drawn(stage, height, width, positions, stream=0):
-    """The views that a stage makes, at epoch 0, as the random stage with that number."""
-    views = whole_views(raw_cells(np.zeros(len(positions), np.int64), height, width, 3))
-    stage.edit(views, stream_of(0, 0, f"stage {stream}"), np.array(positions))
-    return views[:, 0], views[:, 1]
-
-
-def assert_within_rounding(got, expected):
-    assert got.shape == expected.shape
-    error = (got.float() - expected.float()).abs()
-    assert error.mean() < 0.5
-    assert error.max() <= 1
 
 
 @pytest.mark.parametrize(

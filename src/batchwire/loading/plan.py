@@ -1,6 +1,6 @@
-"""The planner: folds the stages over the schema, before any data is read."""
+"""A plan: how a loader makes a batch, worked out before the loop."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
@@ -10,11 +10,17 @@ from batchwire.batch import CPU
 from batchwire.data.source import Source
 from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
 from batchwire.errors import PlanError
-from batchwire.loading.steps import INDEX, Edit, Read, Step
-from batchwire.loading.track import Cast, Track
-from batchwire.schema import Key, KeyLike, Schema, Spec, as_key, key_name, key_names
-from batchwire.stages.base import Geometry, Stage
-from batchwire.stages.conversion import Conversion, Convert
+from batchwire.loading.fusion import Cast
+from batchwire.loading.picture_track import track_of
+from batchwire.loading.planner import Planner
+from batchwire.loading.scope import Scope, about, clash, expand, leaders_first
+from batchwire.loading.steps.base import Step
+from batchwire.loading.steps.batch import BatchStep, LateConversion, LateFloats
+from batchwire.loading.steps.values import INDEX, Count, Read
+from batchwire.loading.track import Track
+from batchwire.schema import Key, KeyLike, Schema, Spec, as_key, key_name, length_key
+from batchwire.stages.base import Stage
+from batchwire.stages.conversion import Convert
 
 DTypes: TypeAlias = DTypeLike | Mapping[KeyLike, DTypeLike] | None
 
@@ -51,12 +57,13 @@ class Plan:
     """How a loader makes a batch."""
 
     schema: Schema
-    """What each key of a batch holds, per sample."""
+    """What each key of a batch holds, per sample, unless a `PerBatch` changes that."""
     steps: list[Step]
     staged: dict[Key, Spec]
     """What the steps leave in host memory."""
     before_transfer: list[Tail]
     after_transfer: list[Tail]
+    batch_steps: list[BatchStep]
     device: torch.device
     channels_last: bool
     sources: dict[Key, Spec]
@@ -68,109 +75,94 @@ def make_plan(source: Source, request: Request) -> Plan:
             f"memory_format must be torch.contiguous_format or torch.channels_last, not {request.memory_format!r}"
         )
     channels_last = request.memory_format == torch.channels_last
-    tracks = _fold(source.specs, request)
-    if varying := [key for key, track in tracks.items() if track.spec.varies]:
+    chosen = list(source.specs) if request.keys is None else expand(request.keys, source.specs, "keys=")
+    if request.return_index and clash(INDEX, chosen):
+        raise PlanError('return_index=True adds "index", which the data has already. Leave that out with keys=')
+    read = Read(source, {key: source.specs[key] for key in chosen}, request.return_index)
+    planner, tracks = _fold(read, read.specs, request.stages, trusting=False)
+    if varying := [key for key, track in tracks.items() if track.spec.is_picture and track.spec.varies]:
         # A measured size may come from a few samples only, so it is used just where the batch's shape checks it.
         measured = source.measured_specs()
-        tracks = _fold({**source.specs, **{key: measured[key] for key in varying}}, request)
-    for track in tracks.values():
-        track.check_batchable()
+        _, expected = _fold(read, {key: measured[key] for key in chosen}, request.stages, trusting=True)
+        for key in varying:
+            tracks[key].spec = _batchable(expected[key])
+    tracks = _with_added_keys(tracks, request.return_index)
+    _apply_dtypes(request, tracks, planner)
 
-    sources = {key: track.source for key, track in tracks.items() if key in source.specs}
-    if request.return_index:
-        sources.pop(INDEX, None)
-    steps: list[Step] = [Read(source, sources, request.return_index)]
-    staged: dict[Key, Spec] = {}
+    steps, staged = planner.steps, {}
     before: list[Tail] = []
     after: list[Tail] = []
-    for key, track in tracks.items():
-        own, staged[key], casts = track.fuse(on_cpu=request.device.type == "cpu", planar=not channels_last)
+    counts = [track for track in tracks.values() if track.steps and isinstance(track.steps[0], Count)]
+    for track in [*leaders_first(track for track in tracks.values() if track not in counts), *counts]:
+        own, staged[track.key], casts = track.finish(on_cpu=request.device.type == "cpu", planar=not channels_last)
         steps += own
         # Narrowing comes before the transfer: fewer bytes cross, and not every device has float64.
-        early = [n for n, cast in enumerate(casts, 1) if cast.on_host or (n == 1 and _narrows(cast, staged[key]))]
-        for n, cast in enumerate(casts, 1):
-            tail = Tail(key, cast, replace(track.spec, dtype=cast.affine.dtype))
-            (before if n <= max(early, default=0) else after).append(tail)
+        narrows = bool(casts) and casts[0].affine.dtype.itemsize < staged[track.key].dtype.itemsize
+        early = max((n for n, cast in enumerate(casts, 1) if cast.on_host), default=int(narrows))
+        tails = [Tail(track.key, cast, replace(track.spec, dtype=cast.affine.dtype)) for cast in casts]
+        before += tails[:early]
+        after += tails[early:]
     schema = Schema({key: track.spec for key, track in tracks.items()})
-    return Plan(schema, steps, staged, before, after, request.device, channels_last, sources)
+    staged = {key: staged[key] for key in tracks}
+    return Plan(schema, steps, staged, before, after, planner.batch_steps, request.device, channels_last, read.specs)
 
 
-def _narrows(cast: Cast, spec: Spec) -> bool:
-    return cast.affine.dtype.itemsize < spec.dtype.itemsize
+def _fold(
+    read: Read, specs: Mapping[Key, Spec], stages: Sequence[Stage], trusting: bool
+) -> tuple[Planner, dict[Key, Track]]:
+    scope = Scope({key: track_of(key, spec) for key, spec in specs.items()})
+    if read.with_index:
+        scope.tracks[INDEX] = Track(INDEX, Spec("array", torch.int64, ()))
+    planner = Planner(read, trusting)
+    planner.fold(stages, scope)
+    return planner, scope.tracks
 
 
-def _fold(specs: Mapping[Key, Spec], request: Request) -> dict[Key, Track]:
-    chosen = list(specs) if request.keys is None else _expand(request.keys, specs, "keys=")
-    tracks = {key: Track(key, specs[key]) for key in chosen}
-    if request.return_index:
-        if any(key[:1] == INDEX for key in tracks):
-            raise PlanError('return_index=True adds "index", which the data has already. Leave that out with keys=')
-        tracks[INDEX] = Track(INDEX, Spec("array", torch.int64, ()))
-    draws = 0
-    for number, stage in enumerate(request.stages):
-        label = f"stage {number}, {type(stage).__name__}"
-        if not isinstance(stage, Geometry | Conversion):
-            hint = f"Call it: {stage.__name__}(...)" if isinstance(stage, type) else "Use those in batchwire.stages"
-            raise PlanError(f"{label}: {stage!r} is not a stage. {hint}")
-        for track in _targets(stage, tracks, label):
-            track.last_stage = label
-            try:
-                if stage.images_only:
-                    track.see_as_image()
-                if isinstance(stage, Geometry):
-                    track.edit(Edit(stage, label, f"stage {draws}"))
-                else:
-                    track.convert(stage, type(stage).__name__)
-            except PlanError as error:
-                raise PlanError(f"{label}: {key_name(track.key)} {error}") from None
-        draws += stage.random
-    for key, dtype in _final_dtypes(request, tracks).items():
-        if tracks[key].spec.dtype != dtype:
-            try:
-                tracks[key].convert(Convert(dtype), f"dtype={dtype_name(dtype)}")
-            except PlanError as error:
-                raise PlanError(f"dtype=: {key_name(key)} {error}") from None
+def _batchable(track: Track) -> Spec:
+    if not track.spec.varies:
+        return track.spec
+    stage, extent = track.last_stage and f"{track.last_stage}: ", track.spec.extent
+    sizes = " (from {}x{} to {}x{})".format(*extent[0], *extent[1]) if extent else ""
+    raise PlanError(
+        f"{stage}{key_name(track.key)} varies in size{sizes}, so it cannot form a batch. "
+        "Add Resize((height, width)), CenterCrop or RandomResizedCrop"
+    )
+
+
+def _with_added_keys(tracks: dict[Key, Track], return_index: bool) -> dict[Key, Track]:
+    """Adds the lengths of padded keys, and puts the index last."""
+    for key, spec in [(key, track.spec) for key, track in tracks.items() if track.spec.is_padded]:
+        if other := clash(length_key(key), tracks):
+            raise PlanError(f"{key_name(other)} is needed for the lengths of {key_name(key)}. Leave it out with keys=")
+        tracks[length_key(key)] = lengths = Track(length_key(key), Count.result)
+        lengths.steps.append(Count(key, spec.pad_to))
+    if return_index and INDEX in tracks:
+        tracks[INDEX] = tracks.pop(INDEX)
     return tracks
 
 
-def _targets(stage: Stage, tracks: Mapping[Key, Track], label: str) -> list[Track]:
-    if stage.keys is not None:
-        return [tracks[key] for key in _expand(stage.keys, tracks, f"{label}: keys=")]
-    images = [track for track in tracks.values() if track.spec.kind == "image"]
-    if not images:
-        schema = Schema({key: track.spec for key, track in tracks.items()})
-        raise PlanError(f"{label}: there is no image key in {schema}. Name the array to apply it to with keys=")
-    return images
-
-
-def _expand(keys: Sequence[Key], known: Iterable[Key], argument: str) -> list[Key]:
-    """The leaves at or under the given keys."""
-    if not keys:
-        raise PlanError(f"{argument} is empty. Name a key, or leave it out")
-    leaves: list[Key] = []
-    for key in keys:
-        under = [leaf for leaf in known if leaf[: len(key)] == key]
-        if not under:
-            hint = " (A tuple is one nested key; a list is several keys.)" if len(key) > 1 else ""
-            raise PlanError(f"{argument} names the unknown key {key_name(key)}. The keys are {key_names(known)}.{hint}")
-        leaves += under
-    return list(dict.fromkeys(leaves))
-
-
-def _final_dtypes(request: Request, tracks: Mapping[Key, Track]) -> dict[Key, torch.dtype]:
+def _apply_dtypes(request: Request, tracks: Mapping[Key, Track], planner: Planner) -> None:
     try:
-        named = {
-            leaf: as_dtype(dtype)
-            for key, dtype in request.dtype_by_key.items()
-            for leaf in _expand([as_key(key)], tracks, "dtype=")
-        }
+        named = {as_key(key): as_dtype(dtype) for key, dtype in request.dtype_by_key.items()}
         floating = None if request.floating_dtype is None else as_dtype(request.floating_dtype)
     except TypeError as error:
         raise PlanError(f"dtype=: {error}") from None
-    if floating is None:
-        return named
-    if not floating.is_floating_point:
+    if floating is not None and not floating.is_floating_point:
         raise PlanError(
             f"dtype={floating} is for floating leaves, so it must be floating. For others, pass {{key: dtype}}"
         )
-    return {key: floating for key, track in tracks.items() if track.spec.dtype.is_floating_point} | named
+    boxes = [key for key, track in tracks.items() if track.spec.kind == "boxes"]  # Half precision would move them.
+    if planner.is_blind:
+        planner.batch_steps += [] if floating is None else [LateFloats(floating, [*boxes, *named])]
+        planner.batch_steps += [LateConversion(Convert(dtype), [key]) for key, dtype in named.items()]
+        return
+    wanted = {} if floating is None else dict.fromkeys(_floating(tracks, boxes), floating)
+    wanted |= {leaf: dtype for key, dtype in named.items() for leaf in expand([key], tracks, "dtype=")}
+    for key, dtype in wanted.items():
+        if tracks[key].spec.dtype != dtype or tracks[key].spec.is_object:
+            with about("dtype=", key):
+                tracks[key].convert(Convert(dtype), f"dtype={dtype_name(dtype)}")
+
+
+def _floating(tracks: Mapping[Key, Track], spared: Collection[Key]) -> list[Key]:
+    return [key for key, track in tracks.items() if track.spec.dtype.is_floating_point and key not in spared]

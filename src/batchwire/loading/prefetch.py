@@ -1,24 +1,26 @@
 """Runs a plan's steps ahead of the training loop, on chunks of samples."""
 
-import itertools
 import math
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from batchwire.batch import Leaves
 from batchwire.data.source import Source
-from batchwire.errors import BatchwireError, FormatError, SchemaError, StageError
+from batchwire.errors import BatchwireError
+from batchwire.loading.loose import Objects, Padded
 from batchwire.loading.order import Order, Rows
 from batchwire.loading.plan import Plan
 from batchwire.loading.pool import PinnedPool, Pool
 from batchwire.loading.sharding import Slice
-from batchwire.loading.steps import Chunk
-from batchwire.loading.transfer import uses_streams
+from batchwire.loading.steps.base import Chunk, run_steps
+from batchwire.loading.steps.batch import Moment
+from batchwire.loading.steps.user import RunPerSample
+from batchwire.loading.transfer import Ticket, uses_streams
 from batchwire.memory import progressions
 from batchwire.schema import Key, Spec
 from batchwire.threads import ordered_map
@@ -28,6 +30,7 @@ _CHUNK_BYTES = 24 << 20
 _CHUNK_BATCHES = 8
 _PYTHON_SAMPLES = 32
 _PHOTO_BYTES = 500 * 375 * 3
+_RAGGED_ITEMS = 4096
 
 
 @dataclass
@@ -35,6 +38,8 @@ class _Batch:
     slice: Slice
     leaves: Leaves
     addresses: dict[Key, int]
+    parts: dict[Key, list[Any]]
+    """For each key that has no place in advance, what the pieces so far hold."""
 
 
 class _Piece(NamedTuple):
@@ -45,9 +50,13 @@ class _Piece(NamedTuple):
     end: int
 
 
-class _Failure(NamedTuple):
-    position: int
-    error: BatchwireError
+class _Filled(NamedTuple):
+    """What became of a chunk."""
+
+    pieces: deque[tuple[_Piece, dict[Key, Any]]]
+    """Those before any failure, each with its part of the keys that have no place in advance."""
+    failure: BatchwireError | None
+    seconds: list[float]
 
 
 class Prefetcher:
@@ -55,43 +64,60 @@ class Prefetcher:
 
     def __init__(self, source: Source, order: Order, plan: Plan, batch_size: int) -> None:
         self._source, self._order, self._plan = source, order, plan
-        self._texts = [key for key, spec in plan.staged.items() if spec.kind == "text"]
-        self._nbytes = {key: spec.nbytes for key, spec in plan.staged.items() if spec.kind != "text"}
+        self._loose = {
+            key: Objects() if spec.is_object else Padded(spec)
+            for key, spec in plan.staged.items()
+            if spec.is_object or spec.is_padded
+        }
+        self._nbytes = {key: spec.nbytes for key, spec in plan.staged.items() if key not in self._loose}
+        self.seconds = [0.0] * len(plan.steps)
+        """The time in each step so far, over all threads."""
         pool = PinnedPool if uses_streams(plan.device) else Pool
         most = min(batch_size, len(order))
         self._pools = {key: pool(plan.staged[key], most, plan.channels_last) for key in self._nbytes}
         touched = sum(self._nbytes.values()) + sum(map(_bytes_read, plan.sources.values()))
         share = max(touched, 1) * batch_size / _CHUNK_BYTES
-        if source.runs_python:  # A chunk cannot be stopped, and a `break` waits for it.
+        if source.runs_python or any(isinstance(step, RunPerSample) for step in plan.steps):
+            # A chunk cannot be stopped, and a `break` waits for it.
             share = max(share, batch_size / _PYTHON_SAMPLES)
         self._pieces_per_batch = math.ceil(share)
         # Small batches are joined only up to a third of that, since all that are under way take memory.
         self._pieces_per_chunk = min(max(int(1 / (3 * share)), 1), _CHUNK_BATCHES)
 
-    def batches(self, epoch: int, slices: Iterable[Slice], workers: int) -> Generator[tuple[Slice, Leaves], None, None]:
+    def batches(
+        self, epoch: int, slices: Iterable[Slice], workers: int
+    ) -> Generator[tuple[Ticket, Leaves], None, None]:
         """Raises a sample's error when its batch is due."""
         ahead = max(2 * workers, self._pieces_per_batch + workers)
         rows = self._order.of(epoch)
 
-        def fill(pieces: list[_Piece]) -> tuple[deque[_Piece], _Failure | None]:
-            return deque(pieces), self._fill(epoch, rows, pieces)
+        def fill(pieces: list[_Piece]) -> _Filled:
+            return self._fill(epoch, rows, pieces)
 
         with ordered_map(fill, self._chunks(slices), workers, ahead) as chunks:
-            for pieces, failure in chunks:
+            for pieces, failure, seconds in chunks:
+                self.seconds = [total + more for total, more in zip(self.seconds, seconds, strict=True)]
                 while pieces:
-                    batch, _, end = pieces.popleft()
-                    if failure and failure.position < batch.slice.first + end:
-                        raise failure.error
+                    (batch, _, end), parts = pieces.popleft()
+                    for key, part in parts.items():
+                        batch.parts[key].append(part)
                     if end == batch.slice.size:
-                        yield batch.slice, {key: batch.leaves.pop(key) for key in self._plan.staged}
+                        yield Ticket(batch.slice, Moment(self._order.seed, epoch, batch.slice.first)), self._take(batch)
+                if failure:
+                    raise failure
+
+    def _take(self, batch: _Batch) -> Leaves:
+        for key, loose in self._loose.items():
+            batch.leaves[key] = loose.joined(batch.parts.pop(key))
+        return {key: batch.leaves.pop(key) for key in self._plan.staged}
 
     def _chunks(self, slices: Iterable[Slice]) -> Iterator[list[_Piece]]:
         pieces: list[_Piece] = []
         for own in slices:
             with torch.inference_mode(False):  # The mode now need not be the mode when the batch is due.
                 leaves = {key: pool.take(own.size) for key, pool in self._pools.items()}
-            batch = _Batch(own, leaves, {key: leaf.data_ptr() for key, leaf in leaves.items()})
-            batch.leaves.update({key: [""] * own.size for key in self._texts})
+            addresses = {key: leaf.data_ptr() for key, leaf in leaves.items()}
+            batch = _Batch(own, leaves, addresses, {key: [] for key in self._loose})
             count = max(min(self._pieces_per_batch, own.size), 1)
             for n in range(count):
                 pieces.append(_Piece(batch, own.size * n // count, own.size * (n + 1) // count))
@@ -101,11 +127,12 @@ class Prefetcher:
         if pieces:
             yield pieces
 
-    def _fill(self, epoch: int, rows: Rows, pieces: list[_Piece]) -> _Failure | None:
+    def _fill(self, epoch: int, rows: Rows, pieces: list[_Piece]) -> _Filled:
         counts = np.array([end - begin for _, begin, end in pieces])
         positions = progressions(np.array([batch.slice.first + begin for batch, begin, _ in pieces]), counts, 1)
+        seconds = [0.0] * len(self._plan.steps)
         if not len(positions):
-            return None
+            return _Filled(deque((piece, {}) for piece in pieces), None, seconds)
         targets = {
             key: progressions(
                 np.array([batch.addresses[key] + begin * nbytes for batch, begin, _ in pieces]),
@@ -114,37 +141,39 @@ class Prefetcher:
             )
             for key, nbytes in self._nbytes.items()
         }
-        texts = {key: np.empty(len(positions), object) for key in self._texts}
-        chunk = Chunk(self._order.seed, epoch, positions, rows(positions), targets | texts)
-        failure = self._run(chunk)
-        if failure and len(positions) > 1:
-            # Steps work on whole chunks. Samples are independent, so running each alone finds the one at fault.
-            failure = next(filter(None, (self._run(chunk.only(i)) for i in range(len(positions)))), failure)
-        for key, column in texts.items():
-            remaining = iter(column)
-            for batch, begin, end in pieces:
-                batch.leaves[key][begin:end] = itertools.islice(remaining, end - begin)
-        return failure
+        whole = Chunk(self._order.seed, epoch, positions, rows(positions), targets)
+        chunk, failure = self._run(whole, seconds)
+        done: deque[tuple[_Piece, dict[Key, Any]]] = deque()
+        begin = 0
+        for piece in pieces:
+            own = slice(begin, begin := begin + piece.end - piece.begin)
+            if own.stop > len(chunk.rows):
+                break
+            wanted = self._loose.items() if own.stop > own.start else ()
+            done.append((piece, {key: loose.part(chunk.cells[key].table[own]) for key, loose in wanted}))
+        return _Filled(done, failure, seconds)
 
-    def _run(self, chunk: Chunk) -> _Failure | None:
-        for step in self._plan.steps:
-            try:
-                step.run(chunk)
-            except Exception as cause:
-                name = self._source.name(int(chunk.rows[0]))
-                if len(chunk.rows) > 1:
-                    name = f"{name} or one of the {len(chunk.rows) - 1} after it"
-                error: BatchwireError
-                if isinstance(cause, FormatError | SchemaError):
-                    error = type(cause)(f"{name}, {step}: {cause}")
-                else:
-                    error = StageError(f"{name}, {step}: {type(cause).__name__}: {cause}")
-                error.__cause__ = cause
-                return _Failure(int(chunk.positions[0]), error)
-        return None
+    def _run(self, whole: Chunk, seconds: list[float]) -> tuple[Chunk, BatchwireError | None]:
+        """The samples up to the first faulty one, finished, and that one's error."""
+
+        def run(chunk: Chunk) -> BatchwireError | None:
+            return run_steps(self._plan.steps, chunk, self._source, seconds)
+
+        if not (failure := run(whole)):
+            return whole, None
+        # Steps work on whole chunks. Samples are independent, so running each alone finds the one at fault.
+        for i in range(len(whole.rows) if len(whole.rows) > 1 else 0):
+            if own := run(whole.restarted(slice(i, i + 1))):
+                good = whole.restarted(slice(i))
+                if not i or not run(good):
+                    return good, own
+                break
+        return whole.restarted(slice(0)), failure
 
 
 def _bytes_read(spec: Spec) -> int:
+    if spec.is_padded:
+        return spec.nbytes * (spec.pad_to or _RAGGED_ITEMS)
     if not spec.varies:
         return spec.nbytes
-    return min(spec.dims[0] * math.prod(spec.extent[1]), _PHOTO_BYTES) if spec.extent else _PHOTO_BYTES
+    return min(spec.nbytes * math.prod(spec.extent[1]), _PHOTO_BYTES) if spec.extent else _PHOTO_BYTES

@@ -9,7 +9,8 @@ from batchwire.schema import Schema, key_name
 class PlanReport:
     """Prints as a table of the steps that make a batch: where each runs, what it does, and what it yields.
 
-    Stages joined by `+` are fused into one pass over the pixels.
+    Stages joined by `+` are fused into one pass over the pixels. A `?` marks one that is in a
+    `RandomApply` or a `RandomChoice`.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -27,6 +28,7 @@ class PlanReport:
         if plan.device.type != "cpu":
             lines.append(("transfer", f"to {plan.device}", ""))
         lines += _tail_lines(str(plan.device), plan.after_transfer)
+        lines += [(str(plan.device), str(step), "") for step in plan.batch_steps]
         first, second = (max(len(line[column]) for line in lines) for column in range(2))
         return "\n".join(f"{where:{first}}  {what:{second}}  {result}".rstrip() for where, what, result in lines)
 

@@ -1,17 +1,27 @@
 """From filled host tensors to the TensorDicts that the caller gets. It all runs in the caller's thread."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 
 from batchwire.batch import Leaves, to_tensordict
 from batchwire.errors import BatchwireError
 from batchwire.loading.plan import Plan, Tail
 from batchwire.loading.sharding import Slice
+from batchwire.loading.steps.base import located
+from batchwire.loading.steps.batch import Moment
 
-_Stream: TypeAlias = Iterator[tuple[Slice, Leaves]]
+
+class Ticket(NamedTuple):
+    """Says which batch some leaves are."""
+
+    slice: Slice
+    moment: Moment
+
+
+_Stream: TypeAlias = Iterator[tuple[Ticket, Leaves]]
 
 
 def uses_streams(device: torch.device) -> bool:
@@ -21,7 +31,7 @@ def uses_streams(device: torch.device) -> bool:
 class Transfer:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._tensors = [key for key, spec in plan.staged.items() if spec.kind != "text"]
+        self._tensors = [key for key, spec in plan.staged.items() if not spec.is_object]
         self._side: torch.cuda.Stream | None = None  # Kept, since each stream has device memory of its own.
 
     def deliver(self, filled: _Stream) -> Iterator[tuple[Slice, TensorDict]]:
@@ -33,8 +43,14 @@ class Transfer:
                 batches = self._overlapped(batches, device)
             else:
                 batches = ((own, self._moved(leaves, device, non_blocking=False)) for own, leaves in batches)
-        for own, leaves in batches:
-            yield own, to_tensordict(_cast(leaves, plan.after_transfer), (own.size,), device)
+        for (own, moment), leaves in batches:
+            batch: TensorDictBase = to_tensordict(_cast(leaves, plan.after_transfer), (own.size,), device)
+            for step in plan.batch_steps:
+                try:
+                    batch = step.run(batch, moment)
+                except Exception as cause:
+                    raise located(cause, f"the batch at position {moment.position}, {step}") from cause
+            yield own, cast(TensorDict, batch)
 
     def _moved(self, leaves: Leaves, device: torch.device, non_blocking: bool) -> Leaves:
         with torch.inference_mode(False):  # It may be copied during one step and used in the next.
@@ -59,8 +75,8 @@ class Transfer:
             raise failure
 
     def _received(
-        self, own: Slice, leaves: Leaves, copied: torch.cuda.Event, device: torch.device
-    ) -> tuple[Slice, Leaves]:
+        self, own: Ticket, leaves: Leaves, copied: torch.cuda.Event, device: torch.device
+    ) -> tuple[Ticket, Leaves]:
         current = torch.cuda.current_stream(device)
         current.wait_event(copied)
         for key in self._tensors:  # Or the side stream could reuse their memory while the caller's reads it.
@@ -69,6 +85,6 @@ class Transfer:
 
 
 def _cast(leaves: Leaves, tails: Iterable[Tail]) -> Leaves:
-    for key, cast, _ in tails:
-        leaves[key] = cast.affine(leaves[key])
+    for tail in tails:
+        leaves[tail.key] = tail.cast.affine(leaves[tail.key])
     return leaves

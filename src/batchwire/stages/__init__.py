@@ -1,21 +1,52 @@
 """Stages for `Loader(stages=[...])`.
 
 Names, arguments and results follow torchvision's v2 transforms where it has the stage. A stage applies to
-every image key. `keys=` narrows that, or names a plain uint8 `[H, W]` or `[H, W, C]` array, which is an
-image from then on. Decoding and the move to the device are not stages: the loader places them.
+every image key, and one that moves pixels to every mask and boxes key too. `keys=` narrows that, or names a plain
+uint8 `[H, W]` or `[H, W, C]` array, which is an image from then on. Decoding and the move to the device are not
+stages: the loader places them.
 """
 
+from batchwire.stages.affine import RandomAffine, RandomRotation
+from batchwire.stages.colour import ColorJitter, GaussianBlur, Grayscale, RandomGrayscale, RandomSolarize
+from batchwire.stages.combinators import RandomApply, RandomChoice, Views
 from batchwire.stages.conversion import Convert, Normalize
 from batchwire.stages.crops import CenterCrop, RandomResizedCrop, Resize
-from batchwire.stages.jitter import Cutout, RandomHorizontalFlip, RandomTranslate
+from batchwire.stages.erasing import Cutout, RandomErasing
+from batchwire.stages.jitter import RandomHorizontalFlip, RandomTranslate, RandomVerticalFlip
+from batchwire.stages.mixing import CutMix, MixUp
+from batchwire.stages.padding import Pad, RandomCrop
+from batchwire.stages.policies import RandAugment, TrivialAugmentWide
+from batchwire.stages.user import PerBatch, PerSample
+from batchwire.stages.user_kernel import Kernel
 
 __all__ = [
     "CenterCrop",
+    "ColorJitter",
     "Convert",
+    "CutMix",
     "Cutout",
+    "GaussianBlur",
+    "Grayscale",
+    "Kernel",
+    "MixUp",
     "Normalize",
+    "Pad",
+    "PerBatch",
+    "PerSample",
+    "RandAugment",
+    "RandomAffine",
+    "RandomApply",
+    "RandomChoice",
+    "RandomCrop",
+    "RandomErasing",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
+    "RandomRotation",
+    "RandomSolarize",
     "RandomTranslate",
+    "RandomVerticalFlip",
     "Resize",
+    "TrivialAugmentWide",
+    "Views",
 ]

@@ -13,6 +13,8 @@ from batchwire.errors import PlanError
 from batchwire.schema import Spec
 from batchwire.stages.base import Keys, PerChannel, Stage, per_channel
 
+_FULL_SCALE = {torch.uint8: 255, torch.uint16: 65535}
+
 
 @dataclass(frozen=True)
 class Affine:
@@ -63,7 +65,7 @@ class Conversion(Stage):
 
 
 class Normalize(Conversion):
-    """Computes `(x - mean) / std` for each channel. uint8 pixels are scaled to 0..1 first.
+    """Computes `(x - mean) / std` for each channel. uint8 and uint16 pixels are scaled to 0..1 first.
 
     Args:
         mean: One value, or one per channel.
@@ -97,12 +99,12 @@ class Normalize(Conversion):
         self.on_host = on == "host"
 
     def affine(self, spec: Spec) -> Affine:
-        if spec.dtype != torch.uint8 and not spec.dtype.is_floating_point:
+        if spec.dtype not in _FULL_SCALE and not spec.dtype.is_floating_point:
             raise PlanError(f"is {dtype_name(spec.dtype)}, whose range is unknown. Keep it uint8 or floating")
-        if spec.dtype == torch.uint8 and max(self._mean) > 1:
-            raise PlanError(f"is scaled to 0..1 first, but the mean is {max(self._mean):g}. Divide mean and std by 255")
+        full, most = _FULL_SCALE.get(spec.dtype, 1), max(self._mean)
+        if full > 1 and most > 1:
+            raise PlanError(f"is scaled to 0..1 first, but the mean is {most:g}. Divide mean and std by {full}")
         mean, std = per_channel("mean", self._mean, spec), per_channel("std", self._std, spec)
-        full = 255 if spec.dtype == torch.uint8 else 1
         shift = tuple(-m / s for m, s in zip(mean, std, strict=True))
         return Affine(self._result, tuple(1 / (full * s) for s in std), shift)
 
@@ -113,7 +115,7 @@ class Convert(Conversion):
     Args:
         dtype: In any spelling: `torch.int64`, `np.int64` or `"int64"`.
         keys: The keys to cast, of any kind. By default, every image.
-        scale: Whether to map uint8 values to 0..1.
+        scale: Whether to map uint8 or uint16 values to 0..1.
 
     >>> Convert("float32", scale=True)
     Convert(dtype=torch.float32, scale=True)
@@ -132,6 +134,6 @@ class Convert(Conversion):
             raise PlanError("is complex, so it would lose its imaginary part. Choose a complex dtype")
         if not self._scale or spec.dtype.is_floating_point:
             return Affine(self._result)
-        if spec.dtype != torch.uint8:
-            raise PlanError(f"is {dtype_name(spec.dtype)}, but scale=True maps uint8 only. Leave scale out")
-        return Affine(self._result, (1 / 255,))
+        if spec.dtype not in _FULL_SCALE:
+            raise PlanError(f"is {dtype_name(spec.dtype)}, but scale=True maps uint8 and uint16 only. Leave scale out")
+        return Affine(self._result, (1 / _FULL_SCALE[spec.dtype],))

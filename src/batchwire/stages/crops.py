@@ -24,15 +24,9 @@ class _Resampling(Geometry):
     def __init__(self, interpolation: Any, antialias: bool, keys: Keys, **shown: object) -> None:
         name = getattr(interpolation, "value", interpolation)  # torchvision's InterpolationMode
         super().__init__(keys, **shown, interpolation=None if name == "bilinear" else name)
-        if name not in _FILTERS:
-            raise self._refuse("interpolation", '"bilinear" or "bicubic"', interpolation)
         if antialias is not True:
             raise self._refuse("antialias", "True (resizing is always antialiased)", antialias)
-        self._filter = _FILTERS[name]
-
-
-def _sized(spec: Spec, size: Size) -> Spec:
-    return Spec(spec.kind, spec.dtype, (spec.shape[0], *size))
+        self._filter = _FILTERS[self._choice("interpolation", interpolation, _FILTERS)]
 
 
 class RandomResizedCrop(_Resampling):
@@ -61,20 +55,14 @@ class RandomResizedCrop(_Resampling):
         keys: Keys = None,
     ) -> None:
         self._target = self._size("size", size)
-        self._scale, self._ratio = self._range("scale", scale), self._range("ratio", ratio)
-        if self._ratio[0] == 0:
-            raise self._refuse("ratio", "above 0", ratio)
+        self._scale, self._ratio = self._range("scale", scale), self._positive_range("ratio", ratio)
+        if self._scale[1] == 0:
+            raise self._refuse("scale", "above 0 at its most", scale)
         rounded = tuple(round(bound, 3) for bound in self._ratio)
         super().__init__(interpolation, antialias, keys, size=size, scale=self._scale, ratio=rounded)
 
-    def _range(self, name: str, value: Sequence[float]) -> tuple[float, float]:
-        bounds = self._numbers(name, value)
-        if len(bounds) != 2 or not 0 <= bounds[0] <= bounds[1] or bounds[1] == 0:
-            raise self._refuse(name, "(least, most), not negative", value)
-        return bounds[0], bounds[1]
-
     def output(self, spec: Spec) -> Spec:
-        return _sized(spec, self._target)
+        return spec.sized(self._target)
 
     def edit(self, views: Records, stream: int, positions: Ints) -> None:
         _random_resized_crop(views, stream, positions, self._target, self._scale, self._ratio, self._filter)
@@ -135,19 +123,17 @@ class Resize(_Resampling):
     ) -> None:
         super().__init__(interpolation, antialias, keys, size=size, max_size=max_size)
         height, width = self._size("size", size)
-        self._target = (
-            height,
-            width if np.size(size) == 2 else 0,
-        )  # No width: the first is the shorter side.
+        self.fits_any_size = np.size(size) == 2
+        self._target = height, width if self.fits_any_size else 0  # No width: the first is the shorter side.
         if max_size is not None and self._target[1]:
             raise self._refuse("max_size", "None when size is (height, width)", max_size)
         self._max_size = 0 if max_size is None else self._integer("max_size", max_size, height + 1)
 
     def output(self, spec: Spec) -> Spec:
         if self._target[1]:
-            return _sized(spec, self._target)
+            return spec.sized(self._target)
         if not spec.varies:
-            return _sized(spec, _resized(spec.dims[1], spec.dims[2], self._target, self._max_size))
+            return spec.sized(_resized(*spec.size, self._target, self._max_size))
         return replace(spec, extent=None)
 
     def covers(self, size: Size) -> bool:
@@ -199,14 +185,14 @@ class CenterCrop(Geometry):
         self.resizes = resize is not None
 
     def output(self, spec: Spec) -> Spec:
-        return _sized(spec, self._target)
+        return spec.sized(self._target)
 
     def pads(self, spec: Spec) -> bool:
         if self._resize is not None:
             if self._resize.covers(self._target):
                 return False
             spec = self._resize.output(spec)
-        return spec.varies or spec.dims[1] < self._target[0] or spec.dims[2] < self._target[1]
+        return spec.varies or spec.size[0] < self._target[0] or spec.size[1] < self._target[1]
 
     def edit(self, views: Records, stream: int, positions: Ints) -> None:
         if self._resize is not None:

@@ -1,4 +1,4 @@
-"""The one pixel kernel: resamples, converts and pads each image straight into its place in a batch."""
+"""The main pixel kernel: resamples, converts and pads each uint8 image straight into its place in a batch."""
 
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from batchwire.stages.formats import narrow
 from batchwire.stages.resample import resample
 from batchwire.stages.view import X, Y
 
+MOST_CHANNELS = 4
 _RUN = 768  # a multiple of any number of channels, and of any vector's length
 _PREFETCH_BYTES = 4096
 
@@ -53,7 +54,7 @@ def _convert_planar(pixels: Bytes, scale: Floats, shift: Floats, out: NDArray[An
 
 
 @routine
-def _paint(down: Record, across: Record, finish: Finish, out: NDArray[Any]) -> None:
+def paint(down: Record, across: Record, finish: Finish, out: NDArray[Any]) -> None:
     """Fills the padding above, below, left and right, and then the hole."""
     height, width, channels = down["size"], across["size"], len(finish.scale)
     channel_step, pixel_step = (height * width, 1) if finish.planar else (1, channels)
@@ -112,4 +113,4 @@ def render(views: Records, windows: Records, lines: Ints, finish: Finish, target
             _convert_planar(pixels, finish.scale, finish.shift, out)
         else:
             _convert_interleaved(pixels, scales, shifts, out)
-        _paint(down, across, finish, out)
+        paint(down, across, finish, out)

@@ -60,7 +60,7 @@ def _weight(filter: int, distance: float) -> float:
 
 
 @routine
-def _taps(axis: Record, window_begin: int, window_size: int) -> tuple[Ints, Floats]:
+def taps(axis: Record, window_begin: int, window_size: int) -> tuple[Ints, Floats]:
     """For each shown pixel, the first window pixel that it draws on, and the weights from there on."""
     support, origin = _support(axis), window_begin - axis["start"]
     count = 1 if axis["span"] == axis["scaled"] else min(math.ceil(2 * support), window_size)
@@ -182,8 +182,8 @@ def resample(down: Record, across: Record, window: Record, lines: Ints, channels
                 _mirror(line, channels, out[corner + y * stride :])
         return
 
-    tops, down_weights = _taps(down, window["top"], window["height"])
-    lefts, across_weights = _taps(across, window["left"], window["width"])
+    tops, down_weights = taps(down, window["top"], window["height"])
+    lefts, across_weights = taps(across, window["left"], window["width"])
     pitch, out_pitch = length + _PIXEL, width + _PIXEL
     rows, blended = np.zeros(_ROWS * pitch, np.float32), np.empty(_ROWS * out_pitch, np.float32)
     for y in range(0, height, _ROWS):

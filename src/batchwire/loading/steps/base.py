@@ -1,0 +1,122 @@
+"""A chunk of samples, what a step is, and a stage in its place in a pipeline."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from batchwire.data.cells import Cells
+from batchwire.data.source import Source
+from batchwire.errors import BatchwireError, FormatError, SchemaError, StageError
+from batchwire.jit import Ints
+from batchwire.rng import stream_of, uniforms
+from batchwire.schema import Key, key_name
+from batchwire.stages.base import Stage
+
+_Stage = TypeVar("_Stage", bound=Stage, covariant=True)
+
+
+@dataclass
+class Chunk:
+    """Samples that go through the steps together. They may be part of a batch, or span several."""
+
+    seed: int
+    epoch: int
+    positions: Ints
+    rows: Ints
+    targets: dict[Key, Ints]
+    """For each key of a fixed size, the address of each sample's place in its batch."""
+    cells: dict[Key, Cells] = field(default_factory=dict)
+    """Where each key's value is so far. Ragged keys and Python values are taken from here at the end."""
+    sizes: dict[tuple[str, Key], Ints] = field(default_factory=dict)
+    """By a stage's label, the sizes at which it met an image that masks or boxes follow."""
+
+    def restarted(self, part: slice) -> "Chunk":
+        targets = {key: addresses[part] for key, addresses in self.targets.items()}
+        return Chunk(self.seed, self.epoch, self.positions[part], self.rows[part], targets)
+
+
+class Step(Protocol):
+    """Its `str` names it in the plan and in errors."""
+
+    @property
+    def result(self) -> object:
+        """What it yields, for the plan."""
+
+    def run(self, chunk: Chunk) -> None: ...
+
+
+def run_steps(steps: Sequence[Step], chunk: Chunk, source: Source, seconds: list[float]) -> BatchwireError | None:
+    """Adds each step's time to `seconds`. Returns the error that stopped them, if any."""
+    for number, step in enumerate(steps):
+        began = time.perf_counter()
+        try:
+            step.run(chunk)
+        except Exception as cause:
+            name = source.name(int(chunk.rows[0]))
+            if len(chunk.rows) > 1:
+                name = f"{name} or one of the {len(chunk.rows) - 1} after it"
+            return located(cause, f"{name}, {step}")
+        seconds[number] += time.perf_counter() - began
+    return None
+
+
+def located(cause: Exception, where: str) -> BatchwireError:
+    error: BatchwireError
+    if isinstance(cause, FormatError | SchemaError):
+        error = type(cause)(f"{where}: {cause}")
+    else:
+        error = StageError(f"{where}: {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error
+
+
+class Condition(NamedTuple):
+    """Holds for the samples whose first draw from a stream is at least `low` and under `high`."""
+
+    purpose: str
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Placed(Generic[_Stage]):
+    """A stage in its place in a pipeline."""
+
+    stage: _Stage
+    label: str
+    purpose: str
+    """Names its stream."""
+    conditions: tuple[Condition, ...] = ()
+    """One for each `RandomApply` or `RandomChoice` that it is in."""
+    leader: Key | None = None
+    """The image that this mask or boxes key follows. An image that is followed is its own leader."""
+
+    def stream(self, seed: int, epoch: int) -> int:
+        return stream_of(seed, epoch, self.purpose)
+
+    def active(self, seed: int, epoch: int, positions: Ints) -> np.ndarray:
+        """Whether it applies, for each position."""
+        active = np.ones(len(positions), bool)
+        for purpose, low, high in self.conditions:
+            draws = uniforms(stream_of(seed, epoch, purpose), positions, 1)[:, 0]
+            active &= (low <= draws) & (draws < high)
+        return active
+
+    def line_up(self, chunk: Chunk, key: Key, sizes: Ints) -> None:
+        """Notes the sizes of a leading image, or compares a mask's with them."""
+        assert self.leader is not None
+        if key == self.leader:
+            chunk.sizes[self.label, key] = sizes.copy()
+        elif len(odd := np.flatnonzero((sizes != (wanted := chunk.sizes[self.label, self.leader])).any(1))):
+            raise SchemaError(
+                "it is {}x{} but {} is {}x{}, so they cannot move together. Put Resize((height, width)) first".format(
+                    *sizes[odd[0]], key_name(self.leader), *wanted[odd[0]]
+                )
+            )
+
+
+def names_of(stages: Sequence[Placed[Stage]]) -> list[str]:
+    return [placed.stage.name + "?" * bool(placed.conditions) for placed in stages]

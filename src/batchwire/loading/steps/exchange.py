@@ -1,0 +1,88 @@
+"""Between cells and the values that a user's Python function takes and returns."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+
+from batchwire.data.cells import RAGGED_CELL, Cells, StoredImage, image_cells
+from batchwire.data.source import value_at
+from batchwire.dtypes import as_dtype, carrier, to_numpy, to_torch
+from batchwire.errors import SchemaError
+from batchwire.memory import address_of
+from batchwire.schema import Key, Kind, Spec, key_name
+
+_OBJECTS: dict[Kind, type] = {"text": str, "bytes": bytes, "json": object}
+
+
+def value_of(cells: Cells, i: int, spec: Spec) -> Any:
+    """A copy of one row's value. The pixels of an image or a mask are raw."""
+    value = value_at(cells, spec, i)
+    if spec.kind != "image":
+        return value
+    return to_torch(np.ascontiguousarray(value.raw_pixels().transpose(2, 0, 1)), spec.dtype)
+
+
+def spec_of(key: Key, value: object, kind: Kind | None, before: Spec | None, interleaved: bool) -> Spec:
+    """What a key holds, going by one value. The size of an image or a mask is that value's."""
+    held = next((name for name, cls in _OBJECTS.items() if name != "json" and isinstance(value, cls)), None)
+    kept = before.kind if before and (before.kind == "json" or not (before.is_object or held)) else None
+    kind = kind or kept or held or ("image" if isinstance(value, PIL.Image.Image) else "array")
+    if kind in _OBJECTS:
+        return Spec(kind, torch.uint8, ())
+    array, dtype = _as_array(key, value, kind, interleaved)
+    if kind in ("ragged", "boxes"):
+        if before and before.kind == kind:
+            return replace(before, dtype=dtype, shape=(None, *array.shape[1:])) if len(array) else before
+        return Spec(kind, dtype, (None, 4) if kind == "boxes" else (None, *array.shape[1:]))
+    return Spec(kind, dtype, (array.shape[2], *array.shape[:2]) if kind == "image" else array.shape)
+
+
+def checked(key: Key, value: object, spec: Spec, interleaved: bool) -> Any:
+    """A copy of the value for `as_cells`, if it fits the spec."""
+    if spec.is_object:
+        if not isinstance(value, _OBJECTS[spec.kind]):
+            raise SchemaError(f"{key_name(key)} is {type(value).__name__}, but was {spec} for sample 0")
+        return value
+    array, dtype = _as_array(key, value, spec.kind, interleaved)
+    if spec.is_padded and not len(array):
+        return array
+    shape = (array.shape[2], *array.shape[:2]) if spec.kind == "image" else array.shape
+    loose = spec.sized(None).shape if spec.is_picture else spec.shape
+    fits = len(shape) == len(loose) and all(side in (own, None) for own, side in zip(shape, loose, strict=True))
+    if dtype != spec.dtype or not fits:
+        varying = spec.kind == "array" and dtype == spec.dtype
+        fix = f'If its length varies, give kinds={{{key_name(key)}: "ragged"}}' if varying else "Keep it the same"
+        raise SchemaError(f"{key_name(key)} is {Spec(spec.kind, dtype, shape)}, but was {spec} for sample 0. {fix}")
+    return array
+
+
+def as_cells(values: Sequence[Any], spec: Spec) -> Cells:
+    if spec.is_object:
+        return Cells(np.fromiter(values, object, len(values)), None)
+    if spec.is_picture:
+        return image_cells([StoredImage.of_pixels(pixels.reshape(*pixels.shape[:2], -1)) for pixels in values])
+    if spec.is_padded:
+        return Cells(np.array([(address_of(array), len(array)) for array in values], RAGGED_CELL), values)
+    return Cells(np.array([address_of(array) for array in values], np.int64), values)
+
+
+def _as_array(key: Key, value: object, kind: Kind, interleaved: bool) -> tuple[np.ndarray, torch.dtype]:
+    """A contiguous copy in its carrier dtype, `[H, W, C]` for an image."""
+    try:
+        array = to_numpy(value) if isinstance(value, torch.Tensor) else np.asarray(value)
+        dtype = value.dtype if isinstance(value, torch.Tensor) else as_dtype(array.dtype)
+    except (TypeError, ValueError) as error:
+        raise SchemaError(f"{key_name(key)} is a {type(value).__name__} that is no array: {error}") from None
+    planar = not interleaved and not isinstance(value, PIL.Image.Image)
+    if kind == "image" and array.ndim in (2, 3):
+        array = array[..., None] if array.ndim == 2 else array.transpose(1, 2, 0) if planar else array
+    sides = {"image": 3, "mask": 2}.get(kind)
+    if (sides and (array.ndim != sides or not array.size)) or (kind != "array" and not array.ndim):
+        raise SchemaError(
+            f"{key_name(key)} has shape {list(np.shape(array))}, which is no {kind}. Say what it is in kinds="
+        )
+    return np.array(array, carrier(dtype), order="C"), dtype

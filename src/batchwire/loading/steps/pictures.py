@@ -1,0 +1,228 @@
+"""Steps on images and masks, and on the boxes that follow them."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from batchwire.data.cells import IMAGE_CELL, RAW, UPRIGHT, Cells, raw_cells
+from batchwire.data.decode import decode
+from batchwire.data.tiles import TILE
+from batchwire.dtypes import carrier
+from batchwire.errors import SchemaError
+from batchwire.jit import Floats, Ints, Records, brief_kernel
+from batchwire.loading.steps.base import Chunk, Placed, names_of
+from batchwire.loading.steps.values import own_copy
+from batchwire.memory import address_of
+from batchwire.rng import uniforms
+from batchwire.schema import Key, Spec, key_name
+from batchwire.stages import boxes, general, ops
+from batchwire.stages.base import Geometry, Retouching
+from batchwire.stages.erasing import paint_noise
+from batchwire.stages.render import Finish, render
+from batchwire.stages.resample import windows_of
+from batchwire.stages.view import X, Y, whole_views
+
+_DECODED_BYTES = 32 << 20
+
+
+def _edit(placed: Placed[Geometry], chunk: Chunk, views: Records) -> None:
+    stream = placed.stream(chunk.seed, chunk.epoch)
+    if not placed.conditions:
+        placed.stage.edit(views, stream, chunk.positions)
+        return
+    active = placed.active(chunk.seed, chunk.epoch, chunk.positions)
+    chosen = views[active]
+    placed.stage.edit(chosen, stream, chunk.positions[active])
+    views[active] = chosen
+
+
+def _programs(stages: Sequence[Placed[Retouching]], chunk: Chunk, sizes: Ints) -> Records:
+    programs, at = np.zeros((len(sizes), sum(placed.stage.slots for placed in stages)), ops.OP), 0
+    for placed in stages:
+        own = programs[:, at : (at := at + placed.stage.slots)]
+        draws = uniforms(placed.stream(chunk.seed, chunk.epoch), chunk.positions, placed.stage.draws)
+        placed.stage.write(own, draws, sizes)
+        if placed.conditions:
+            own["code"][~placed.active(chunk.seed, chunk.epoch, chunk.positions)] = ops.NOTHING
+    return programs
+
+
+@dataclass(frozen=True)
+class Render:
+    """Decodes an image key and applies fused stages to it, in one pass over its pixels."""
+
+    key: Key
+    source: Spec
+    """What it reads: an image, a mask, or a plain array to be seen as an image."""
+    edits: Sequence[Placed[Geometry]]
+    finish: Finish
+    result: Spec
+    final: bool
+    """Whether it writes into the batch. If not, it leaves raw pixels, unconverted, for the next step."""
+    names: Sequence[str]
+
+    def run(self, chunk: Chunk) -> None:
+        given = chunk.cells[self.key]
+        pixel_bytes = self.result.channels * self.source.dtype.itemsize
+        cells = (
+            given.table
+            if self.source.is_picture
+            else raw_cells(given.table, self.source.dims[0], self.source.dims[1], pixel_bytes)
+        )
+        views = whole_views(cells)
+        for placed in self.edits:
+            if placed.leader is not None:
+                placed.line_up(chunk, self.key, views["size"])
+            _edit(placed, chunk, views)
+        if self.final:
+            _check_sizes(views, *self.result.size)
+            targets = chunk.targets[self.key]
+        else:
+            chunk.cells[self.key] = room = Cells(*_room_for(views, pixel_bytes))
+            targets = room.table["address"].copy()
+        windows = self._windows(cells, views)
+        for part in _parts(cells, pixel_bytes):
+            lines = decode(cells[part], windows[part], pixel_bytes)
+            self._draw(views[part], windows[part], lines.addresses, targets[part])
+        self._touch_up(chunk, views, targets)
+
+    def _windows(self, cells: Records, views: Records) -> Records:
+        return windows_of(views)
+
+    def _draw(self, views: Records, windows: Records, lines: Ints, targets: Ints) -> None:
+        render(views, windows, lines, self.finish, targets)
+
+    def _touch_up(self, chunk: Chunk, views: Records, targets: Ints) -> None:
+        pass
+
+    def __str__(self) -> str:
+        return f"{key_name(self.key)}: {' + '.join(self.names)}"
+
+
+@dataclass(frozen=True)
+class RenderWithNoise(Render):
+    scale: Floats
+    shift: Floats
+
+    def _touch_up(self, chunk: Chunk, views: Records, targets: Ints) -> None:
+        stream = next(placed for placed in self.edits if placed.stage.noise).stream(chunk.seed, chunk.epoch)
+        paint_noise(views, self.finish, self.scale, self.shift, stream, chunk.positions, targets)
+
+
+@dataclass(frozen=True)
+class RenderNearest(Render):
+    border: str
+
+    def _windows(self, cells: Records, views: Records) -> Records:
+        return general.whole_windows(cells)
+
+    def _draw(self, views: Records, windows: Records, lines: Ints, targets: Ints) -> None:
+        general.render_nearest(views, windows, lines, self.finish, targets, general.BORDERS[self.border])
+
+
+class RenderWide(Render):
+    def _draw(self, views: Records, windows: Records, lines: Ints, targets: Ints) -> None:
+        highest = 0 if self.source.dtype.is_floating_point else torch.iinfo(self.source.dtype).max
+        general.render_wide(views, windows, lines, self.finish, targets, float(highest))
+
+
+@dataclass(frozen=True)
+class Retouch:
+    """Runs the programs of neighbouring stages on raw pixels that an earlier step has made for this key."""
+
+    key: Key
+    stages: Sequence[Placed[Retouching]]
+    fills: np.ndarray
+    """`[slots, channels]`, as unsigned integers of the pixels' width."""
+    result: Spec
+
+    def run(self, chunk: Chunk) -> None:
+        cells = chunk.cells[self.key].table
+        sizes = np.stack([cells["height"], cells["width"]], 1)
+        for placed in self.stages:
+            if placed.leader is not None:
+                placed.line_up(chunk, self.key, sizes)
+        programs, is_mask = _programs(self.stages, chunk, sizes), self.result.kind == "mask"
+        if is_mask:
+            programs["bilinear"] = False
+        recolours = not is_mask and any(placed.stage.recolours for placed in self.stages)
+        (ops.run_programs if recolours else ops.run_warps)(cells, programs, self.fills)
+        if (channels := self.fills.shape[1]) != self.result.channels:
+            room = Cells(*_room_for(whole_views(cells), self.result.channels))
+            ops.copy_grey(cells, channels, room.table, self.result.channels)
+            chunk.cells[self.key] = room
+
+    def __str__(self) -> str:
+        return f"{key_name(self.key)}: {' + '.join(names_of(self.stages))}"
+
+
+@dataclass(frozen=True)
+class Follow:
+    """Moves boxes as earlier steps have moved their image."""
+
+    key: Key
+    stages: Sequence[Placed[Geometry] | Placed[Retouching]]
+    result: Spec
+
+    def run(self, chunk: Chunk) -> None:
+        chunk.cells[self.key] = own = own_copy(chunk.cells[self.key], self.result)
+        like = np.empty(0, carrier(self.result.dtype))
+        for placed in self.stages:
+            assert placed.leader is not None
+            sizes = chunk.sizes[placed.label, placed.leader]
+            if isinstance(placed.stage, Retouching):
+                boxes.follow_warps(own.table, like, _programs([placed], chunk, sizes), sizes)
+                continue
+            canvases = np.zeros(len(sizes), IMAGE_CELL)
+            canvases["height"], canvases["width"] = sizes.T
+            views = whole_views(canvases)
+            _edit(placed, chunk, views)
+            boxes.follow_views(own.table, like, views)
+
+    def __str__(self) -> str:
+        return f"{key_name(self.key)}: {' + '.join(names_of(self.stages))}"
+
+
+@brief_kernel
+def _check_sizes(views: Records, height: int, width: int) -> None:
+    for i in range(len(views)):
+        if views[i, Y]["size"] != height or views[i, X]["size"] != width:
+            raise SchemaError("its size is not that of the other images. Add Resize, CenterCrop or RandomResizedCrop")
+
+
+@brief_kernel
+def _room_for(views: Records, pixel_bytes: int) -> tuple[Records, np.ndarray]:
+    cells, total = np.empty(len(views), IMAGE_CELL), 0
+    for i in range(len(views)):
+        cell = cells[i]
+        cell["height"], cell["width"] = views[i, Y]["size"], views[i, X]["size"]
+        cell["address"], cell["length"] = total, cell["height"] * cell["width"] * pixel_bytes
+        cell["encoding"], cell["orientation"] = RAW, UPRIGHT
+        total += cell["length"]
+    pixels = np.empty(total, np.uint8)
+    for i in range(len(views)):
+        cells[i]["address"] += address_of(pixels)
+    return cells, pixels
+
+
+def _parts(cells: Records, pixel_bytes: int) -> Iterator[slice]:
+    """Cuts a chunk so that large photos are not all decoded at once."""
+    return itertools.starmap(slice, itertools.pairwise(_cuts(cells, pixel_bytes).tolist()))
+
+
+@brief_kernel
+def _cuts(cells: Records, pixel_bytes: int) -> Ints:
+    cuts, count, held = np.empty(len(cells) + 1, np.int64), 1, 0
+    cuts[0] = 0
+    for i in range(len(cells)):
+        if cells[i]["encoding"] == RAW:
+            continue
+        area = (cells[i]["height"] + TILE) * (cells[i]["width"] + TILE)
+        if held and held + area * pixel_bytes > _DECODED_BYTES:
+            cuts[count], count, held = i, count + 1, 0
+        held += area * pixel_bytes
+    cuts[count] = len(cells)
+    return cuts[: count + 1]

@@ -1,0 +1,137 @@
+"""Stages that paint over a rectangle of each image. Masks and boxes stay as they are."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from batchwire.errors import PlanError
+from batchwire.jit import Floats, Ints, Records, brief_kernel, kernel
+from batchwire.memory import array_at
+from batchwire.rng import below, uniform
+from batchwire.schema import Size, Spec
+from batchwire.stages import view
+from batchwire.stages.base import Geometry, Keys, PerChannel, Range
+from batchwire.stages.formats import narrow
+from batchwire.stages.render import Finish
+from batchwire.stages.view import X, Y
+
+_TRIES = 10
+_FIRST_NOISE_DRAW = 3 + 2 * _TRIES
+
+
+class _Erasing(Geometry):
+    random = True
+    erases = True
+    moves = False
+
+
+class Cutout(_Erasing):
+    """Paints a rectangle at a random place, wholly inside each image.
+
+    Args:
+        size: One side, or `(height, width)`.
+        fill: Its colour: one value, or one per channel. After `Normalize`, 0 is the mean colour.
+
+    >>> Cutout(8)
+    Cutout(size=8, fill=0)
+    """
+
+    def __init__(self, size: int | Sequence[int], fill: PerChannel = 0, *, keys: Keys = None) -> None:
+        super().__init__(keys, size=size, fill=fill)
+        self._hole = self._size("size", size)
+        self.fill = self._numbers("fill", fill)
+
+    def output(self, spec: Spec) -> Spec:
+        if not spec.varies and (spec.size[0] < self._hole[0] or spec.size[1] < self._hole[1]):
+            raise PlanError("is {}x{}, which the cutout does not fit in. Lower its size".format(*spec.size))
+        return spec
+
+    def edit(self, views: Records, stream: int, positions: Ints) -> None:
+        _cutout(views, stream, positions, self._hole)
+
+
+@brief_kernel
+def _cutout(views: Records, stream: int, positions: Ints, size: Size) -> None:
+    for i in range(len(views)):
+        for dimension in range(2):
+            axis = views[i, dimension]
+            if axis["size"] < size[dimension]:
+                raise ValueError("the cutout does not fit in the image. Put it after a crop, or lower its size")
+            begin = below(stream, positions[i], dimension, axis["size"] - size[dimension] + 1)
+            view.erase(axis, begin, size[dimension])
+
+
+class RandomErasing(_Erasing):
+    """With probability `p`, paints a rectangle of random size at a random place in each image.
+
+    Args:
+        scale: The least and the most of the image's area to erase.
+        ratio: The least and the most height over width of the rectangle.
+        value: Its colour: one value, or one per channel. After `Normalize`, 0 is the mean colour, and `"random"`
+            is standard normal noise.
+
+    >>> RandomErasing(0.25, value="random")
+    RandomErasing(p=0.25, scale=(0.02, 0.33), ratio=(0.3, 3.3), value='random')
+    """
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: Sequence[float] = (0.02, 0.33),
+        ratio: Sequence[float] = (0.3, 3.3),
+        value: PerChannel | Literal["random"] = 0,
+        *,
+        keys: Keys = None,
+    ) -> None:
+        super().__init__(keys, p=p, scale=scale, ratio=ratio, value=value)
+        self._p = self._probability(p)
+        self._scale, self._ratio = self._range("scale", scale, 0, 1), self._positive_range("ratio", ratio)
+        self.noise = isinstance(value, str) and value == "random"
+        self.fill = self._numbers("value", 0 if self.noise else value)
+
+    def edit(self, views: Records, stream: int, positions: Ints) -> None:
+        _erase(views, stream, positions, self._p, self._scale, self._ratio)
+
+
+@brief_kernel
+def _erase(views: Records, stream: int, positions: Ints, p: float, scale: Range, ratio: Range) -> None:
+    for i in range(len(views)):
+        down, across, position = views[i, Y], views[i, X], positions[i]
+        if uniform(stream, position, 2) >= p:
+            continue
+        for attempt in range(_TRIES):
+            share = scale[0] + (scale[1] - scale[0]) * uniform(stream, position, 3 + 2 * attempt)
+            aspect = ratio[0] * (ratio[1] / ratio[0]) ** uniform(stream, position, 4 + 2 * attempt)
+            area = share * down["size"] * across["size"]
+            height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if height < down["size"] and width < across["size"]:
+                view.erase(down, below(stream, position, 0, down["size"] - height + 1), height)
+                view.erase(across, below(stream, position, 1, across["size"] - width + 1), width)
+                break
+
+
+@kernel
+def paint_noise(
+    views: Records, finish: Finish, scale: Floats, shift: Floats, stream: int, positions: Ints, targets: Ints
+) -> None:
+    """Fills the hole of each rendered image with `normal * scale + shift`."""
+    channels = len(scale)
+    for i in range(len(views)):
+        down, across = views[i, Y], views[i, X]
+        area = down["size"] * across["size"]
+        out = array_at(targets[i], area * channels, finish.hole.dtype)
+        channel_step, pixel_step = (area, 1) if finish.planar else (1, channels)
+        draw, spare = _FIRST_NOISE_DRAW, 0.0
+        for y in range(down["hole_begin"], down["hole_end"]):
+            for x in range(across["hole_begin"], across["hole_end"]):
+                for channel in range(channels):
+                    normal = spare
+                    if (draw - _FIRST_NOISE_DRAW) % 2 == 0:  # Box and Muller's method gives two at a time.
+                        radius = math.sqrt(-2 * math.log(1 - uniform(stream, positions[i], draw)))
+                        angle = 2 * math.pi * uniform(stream, positions[i], draw + 1)
+                        normal, spare = radius * math.cos(angle), radius * math.sin(angle)
+                    draw += 1
+                    at = channel * channel_step + (y * across["size"] + x) * pixel_step
+                    out[at] = narrow(np.float32(normal) * scale[channel] + shift[channel], out)

@@ -1,0 +1,90 @@
+"""Stages that mix each row of a batch with the row before it. They run in torch, on the batch's device."""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+
+from batchwire.errors import SchemaError
+from batchwire.schema import KeyLike, as_key
+from batchwire.stages.base import Keys, Stage
+
+
+class Mixing(Stage, ABC):
+    random = True
+
+    def __init__(
+        self, alpha: float = 1.0, num_classes: int | None = None, *, labels: KeyLike = "label", keys: Keys = None
+    ) -> None:
+        super().__init__(keys, alpha=alpha, num_classes=num_classes)
+        self._alpha = self._number("alpha", alpha)
+        if self._alpha <= 0:
+            raise self._refuse("alpha", "above 0", alpha)
+        self.num_classes = None if num_classes is None else self._integer("num_classes", num_classes, 1)
+        self.labels = as_key(labels)
+
+    @abstractmethod
+    def mix(self, images: list[torch.Tensor], rng: np.random.Generator) -> tuple[list[torch.Tensor], float]:
+        """New batches of images, and the share that each row keeps of itself."""
+
+
+def blend(rows: torch.Tensor, kept: float) -> torch.Tensor:
+    if not rows.dtype.is_floating_point:
+        return blend(rows.float(), kept).round_().to(rows.dtype)
+    mixed = torch.empty_like(rows)  # `roll` would lose the memory format.
+    torch.lerp(rows[:-1], rows[1:], kept, out=mixed[1:])
+    torch.lerp(rows[-1:], rows[:1], kept, out=mixed[:1])
+    return mixed
+
+
+def one_hot(labels: torch.Tensor, classes: int) -> torch.Tensor:
+    labels = labels.long()
+    if len(outside := labels[(labels < 0) | (labels >= classes)]):
+        raise SchemaError(f"the label {int(outside[0])} is not one of num_classes={classes}")
+    return (labels[:, None] == torch.arange(classes, device=labels.device)).float()
+
+
+class MixUp(Mixing):
+    """Blends each image and its label with those of the row before, by one random share for the batch.
+
+    Args:
+        alpha: The share is drawn from Beta(alpha, alpha).
+        num_classes: For integer labels `[B]`, which become float32 `[B, num_classes]`. Labels that are
+            probabilities already need none.
+        labels: The labels' key.
+
+    >>> MixUp(0.2, num_classes=1000)
+    MixUp(alpha=0.2, num_classes=1000)
+    """
+
+    images_only = False
+
+    def mix(self, images: list[torch.Tensor], rng: np.random.Generator) -> tuple[list[torch.Tensor], float]:
+        kept = rng.beta(self._alpha, self._alpha)
+        return [blend(batch, kept) for batch in images], kept
+
+
+class CutMix(Mixing):
+    """Pastes one random rectangle of the row before into each image, and blends the labels by its area.
+
+    The arguments are those of `MixUp`.
+
+    >>> CutMix(num_classes=1000)
+    CutMix(alpha=1.0, num_classes=1000)
+    """
+
+    def mix(self, images: list[torch.Tensor], rng: np.random.Generator) -> tuple[list[torch.Tensor], float]:
+        size = images[0].shape[-2:]
+        if any(batch.shape[-2:] != size for batch in images):
+            raise SchemaError("the images differ in size. Resize them alike, or name one with keys=")
+        reach = math.sqrt(1 - rng.beta(self._alpha, self._alpha)) / 2
+        down, across = (_around(int(rng.integers(side)), int(reach * side), side) for side in size)
+        mixed = [batch.clone() for batch in images]
+        for own, batch in zip(mixed, images, strict=True):
+            own[..., down, across] = batch[..., down, across].roll(1, 0)
+        return mixed, 1 - (down.stop - down.start) * (across.stop - across.start) / size.numel()
+
+
+def _around(centre: int, reach: int, side: int) -> slice:
+    return slice(max(centre - reach, 0), min(centre + reach, side))

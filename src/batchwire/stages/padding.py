@@ -1,0 +1,130 @@
+"""Stages that add a margin."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeAlias
+
+from batchwire.errors import PlanError
+from batchwire.jit import Ints, Records, brief_kernel
+from batchwire.rng import below
+from batchwire.schema import Size, Spec
+from batchwire.stages import view
+from batchwire.stages.base import Geometry, Keys, PerChannel
+from batchwire.stages.general import BORDERS
+
+PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]
+
+
+class _Padding(Geometry):
+    def _set_padding(self, padding: Any, padding_mode: PaddingMode) -> None:
+        given = list(padding) if isinstance(padding, Iterable) else [padding]
+        if len(given) not in (1, 2, 4):
+            raise self._refuse("padding", "one number, (left and right, top and bottom), or all four", padding)
+        left, top, right, bottom = (self._integer("padding", side, 0) for side in given * (4 // len(given)))
+        self._before, self._added = (top, left), (top + bottom, left + right)
+        self.border = self._choice("padding_mode", padding_mode, BORDERS)
+
+    def _padded(self, size: Size) -> Size:
+        return size[0] + self._added[0], size[1] + self._added[1]
+
+
+class Pad(_Padding):
+    """Adds a margin to each image.
+
+    Args:
+        padding: One width for all sides, `(left and right, top and bottom)`, or `(left, top, right, bottom)`.
+        fill: The margin's colour: one value, or one per channel.
+        padding_mode: `"edge"`, `"reflect"` or `"symmetric"` take the margin from the image, as in `numpy.pad`.
+        mask_fill: The margin of masks.
+
+    >>> Pad(4, padding_mode="reflect")
+    Pad(padding=4, fill=0, padding_mode='reflect')
+    """
+
+    def __init__(
+        self,
+        padding: int | Sequence[int],
+        fill: PerChannel = 0,
+        padding_mode: PaddingMode = "constant",
+        *,
+        mask_fill: int = 0,
+        keys: Keys = None,
+    ) -> None:
+        super().__init__(keys, padding=padding, fill=fill, padding_mode=padding_mode)
+        self._set_padding(padding, padding_mode)
+        self._set_fills(fill, mask_fill)
+
+    def output(self, spec: Spec) -> Spec:
+        return spec.sized(None if spec.varies else self._padded(spec.size))
+
+    def pads(self, spec: Spec) -> bool:
+        return any(self._added)
+
+    def edit(self, views: Records, stream: int, positions: Ints) -> None:
+        _pad(views, self._before, self._added)
+
+
+@brief_kernel
+def _pad(views: Records, before: Size, added: Size) -> None:
+    for i in range(len(views)):
+        for dimension in range(2):
+            axis = views[i, dimension]
+            view.crop(axis, -before[dimension], axis["size"] + added[dimension])
+
+
+class RandomCrop(_Padding):
+    """Keeps a random part of each image, after padding it: `[C, H, W]` becomes `[C, *size]`.
+
+    Args:
+        size: One side, or `(height, width)`.
+        padding: As for `Pad`, as are `fill`, `padding_mode` and `mask_fill`.
+        pad_if_needed: Whether to pad an image that is still too small, rather than refuse it.
+
+    >>> RandomCrop(32, padding=4)
+    RandomCrop(size=32, padding=4)
+    """
+
+    random = True
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        padding: int | Sequence[int] | None = None,
+        pad_if_needed: bool = False,
+        fill: PerChannel = 0,
+        padding_mode: PaddingMode = "constant",
+        *,
+        mask_fill: int = 0,
+        keys: Keys = None,
+    ) -> None:
+        super().__init__(keys, size=size, padding=padding, pad_if_needed=pad_if_needed or None)
+        self._target, self._if_needed = self._size("size", size), bool(pad_if_needed)
+        self._set_padding(0 if padding is None else padding, padding_mode)
+        self._set_fills(fill, mask_fill)
+
+    def _too_small(self, size: Size) -> bool:
+        return any(side < wanted for side, wanted in zip(self._padded(size), self._target, strict=True))
+
+    def output(self, spec: Spec) -> Spec:
+        if not self._if_needed and not spec.varies and self._too_small(spec.size):
+            raise PlanError("is {}x{}, which is smaller than the crop. Give pad_if_needed=True".format(*spec.size))
+        return spec.sized(self._target)
+
+    def pads(self, spec: Spec) -> bool:
+        return any(self._added) or (self._if_needed and (spec.varies or self._too_small(spec.size)))
+
+    def edit(self, views: Records, stream: int, positions: Ints) -> None:
+        _random_crop(views, stream, positions, self._target, self._before, self._added, self._if_needed)
+
+
+@brief_kernel
+def _random_crop(
+    views: Records, stream: int, positions: Ints, size: Size, before: Size, added: Size, if_needed: bool
+) -> None:
+    for i in range(len(views)):
+        for dimension in range(2):
+            axis = views[i, dimension]
+            spare = axis["size"] + added[dimension] - size[dimension]
+            if spare < 0 and not if_needed:
+                raise ValueError("the image is smaller than the crop. Give pad_if_needed=True, or resize it first")
+            begin = min(spare, 0) + below(stream, positions[i], dimension, abs(spare) + 1)
+            view.crop(axis, begin - before[dimension], size[dimension])

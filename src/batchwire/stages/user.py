@@ -1,0 +1,84 @@
+"""Stages that run the user's own Python."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, get_args
+
+import numpy as np
+import torch
+
+from batchwire.schema import KeyLike, Kind, as_key
+from batchwire.stages.base import Keys, Stage
+
+
+class UserStage(Stage):
+    random = True
+    images_only = False
+
+    def __init__(self, function: Callable[..., Any], keys: Keys) -> None:
+        super().__init__(keys)
+        if not callable(function):
+            raise self._refuse("function", "callable", function)
+        self.function = function
+
+    @property
+    def name(self) -> str:
+        own = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"{type(self).__name__}({own})"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class PerSample(UserStage):
+    """Calls `function(sample, rng)` on each sample, in the loader's threads. It returns the new sample.
+
+    The sample is a dict of tensors, as `ds[i]` gives them, and `rng` a NumPy generator for this sample alone. The
+    result may have other keys. To learn them, the loader calls the function on row 0 when it is made.
+
+    Args:
+        numpy: Whether values are NumPy arrays instead, with images as `[H, W, C]`, both ways.
+        kinds: The kind of some of the result's keys, such as `{"tokens": "ragged"}`. By default a key keeps its
+            kind, and a new key is an array, text or bytes.
+
+    >>> def shout(sample, rng):
+    ...     return {**sample, "text": sample["text"].upper()}
+    >>> PerSample(shout)
+    PerSample(shout)
+    """
+
+    def __init__(
+        self,
+        function: Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]],
+        *,
+        numpy: bool = False,
+        kinds: Mapping[KeyLike, Kind] | None = None,
+    ) -> None:
+        super().__init__(function, None)
+        self.numpy = bool(numpy)
+        self.kinds = {as_key(key): kind for key, kind in (kinds or {}).items()}
+        for kind in self.kinds.values():
+            self._choice("each of kinds", kind, get_args(Kind))
+
+
+class PerBatch(UserStage):
+    """Calls `function(batch)` on each TensorDict, on its device and in the caller's thread. It returns the new batch.
+
+    A function with a parameter named `rng` is also given a NumPy generator for this batch alone. A module is used
+    where it is, so put it on the batch's device.
+
+    Args:
+        function: A function, a module or a `TensorDictModule`.
+        keys: To call it on the tensors of these keys instead, as torchvision's transforms want.
+
+    >>> PerBatch(torch.nn.Flatten(), keys="image")
+    PerBatch(Flatten)
+    """
+
+    def __init__(self, function: Callable[..., Any], *, keys: Keys = None) -> None:
+        super().__init__(function, keys)
+        try:
+            called = function.forward if isinstance(function, torch.nn.Module) else function
+            self.takes_rng = "rng" in inspect.signature(called).parameters
+        except ValueError:  # Some built-in functions have no signature.
+            self.takes_rng = False

@@ -1,0 +1,84 @@
+"""Reads the parameters that a stage draws, so that torchvision can be given the same."""
+
+import numpy as np
+import torch
+from scipy.stats import ks_2samp
+from tensordict import TensorDict
+from torchvision.transforms.v2 import functional as F
+
+import batchwire as bw
+from batchwire.data.cells import raw_cells
+from batchwire.rng import stream_of, uniforms
+from batchwire.stages import ops
+from batchwire.stages.view import whole_views
+
+DRAWS = 3000
+
+
+def first_batch(ds, *stages, **options):
+    return bw.Loader(ds, len(ds), stages=stages, **options).peek()
+
+
+def load(ds, *stages, **options):
+    return first_batch(ds, *stages, **options)["image"]
+
+
+def repeated(pixels, count):
+    return TensorDict({"image": torch.from_numpy(pixels).expand(count, *pixels.shape)}, [count])
+
+
+def drawn(stage, height, width, positions, stream=0):
+    """The views that a stage makes, at epoch 0, as the random stage with that number."""
+    views = whole_views(raw_cells(np.zeros(len(positions), np.int64), height, width, 3))
+    stage.edit(views, stream_of(0, 0, f"stage {stream}"), np.array(positions))
+    return views[:, 0], views[:, 1]
+
+
+def programs(stage, height, width, positions, stream=0):
+    """Likewise, the programs that it writes."""
+    written = np.zeros((len(positions), stage.slots), ops.OP)
+    draws = uniforms(stream_of(0, 0, f"stage {stream}"), np.array(positions), stage.draws)
+    stage.write(written, draws, np.tile([height, width], (len(positions), 1)))
+    return written
+
+
+def replay(op, value, fill=0):
+    """What torchvision makes of an image, a mask or boxes, given one op's parameters."""
+    amount = float(op["amount"])
+    if op["code"] == ops.WARP:
+        shift, shear, centre = (
+            [float(op[f"{name}_x"]), float(op[f"{name}_y"])] for name in ("shift", "shear", "centre")
+        )
+        mode = F.InterpolationMode("bilinear" if op["bilinear"] else "nearest")
+        return F.affine(value, float(op["angle"]), shift, float(op["scale"]), shear, mode, fill, centre)
+    return {
+        ops.NOTHING: lambda: value,
+        ops.BRIGHTNESS: lambda: F.adjust_brightness(value, amount),
+        ops.CONTRAST: lambda: F.adjust_contrast(value, amount),
+        ops.SATURATION: lambda: F.adjust_saturation(value, amount),
+        ops.HUE: lambda: F.adjust_hue(value, amount),
+        ops.SHARPNESS: lambda: F.adjust_sharpness(value, amount),
+        ops.POSTERIZE: lambda: F.posterize(value, int(amount)),
+        ops.SOLARIZE: lambda: F.solarize(value, amount),
+        ops.STRETCH: lambda: F.autocontrast(value),
+        ops.EQUALIZE: lambda: F.equalize(value),
+    }[op["code"]]()
+
+
+def torchvision_draws(transform, height, width):
+    image = torch.empty(3, height, width, dtype=torch.uint8)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return [transform.make_params([image]) for _ in range(DRAWS)]
+
+
+def assert_same_distribution(ours, theirs):
+    assert ks_2samp(np.asarray(ours, float), np.asarray(theirs, float), method="asymp").pvalue > 0.001
+
+
+def assert_within_rounding(got, expected, odd_share=0.0):
+    """`odd_share` of the values may differ by more: those for which the nearest pixel is a tie."""
+    assert got.shape == expected.shape
+    error = (got.double() - expected.double()).abs()
+    assert (error > 1).double().mean() <= odd_share
+    assert error[error <= 1].mean() < 0.5
