@@ -50,6 +50,7 @@ class Tail(NamedTuple):
     key: Key
     cast: Cast
     result: Spec
+    title: str
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,10 @@ def make_plan(source: Source, request: Request) -> Plan:
         # Narrowing comes before the transfer: fewer bytes cross, and not every device has float64.
         narrows = bool(casts) and casts[0].affine.dtype.itemsize < staged[track.key].dtype.itemsize
         early = max((n for n, cast in enumerate(casts, 1) if cast.on_host), default=int(narrows))
-        tails = [Tail(track.key, cast, replace(track.spec, dtype=cast.affine.dtype)) for cast in casts]
+        tails = [
+            Tail(track.key, cast, replace(track.spec, dtype=cast.affine.dtype), f"{key_name(track.key)}: {cast.name}")
+            for cast in casts
+        ]
         before += tails[:early]
         after += tails[early:]
     schema = Schema({key: track.spec for key, track in tracks.items()})

@@ -158,7 +158,7 @@ class Planner:
         if not len(self._source):
             raise PlanError(f"{label}: there is no sample to try it on, so its keys are unknown")
         chunk = Chunk(0, 0, np.zeros(1, np.int64), np.zeros(1, np.int64), {})
-        if error := run_steps(self.steps, chunk, self._source, [0.0] * len(self.steps)):
+        if error := run_steps((("", step) for step in self.steps), chunk, self._source):
             raise error
         kinds = {key: spec.kind for key, spec in before.items()} | stage.kinds
         try:

@@ -17,8 +17,10 @@ from batchwire.loading.order import Order, Rows
 from batchwire.loading.plan import Plan
 from batchwire.loading.pool import PinnedPool, Pool
 from batchwire.loading.sharding import Slice
+from batchwire.loading.stats import Clock
 from batchwire.loading.steps.base import Chunk, run_steps
 from batchwire.loading.steps.batch import Moment
+from batchwire.loading.steps.pictures import Render
 from batchwire.loading.steps.user import RunPerSample
 from batchwire.loading.transfer import Ticket, uses_streams
 from batchwire.memory import progressions
@@ -56,7 +58,7 @@ class _Filled(NamedTuple):
     pieces: deque[tuple[_Piece, dict[Key, Any]]]
     """Those before any failure, each with its part of the keys that have no place in advance."""
     failure: BatchwireError | None
-    seconds: list[float]
+    seconds: dict[str, float]
 
 
 class Prefetcher:
@@ -70,8 +72,7 @@ class Prefetcher:
             if spec.is_object or spec.is_padded
         }
         self._nbytes = {key: spec.nbytes for key, spec in plan.staged.items() if key not in self._loose}
-        self.seconds = [0.0] * len(plan.steps)
-        """The time in each step so far, over all threads."""
+        self._steps = [(step.drawing if isinstance(step, Render) else str(step), step) for step in plan.steps]
         pool = PinnedPool if uses_streams(plan.device) else Pool
         most = min(batch_size, len(order))
         self._pools = {key: pool(plan.staged[key], most, plan.channels_last) for key in self._nbytes}
@@ -85,18 +86,19 @@ class Prefetcher:
         self._pieces_per_chunk = min(max(int(1 / (3 * share)), 1), _CHUNK_BATCHES)
 
     def batches(
-        self, epoch: int, slices: Iterable[Slice], workers: int
+        self, epoch: int, slices: Iterable[Slice], workers: int, clock: Clock | None = None
     ) -> Generator[tuple[Ticket, Leaves], None, None]:
         """Raises a sample's error when its batch is due."""
         ahead = max(2 * workers, self._pieces_per_batch + workers)
-        rows = self._order.of(epoch)
+        rows, clock = self._order.of(epoch), clock or Clock()
 
         def fill(pieces: list[_Piece]) -> _Filled:
             return self._fill(epoch, rows, pieces)
 
         with ordered_map(fill, self._chunks(slices), workers, ahead) as chunks:
             for pieces, failure, seconds in chunks:
-                self.seconds = [total + more for total, more in zip(self.seconds, seconds, strict=True)]
+                for title, taken in seconds.items():
+                    clock.steps[title] += taken
                 while pieces:
                     (batch, _, end), parts = pieces.popleft()
                     for key, part in parts.items():
@@ -130,9 +132,8 @@ class Prefetcher:
     def _fill(self, epoch: int, rows: Rows, pieces: list[_Piece]) -> _Filled:
         counts = np.array([end - begin for _, begin, end in pieces])
         positions = progressions(np.array([batch.slice.first + begin for batch, begin, _ in pieces]), counts, 1)
-        seconds = [0.0] * len(self._plan.steps)
         if not len(positions):
-            return _Filled(deque((piece, {}) for piece in pieces), None, seconds)
+            return _Filled(deque((piece, {}) for piece in pieces), None, {})
         targets = {
             key: progressions(
                 np.array([batch.addresses[key] + begin * nbytes for batch, begin, _ in pieces]),
@@ -142,7 +143,7 @@ class Prefetcher:
             for key, nbytes in self._nbytes.items()
         }
         whole = Chunk(self._order.seed, epoch, positions, rows(positions), targets)
-        chunk, failure = self._run(whole, seconds)
+        chunk, failure = self._run(whole)
         done: deque[tuple[_Piece, dict[Key, Any]]] = deque()
         begin = 0
         for piece in pieces:
@@ -151,13 +152,13 @@ class Prefetcher:
                 break
             wanted = self._loose.items() if own.stop > own.start else ()
             done.append((piece, {key: loose.part(chunk.cells[key].table[own]) for key, loose in wanted}))
-        return _Filled(done, failure, seconds)
+        return _Filled(done, failure, ({"decode images": chunk.decoding} if chunk.decoding else {}) | chunk.seconds)
 
-    def _run(self, whole: Chunk, seconds: list[float]) -> tuple[Chunk, BatchwireError | None]:
+    def _run(self, whole: Chunk) -> tuple[Chunk, BatchwireError | None]:
         """The samples up to the first faulty one, finished, and that one's error."""
 
         def run(chunk: Chunk) -> BatchwireError | None:
-            return run_steps(self._plan.steps, chunk, self._source, seconds)
+            return run_steps(self._steps, chunk, self._source)
 
         if not (failure := run(whole)):
             return whole, None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from batchwire.loading.plan import Plan, Tail
-from batchwire.schema import Schema, key_name
+from batchwire.schema import Schema
 
 
 class PlanReport:
@@ -34,4 +34,4 @@ class PlanReport:
 
 
 def _tail_lines(where: str, tails: Iterable[Tail]) -> list[tuple[str, str, str]]:
-    return [(where, f"{key_name(key)}: {cast.name}", f"-> {result}") for key, cast, result in tails]
+    return [(where, tail.title, f"-> {tail.result}") for tail in tails]

@@ -1,5 +1,6 @@
 """From filled host tensors to the TensorDicts that the caller gets. It all runs in the caller's thread."""
 
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias, cast
 
@@ -10,6 +11,7 @@ from batchwire.batch import Leaves, to_tensordict
 from batchwire.errors import BatchwireError
 from batchwire.loading.plan import Plan, Tail
 from batchwire.loading.sharding import Slice
+from batchwire.loading.stats import Clock
 from batchwire.loading.steps.base import located
 from batchwire.loading.steps.batch import Moment
 
@@ -32,11 +34,12 @@ class Transfer:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._tensors = [key for key, spec in plan.staged.items() if not spec.is_object]
+        self._batch_steps = [(str(step), step) for step in plan.batch_steps]
         self._side: torch.cuda.Stream | None = None  # Kept, since each stream has device memory of its own.
 
-    def deliver(self, filled: _Stream) -> Iterator[tuple[Slice, TensorDict]]:
-        plan, device = self._plan, self._plan.device
-        batches: _Stream = ((own, _cast(leaves, plan.before_transfer)) for own, leaves in filled)
+    def deliver(self, filled: _Stream, clock: Clock | None = None) -> Iterator[tuple[Slice, TensorDict]]:
+        plan, device, clock = self._plan, self._plan.device, clock or Clock()
+        batches: _Stream = ((own, _cast(leaves, plan.before_transfer, clock)) for own, leaves in filled)
         if device.type != "cpu":
             device = torch.empty(0, device=device).device  # "cuda" is the current device, as of now.
             if uses_streams(device):
@@ -44,12 +47,14 @@ class Transfer:
             else:
                 batches = ((own, self._moved(leaves, device, non_blocking=False)) for own, leaves in batches)
         for (own, moment), leaves in batches:
-            batch: TensorDictBase = to_tensordict(_cast(leaves, plan.after_transfer), (own.size,), device)
-            for step in plan.batch_steps:
+            batch: TensorDictBase = to_tensordict(_cast(leaves, plan.after_transfer, clock), (own.size,), device)
+            for title, step in self._batch_steps:
+                began = time.perf_counter()
                 try:
                     batch = step.run(batch, moment)
                 except Exception as cause:
-                    raise located(cause, f"the batch at position {moment.position}, {step}") from cause
+                    raise located(cause, f"the batch at position {moment.position}, {title}") from cause
+                clock.steps[title] += time.perf_counter() - began
             yield own, cast(TensorDict, batch)
 
     def _moved(self, leaves: Leaves, device: torch.device, non_blocking: bool) -> Leaves:
@@ -84,7 +89,9 @@ class Transfer:
         return own, leaves
 
 
-def _cast(leaves: Leaves, tails: Iterable[Tail]) -> Leaves:
+def _cast(leaves: Leaves, tails: Iterable[Tail], clock: Clock) -> Leaves:
     for tail in tails:
+        began = time.perf_counter()
         leaves[tail.key] = tail.cast.affine(leaves[tail.key])
+        clock.steps[tail.title] += time.perf_counter() - began
     return leaves

@@ -1,7 +1,8 @@
 """A chunk of samples, what a step is, and a stage in its place in a pipeline."""
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -32,6 +33,9 @@ class Chunk:
     """Where each key's value is so far. Ragged keys and Python values are taken from here at the end."""
     sizes: dict[tuple[str, Key], Ints] = field(default_factory=dict)
     """By a stage's label, the sizes at which it met an image that masks or boxes follow."""
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The time that each step has taken, decoding aside."""
+    decoding: float = 0.0
 
     def restarted(self, part: slice) -> "Chunk":
         targets = {key: addresses[part] for key, addresses in self.targets.items()}
@@ -48,10 +52,10 @@ class Step(Protocol):
     def run(self, chunk: Chunk) -> None: ...
 
 
-def run_steps(steps: Sequence[Step], chunk: Chunk, source: Source, seconds: list[float]) -> BatchwireError | None:
-    """Adds each step's time to `seconds`. Returns the error that stopped them, if any."""
-    for number, step in enumerate(steps):
-        began = time.perf_counter()
+def run_steps(steps: Iterable[tuple[str, Step]], chunk: Chunk, source: Source) -> BatchwireError | None:
+    """Returns the error that stopped them, if any. Each step comes with the name that its time goes under."""
+    for title, step in steps:
+        began, decoding = time.perf_counter(), chunk.decoding
         try:
             step.run(chunk)
         except Exception as cause:
@@ -59,7 +63,7 @@ def run_steps(steps: Sequence[Step], chunk: Chunk, source: Source, seconds: list
             if len(chunk.rows) > 1:
                 name = f"{name} or one of the {len(chunk.rows) - 1} after it"
             return located(cause, f"{name}, {step}")
-        seconds[number] += time.perf_counter() - began
+        chunk.seconds[title] += time.perf_counter() - began - (chunk.decoding - decoding)
     return None
 
 

@@ -1,6 +1,7 @@
 """Steps on images and masks, and on the boxes that follow them."""
 
 import itertools
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -85,7 +86,9 @@ class Render:
             targets = room.table["address"].copy()
         windows = self._windows(cells, views)
         for part in _parts(cells, pixel_bytes):
+            began = time.perf_counter()
             lines = decode(cells[part], windows[part], pixel_bytes)
+            chunk.decoding += time.perf_counter() - began
             self._draw(views[part], windows[part], lines.addresses, targets[part])
         self._touch_up(chunk, views, targets)
 
@@ -97,6 +100,11 @@ class Render:
 
     def _touch_up(self, chunk: Chunk, views: Records, targets: Ints) -> None:
         pass
+
+    @property
+    def drawing(self) -> str:
+        """Its name without the decoding, which is timed apart."""
+        return f"{key_name(self.key)}: {' + '.join(name for name in self.names if name != 'decode') or 'copy'}"
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: {' + '.join(self.names)}"
