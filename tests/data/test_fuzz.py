@@ -1,0 +1,192 @@
+"""Seeded damage to what our own parsers read. Set BATCHWIRE_FUZZ=100 for a run that many times as long."""
+
+import contextlib
+import copy
+import ctypes
+import json
+import mmap
+import os
+import random
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import pytest
+
+import batchwire as bw
+from batchwire import stages as S
+from batchwire.data import tiles
+from batchwire.data.cells import IMAGE_CELL, TILED
+from batchwire.data.dataset import source_of
+from batchwire.data.decode import WINDOW, decode
+from tests.helpers import ROOT, photo
+
+LENGTH = int(os.environ.get("BATCHWIRE_FUZZ", 1))
+FROZEN = sorted(path.parent for path in (ROOT / "tests" / "frozen").glob("dataset-*/manifest.json"))
+NUMBERS = [0, 1, 2, 3, -1, 255, 256, 2**15, 2**16, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 1, -(2**63)]
+VALUES = [*NUMBERS, 2**70, 0.5, float("nan"), float("inf"), True, None, "", "\0", "\ud800", [], {}, [[]], [None]]
+
+pytestmark = pytest.mark.timeout(300 * LENGTH)
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="looks at the process's pages")
+
+
+def places(node):
+    for name in list(node) if isinstance(node, dict) else range(len(node)):
+        yield node, name
+        if isinstance(node[name], dict | list):
+            yield from places(node[name])
+
+
+def mutated(document, rng):
+    document = copy.deepcopy(document)
+    for _ in range(rng.choice([1, 1, 2])):
+        spots = list(places(document))
+        (node, name), (other, at) = rng.choices(spots, k=2)
+        kin = [one[key] for one, key in spots if key == name]
+        match rng.randrange(5):
+            case 0:
+                del node[name]
+            case 1:
+                node[name] = copy.deepcopy(other[at])
+            case 2:
+                node[name] = copy.deepcopy(rng.choice(kin))
+            case _:
+                node[name] = copy.deepcopy(rng.choice(VALUES))
+    return document
+
+
+def damaged(data, rng, spots):
+    """The same length. `spots` are where damage matters most."""
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 6])):
+        at = rng.choice(spots) if rng.random() < 0.8 else rng.randrange(len(data))
+        width = rng.choice([4, 8])
+        at, new = rng.choice(
+            [
+                (at, bytes([data[at] ^ 1 << rng.randrange(8)])),
+                (at, rng.randbytes(rng.randint(1, 3))),
+                (at, bytes([0xFF, rng.choice([0xC0, 0xC2, 0xD0, 0xD3, 0xD9, 0xDA, 0xDD])])),
+                (at - at % width, (rng.choice(NUMBERS) % 256**width).to_bytes(width, "little")),
+            ]
+        )
+        data[at : at + len(new)] = new[: len(data) - at]
+    return bytes(data)
+
+
+def check_addresses(ds, folder):
+    """Bounds checks trust the address and length that an array is made from, so those are checked here."""
+    maps = [
+        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line
+    ]
+    spans, source = [(int(begin, 16), int(end, 16)) for begin, end in maps], source_of(ds)
+    for key, spec in source.specs.items():
+        for row in range(len(ds)) if not spec.is_object else ():
+            with contextlib.suppress(bw.FormatError):
+                cell = source.read_one(row, [key])[key].table[0].item()
+                address, size = (cell, 1) if spec.kind == "array" else cell[:2]
+                size *= 1 if spec.is_picture else spec.nbytes
+                assert size == 0 or any(begin <= address < address + size <= end for begin, end in spans)
+
+
+def read_all(folder, rng):
+    """How far it got. Any failure must be a FormatError that names a file of the dataset."""
+    reached = "nothing"
+    try:
+        ds = bw.open(folder)
+        reached = "opened"
+        check_addresses(ds, folder)
+        pictures = [key for key, spec in ds.schema.items() if spec.is_picture]
+        key = rng.choice(pictures or list(ds.schema))
+        with contextlib.suppress(bw.PlanError):  # For a schema that is possible, but that these stages do not fit.
+            list(bw.Loader(ds, 2, keys=[key], stages=[S.RandomResizedCrop(8)], seed=rng.randrange(9), num_workers=0))
+            list(bw.Loader(ds, 2, keys=[key for key in ds.schema if key not in pictures], num_workers=0))
+        list(ds)
+    except bw.FormatError as error:
+        if str(folder) not in str(error):
+            raise
+        return reached
+    return "read"
+
+
+@on_linux
+@pytest.mark.parametrize("frozen", FROZEN, ids=lambda path: path.name)
+def test_a_damaged_manifest_gives_rows_or_a_format_error(tmp_path, frozen):
+    folder, rng, outcomes = shutil.copytree(frozen, tmp_path / "ds"), random.Random(0), set()
+    document = json.loads((folder / "manifest.json").read_text())
+    document.pop("sha256", None)
+    for turn in range(400 * LENGTH):
+        text = json.dumps(mutated(document, rng)).encode()
+        (folder / "manifest.json").write_bytes(text if turn % 5 else damaged(text, rng, range(len(text))))
+        outcomes.add(read_all(folder, rng))
+    assert outcomes >= {"nothing", "read"}
+
+
+@on_linux
+@pytest.mark.parametrize("frozen", FROZEN, ids=lambda path: path.name)
+def test_a_damaged_part_gives_rows_or_a_format_error(tmp_path, frozen):
+    folder, rng, outcomes = shutil.copytree(frozen, tmp_path / "ds"), random.Random(0), set()
+    part = min(folder.glob("part-*"))
+    data = part.read_bytes()
+    words = np.frombuffer(data, "<u4", len(data) // 4)
+    spots = (4 * np.flatnonzero((words > 0) & (words <= len(data)))).tolist()  # offsets, lengths and counts
+    for _ in range(150 * LENGTH):
+        part.unlink()  # It may still be mapped.
+        part.write_bytes(damaged(data, rng, spots))
+        outcomes.add(read_all(folder, rng))
+    assert outcomes == {"nothing", "opened", "read"}
+
+
+class Fenced:
+    """A buffer between two pages that kill whoever touches them, which shows the reads that numba cannot check."""
+
+    def __init__(self, pages):
+        self._map = mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE)
+        whole = np.frombuffer(self._map, np.uint8)
+        self._inside = whole[mmap.PAGESIZE : -mmap.PAGESIZE]
+        for page in (whole, whole[-mmap.PAGESIZE :]):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), mmap.PAGESIZE, 0) == 0
+
+    def place(self, data, at_end):
+        start = len(self._inside) - len(data) if at_end else 0
+        self._inside[start : start + len(data)] = np.frombuffer(data, np.uint8)
+        return self._inside.ctypes.data + start
+
+
+def window_in(height, width, rng):
+    top, left = rng.randrange(height), rng.randrange(width)
+    return top, left, rng.randint(1, height - top), rng.randint(1, width - left), 0
+
+
+@on_linux
+def test_damaged_tiles_give_pixels_inside_their_buffer_or_a_format_error():
+    rng, fences, decoded = random.Random(0), [Fenced(4) for _ in range(3)], 0
+    sizes = [(1, 1), (16, 16), (17, 90), (70, 33), (64, 64)]
+    jpegs = [
+        (tiles.encode_tiled(PIL.Image.fromarray(photo(*size)), q).tobytes(), size) for size in sizes for q in (9, 90)
+    ]
+    for _ in range(rounds := 3000 * LENGTH):
+        cells, windows, channels = [], [], rng.choice([1, 3])
+        for fence in fences[: rng.randint(1, 3)]:
+            data, size = rng.choice(jpegs)
+            if rng.random() < 0.2:  # Another size, which the header agrees with.
+                size, at = (rng.randint(1, 99), rng.randint(1, 99)), data.index(b"\xff\xc0") + 5
+                data = data[:at] + np.array(size, ">u2").tobytes() + data[at + 4 :]
+            if rng.random() < 0.5:
+                markers = [at for at, byte in enumerate(data[:-9]) if byte == 0xFF]
+                data = damaged(data, rng, [rng.choice(markers) + rng.randrange(9) for _ in range(6)])
+            if rng.random() < 0.15:
+                data = data[: rng.randrange(len(data))]
+            cells.append((fence.place(data, rng.random() < 0.8), len(data), *size, TILED, 1))
+            windows.append(window_in(*size, rng))
+        windows = np.array(windows, WINDOW)
+        try:
+            lines = decode(np.array(cells, IMAGE_CELL), windows, channels)
+        except bw.FormatError:
+            continue
+        decoded += 1
+        ends = lines.addresses + np.repeat(windows["width"], windows["height"]) * channels
+        inside = [(own.ctypes.data <= lines.addresses) & (ends <= own.ctypes.data + own.size) for own in lines.owner]
+        assert np.any(inside, axis=0).all()
+    assert rounds / 10 < decoded < rounds * 0.9
