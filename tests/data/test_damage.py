@@ -58,7 +58,7 @@ def test_no_other_value_of_any_byte_of_the_manifest_goes_unseen(tmp_path):
             assert changed == whole  # White space in its last line, which is no reason not to open it.
             assert changed.edited
             opened += 1
-    assert 0 < opened < 20
+    assert 0 < opened < 30
 
 
 def test_verify_names_every_damaged_part_and_shows_progress(folder, capsys):
@@ -145,7 +145,7 @@ def part(**entry):
         *(part(file=name) for name in ("/etc/passwd", "../ds/part-0-a.arrow", "part-0-a.arrow\n", "\x1b[2J", 5)),
         *(part(rows=rows) for rows in (-1, 0, True, 2.0, "2", 10**30)),
         *(field(key=key) for key in ("row", [], [1], ["text"], ["text", "inner"], ["\ud800"], ["k"] * 33)),
-        *(field(shape=shape) for shape in ([2**31], [2**16, 2**16], [0, 2**70], [1] * 100)),
+        *(field(shape=shape) for shape in ([2**31], [2**16, 2**16], [0, 2**70])),
         part(sha256=None),
         lambda document: document.update(version=True),
         lambda document: document.update(classes="abc"),

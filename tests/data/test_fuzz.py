@@ -190,3 +190,12 @@ def test_damaged_tiles_give_pixels_inside_their_buffer_or_a_format_error():
         inside = [(own.ctypes.data <= lines.addresses) & (ends <= own.ctypes.data + own.size) for own in lines.owner]
         assert np.any(inside, axis=0).all()
     assert rounds / 10 < decoded < rounds * 0.9
+
+
+def test_more_tiles_than_one_jpeg_holds_are_spliced_into_several():
+    pixels = np.broadcast_to(np.arange(1024, dtype=np.uint16)[:, None] // 4, (1024, 2016)).astype(np.uint8)
+    data = tiles.encode_tiled(PIL.Image.fromarray(pixels), 90)
+    cells = np.array([(data.ctypes.data, len(data), 1024, 2016, TILED, 1)] * 65, IMAGE_CELL)  # 66,560 lines
+    lines = decode(cells, np.array([(0, 0, 1024, 2016, 0)] * 65, WINDOW), 1)
+    ends = np.array([ctypes.c_uint8.from_address(address + 2015).value for address in lines.addresses.tolist()])
+    assert np.abs(ends.reshape(65, 1024) - pixels[:, -1]).max() <= 2

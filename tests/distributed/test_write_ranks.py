@@ -21,7 +21,7 @@ def write(folder, samples, group=None, **options):
         ds = pack(folder, samples, group=group or dist.group.WORLD, num_workers=0, **options)
     except Exception as error:
         return error
-    return ds[:]["row"].tolist()
+    return bw.open(ds, keys=["row"])[:]["row"].tolist()
 
 
 def own(*shares):

@@ -23,9 +23,8 @@ class Held(NamedTuple):
 @contextlib.contextmanager
 def locked(path: Path, *, create: bool = True, wait: bool = True) -> Iterator[Held]:
     """Its holder may remove the file. Without `wait`, a lock that another holds raises `BlockingIOError`."""
-    flags = os.O_RDWR | (os.O_CREAT if create else 0) | getattr(os, "O_NOFOLLOW", 0)
     while True:
-        descriptor, exclusive = os.open(path, flags, 0o666), False
+        descriptor, exclusive = _open(path, create), False
         try:
             exclusive = _lock(descriptor, wait)
             if _is_at(descriptor, path):  # Else the holder before us removed it, and another may lock its successor.
@@ -36,6 +35,14 @@ def locked(path: Path, *, create: bool = True, wait: bool = True) -> Iterator[He
                 with contextlib.suppress(OSError):
                     fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
+
+
+def _open(path: Path, create: bool) -> int:
+    flags = (os.O_CREAT if create else 0) | getattr(os, "O_NOFOLLOW", 0)
+    try:
+        return os.open(path, flags | os.O_RDWR, 0o666)  # NFS locks only files that are open for writing.
+    except PermissionError:  # Another user's, in a folder that they share.
+        return os.open(path, flags | os.O_RDONLY, 0o666)
 
 
 def _lock(descriptor: int, wait: bool) -> bool:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from batchwire.data.entries import field_entry, field_spec
+from batchwire.data.layout import arrow_schema
+from batchwire.data.text_field import is_nested_past
 from batchwire.errors import FormatError
 from batchwire.schema import MAX_DEPTH, Key, Spec, as_key, key_name, quote
 
@@ -28,7 +28,6 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 _SEAL = b' "sha256": "%s"}\n'
 _SEAL_BYTES = len(_SEAL % bytes(64))
 _MAX_COUNT = 2**62
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,8 @@ class Manifest:
         """`name` says in errors where the bytes came from."""
         check_size(len(data), name)
         try:
-            _check_nesting(data)
+            if is_nested_past(data, MAX_NESTING):
+                raise FormatError(f"it nests deeper than the limit of {MAX_NESTING}")
             return cls._of(json.loads(data.decode()), data)
         except FormatError as error:
             raise FormatError(f"{quote(name)}: {error}") from None
@@ -141,23 +141,12 @@ def _lines(entries: list[dict[str, Any]]) -> str:
     return "[\n  " + ",\n  ".join(map(json.dumps, entries)) + "]"
 
 
-def _check_nesting(data: bytes) -> None:
-    """The JSON parser recurses, and overflows the stack in a program that has raised the recursion limit."""
-    marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
-    quotes = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    steps = (brackets & 2).view(np.int8) - 1  # That bit is set in "[" and "{", and clear in "]" and "}".
-    if np.cumsum(steps, dtype=np.int8).max(initial=0) > MAX_NESTING:
-        raise FormatError(f"it nests deeper than the limit of {MAX_NESTING}")
-
-
 def _fields(entries: Any) -> tuple[dict[Key, Spec], dict[Key, dict[str, Any]]]:
     specs, settings = {}, {}
     for entry in entries:
         if type(entry["key"]) is not list or len(entry["key"]) > MAX_DEPTH:
             raise FormatError(f"it is damaged: a key is a list of at most {MAX_DEPTH} names")
         key = as_key(tuple(entry["key"]))
-        "".join(key).encode()  # JSON can spell a lone surrogate, which Arrow cannot.
         if "settings" in entry:
             settings[key] = dict(entry.pop("settings"))
         specs[key] = field_spec(entry)
@@ -165,6 +154,7 @@ def _fields(entries: Any) -> tuple[dict[Key, Spec], dict[Key, dict[str, Any]]]:
         raise FormatError("it is damaged: it has no fields, or one twice")
     if outer := next((key[:n] for key in specs for n in range(1, len(key)) if key[:n] in specs), None):
         raise FormatError(f"it is damaged: {key_name(outer)} holds both a value and other keys")
+    arrow_schema(specs)  # JSON can spell sides and names that Arrow cannot, such as a lone surrogate.
     return specs, settings
 
 

@@ -24,6 +24,8 @@ MAX_SIDE = 65500 // TILE * TILE
 """libjpeg's limit, in whole tiles."""
 
 _MOSAIC_COLUMNS = 250
+_MOSAIC_TILES = (MAX_SIDE // TILE - 1) * _MOSAIC_COLUMNS // 2
+"""So many fit in a JPEG's height, even if half of the mosaic is padding."""
 _GREY_TILE = (0x28, 0xA2, 0x8A, 0x00)  # six empty blocks, in the standard Huffman codes
 _RST0, _EOI, _SOF0, _SOS = 0xD0, 0xD9, 0xC0, 0xDA
 _SCAN = 64
@@ -40,7 +42,7 @@ def encode_tiled(image: PIL.Image.Image, quality: int) -> Bytes:
 
 
 def decode_tiles(cells: Records, windows: Records, channels: int, pending: Ints, lines: Ints) -> tuple[Bytes, Ints]:
-    """Decodes the windows of the first pending image and of all that have its tables.
+    """Decodes the windows of the first pending image and of those that have its tables, as far as they fit.
 
     Fills their entries in `lines`. Returns the pixels that those point into, and the images still pending.
     """
@@ -169,14 +171,15 @@ def _splice(
     for i in pending:
         cell, window = cells[i], windows[i]
         data = array_at(cell["address"], cell["length"], np.uint8)
-        if not _same_tables(data, header, size_at):
+        top, bottom = _tile_range(window["top"], window["height"])
+        left, right = _tile_range(window["left"], window["width"])
+        full = n_chosen > 0 and n_tiles + (bottom - top) * (right - left) > _MOSAIC_TILES
+        if full or not _same_tables(data, header, size_at):
             others[n_others] = i
             n_others += 1
             continue
         if _uint16(data, size_at) != cell["height"] or _uint16(data, size_at + 2) != cell["width"]:
             raise FormatError("the stored JPEG is damaged: its size is not the recorded one")
-        top, bottom = _tile_range(window["top"], window["height"])
-        left, right = _tile_range(window["left"], window["width"])
         chosen[n_chosen] = i
         n_chosen += 1
         n_bytes += len(data)
