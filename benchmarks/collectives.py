@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
+from results import record
 from tensordict import TensorDict
 
 import batchwire as bw
@@ -122,8 +123,11 @@ def main():
         for name, leaves, leaf_bytes, calls in WORKLOADS:
             contenders = contenders_for(fabric, make(leaves, leaf_bytes, fabric.global_rank))
             require_same_results(contenders)
-            ours, *peers = median_seconds(contenders, calls, args.turns).values()
+            seconds = median_seconds(contenders, calls, args.turns)
+            ours, *peers = seconds.values()
             label = name if contenders_for is gathers else f"C4/{name}"
+            if fabric.is_global_zero:
+                record(label, seconds)
             title = f"{label:<6}{operation} {leaves} x {leaf_bytes // KIB} KiB"
             cells = "".join(f"{f'{1e3 * peer:.2f} ({peer / ours:.2f}x)':>20}" for peer in peers)
             fabric.print(f"{title:<32}{1e3 * ours:>10.2f}{cells}")

@@ -1,3 +1,5 @@
+import importlib
+
 import torch
 from loaders.workloads import CROP, MAX_SIDE, MEAN, QUALITY, RESIZE, STD, Photos, arrays, jpeg_files
 
@@ -7,6 +9,10 @@ from batchwire import stages as S
 
 
 def prepare(workload, photos, scratch, target):
+    if workload.data == "beton":
+        importlib.import_module("loaders.with_ffcv").prepare(workload, photos, scratch, target.with_suffix(".beton"))
+        target.touch()
+        return
     field = bw.fields.Array() if workload.data == "rows" else bw.fields.Image()
     if workload.data == "photos":
         samples, field = Photos(photos), bw.fields.Image(max_side=MAX_SIDE, quality=QUALITY)
@@ -17,17 +23,24 @@ def prepare(workload, photos, scratch, target):
     bw.write(target, samples, {"x": field}, names=("x", "y"), progress=False)
 
 
-def epochs(name, workload, target, threads):
+def loader_for(name, workload, target, threads):
     normalize = S.Normalize(MEAN, STD)
     training = [S.RandomResizedCrop(CROP), S.RandomHorizontalFlip(), normalize]
     stages = {
         "L1": training,
         "L2": training,
+        "L2b": training,
         "L3": [S.CenterCrop(CROP, resize=RESIZE), normalize],
         "L4": [S.RandomHorizontalFlip(), S.RandomTranslate(2), S.Cutout(8), normalize],
         "L5": [],
+        "RA": [*training[:2], S.RandAugment(), normalize],
     }[name]
-    loader = Loader(
-        target, workload.batch_size, shuffle=True, stages=stages, num_workers=threads, memory_format=torch.channels_last
+    data = target.with_suffix(".beton") if workload.data == "beton" else target
+    return Loader(
+        data, workload.batch_size, True, stages=stages, num_workers=threads, memory_format=torch.channels_last
     )
+
+
+def epochs(name, workload, target, threads):
+    loader = loader_for(name, workload, target, threads)
     return lambda: ((batch["x"], batch["y"]) for batch in loader)

@@ -32,13 +32,17 @@ def normalised(samples):
     return images.permute(0, 3, 1, 2), torch.tensor([label for _, label in samples])
 
 
+def transform_for(name):
+    if name == "L3":
+        return v2.Compose([v2.Resize(RESIZE), v2.CenterCrop(CROP)])
+    return v2.Compose([v2.RandomResizedCrop(CROP), v2.RandomHorizontalFlip(), *[v2.RandAugment()] * (name == "RA")])
+
+
 def epochs(name, workload, target, threads):
     if name in ("L4", "L5"):
         dataset = (Small if name == "L4" else TensorDataset)(*torch.load(target))
     else:
-        training = [v2.RandomResizedCrop(CROP), v2.RandomHorizontalFlip()]
-        steps = [v2.Resize(RESIZE), v2.CenterCrop(CROP)] if name == "L3" else training
-        dataset = ImageFolder(target, v2.Compose(steps), loader=decode_image)
+        dataset = ImageFolder(target, transform_for(name), loader=decode_image)
     collate = None if name == "L5" else normalised
     loader = DataLoader(
         dataset, workload.batch_size, True, num_workers=threads, collate_fn=collate, persistent_workers=True

@@ -7,7 +7,7 @@ from loaders.workloads import CROP, MAX_SIDE, MEAN, QUALITY, RESIZE, STD, Photos
 
 
 def prepare(workload, photos, scratch, target):
-    if workload.data in ("photos", "jpegs"):  # FFCV always re-encodes.
+    if workload.data in ("photos", "jpegs", "beton"):  # FFCV always re-encodes.
         samples, field = Photos(photos), RGBImageField("jpg", max_resolution=MAX_SIDE, jpeg_quality=QUALITY)
     else:
         samples = list(zip(*arrays(workload, photos), strict=True))
@@ -21,6 +21,7 @@ def epochs(name, workload, target, threads):
     pipeline = {
         "L1": training,
         "L2": training,
+        "L2b": training,
         "L3": [decoders.CenterCropRGBImageDecoder((CROP, CROP), CROP / RESIZE), *finish],
         "L4": [decoders.SimpleRGBImageDecoder(), T.RandomHorizontalFlip(), T.RandomTranslate(2), T.Cutout(8), *finish],
         "L5": [decoders.NDArrayDecoder(), T.ToTensor()],

@@ -22,9 +22,11 @@ class Workload:
 WORKLOADS = {
     "L1": Workload("photos; random resized crop, flip, normalise", "photos", 4000, 100, (3, CROP, CROP)),
     "L2": Workload("L1 on JPEG files left as they were", "jpegs", 4000, 100, (3, CROP, CROP)),
+    "L2b": Workload("L1 on the .beton file that FFCV wrote", "beton", 4000, 100, (3, CROP, CROP)),
     "L3": Workload("photos; 256/224 centre crop, normalise", "photos", 4000, 100, (3, CROP, CROP)),
     "L4": Workload("32x32 images; flip, translate, cutout, normalise", "small", 50_000, 500, (3, 32, 32)),
     "L5": Workload("rows of 128 float32 and a target", "rows", 200_000, 1000, (128,)),
+    "RA": Workload("L1 with RandAugment before normalising", "photos", 4000, 100, (3, CROP, CROP)),
 }
 
 

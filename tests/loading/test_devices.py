@@ -3,6 +3,7 @@
 import contextlib
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -42,6 +43,30 @@ def test_batches_arrive_on_the_device_with_the_values_that_the_cpu_gives(tiled, 
     batches = list(bw.Loader(tiled, 4, device=device, **options))
     assert {leaf.device.type for batch in batches for leaf in [batch, *batch.values()]} == {torch.device(device).type}
     assert_same_batches(on_cpu(batches), bw.Loader(tiled, 4, **options))
+
+
+@pytest.mark.parametrize("device", ["lazy", pytest.param("cuda", marks=cuda)])
+def test_every_kind_of_key_and_batch_stages_work_on_a_device(device):
+    device = lazy_device() if device == "lazy" else device
+    samples = [
+        {
+            "image": photo(30, 40, row),
+            "deep": photo(30, 40, row) * np.uint16(257),
+            "ids": np.arange(row),
+            "label": row,
+            "name": str(row),
+        }
+        for row in range(9)
+    ]
+    ds = bw.open(samples, fields={"image": bw.fields.Image(), "deep": bw.fields.Image(), "ids": bw.fields.Ragged()})
+    mixes = S.RandomChoice([S.MixUp(num_classes=9), S.CutMix(num_classes=9)])
+    stages = [S.RandomResizedCrop(16), S.Normalize(MEAN, STD), mixes, S.PerBatch(torch.abs, keys="image")]
+    for got, expected in zip(
+        bw.Loader(ds, 2, stages=stages, device=device), bw.Loader(ds, 2, stages=stages), strict=True
+    ):
+        assert {leaf.device.type for leaf in got.exclude("name").values()} == {torch.device(device).type}
+        assert list(got["name"]) == list(expected["name"])
+        torch.testing.assert_close(got.exclude("name").cpu().to_dict(), expected.exclude("name").to_dict())
 
 
 @pytest.mark.parametrize(("on", "crossing"), [("auto", torch.uint8), ("host", torch.float32)])
