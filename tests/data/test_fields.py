@@ -41,12 +41,20 @@ def datasets(folder, values, field):
     return direct + copies
 
 
+def loaded(ds):
+    return bw.Loader(ds, len(ds), num_workers=0).peek()
+
+
 def assert_same_bits(got, expected):
     assert (got.dtype, got.shape, bits(got)) == (expected.dtype, expected.shape, bits(expected))
 
 
 def assert_come_back(folder, values, field, expected):
-    for ds in datasets(folder, values, field):
+    found = datasets(folder, values, field)
+    assert_same_bits(loaded(bw.open([{"x": values[0]}] * 2, fields={"x": field}))["x"], torch.stack([expected[0]] * 2))
+    if len({value.shape for value in expected}) == 1:
+        assert_same_bits(loaded(found[0])["in", "x"], torch.stack(expected))
+    for ds in found:
         together = ds[:]
         for row, value in enumerate(expected):
             assert_same_bits(ds[row]["in", "x"], value)
@@ -62,8 +70,9 @@ def assert_come_back_padded(folder, values, field):
         for row, value in enumerate(values):
             assert list(ds[row]["in"].keys()) == ["x"]
             assert_same_bits(ds[row]["in", "x"], value)
-        assert_same_bits(ds[:]["in", "x"], padded)
-        assert_same_bits(ds[:]["in", "x_length"], torch.tensor(lengths))
+        for batch in (ds[:], loaded(ds)):
+            assert_same_bits(batch["in", "x"], padded)
+            assert_same_bits(batch["in", "x_length"], torch.tensor(lengths))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -115,8 +124,9 @@ def test_python_values_come_back_as_themselves(tmp_path_factory, field, strategy
     for ds in [*found, bw.open(found[0][:])]:
         # By repr, to which 1, 1.0 and True differ, and so does the order of keys.
         assert repr([row["in", "x"] for row in ds]) == repr(values)
-        assert isinstance(ds[:].get(("in", "x")), NonTensorStack)
-        assert repr(ds[:].get(("in", "x")).tolist()) == repr(values)
+        for batch in (ds[:], loaded(ds)):
+            assert isinstance(batch.get(("in", "x")), NonTensorStack)
+            assert repr(batch.get(("in", "x")).tolist()) == repr(values)
 
 
 def test_json_lists_of_one_length_stay_one_value_a_row_and_are_the_callers(tmp_path):
