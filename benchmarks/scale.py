@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -66,10 +67,14 @@ class Forgetful(PackedSource):
             for block in map(reader.get_batch, range(reader.num_record_batches)):
                 self.blocks.append((rows, len(block), descriptor, block["x"].buffers()[-1].address - mapping.address))
                 rows += len(block)
+        self.reclaimer = ThreadPoolExecutor(1)
         self.starts = np.array([block[0] for block in self.blocks])
 
     def done_with(self, spans, keys):
         super().done_with(spans, keys)
+        self.reclaimer.submit(self.drop, spans)  # The system reclaims in a thread of its own too.
+
+    def drop(self, spans):
         for begin, end in spans.tolist():
             touched = self.blocks[self.starts.searchsorted(begin, "right") - 1 : self.starts.searchsorted(end)]
             for first, count, descriptor, offset in touched:
@@ -128,7 +133,7 @@ def small_rows(folder: Path, steps: int) -> dict[str, float]:
     began = time.perf_counter()
     dataset = bw.open(folder)
     figures = {"open": time.perf_counter() - began}
-    list(bw.Loader(dataset, BATCH, shuffle=True, indices=range(99 * BATCH)))  # Loads the kernels.
+    list(bw.Loader(dataset, BATCH, shuffle=True, indices=[0] * 99 * BATCH))  # Loads the kernels.
     before = private_bytes()
     for shuffle in (True, "quasi"):
         loader = bw.Loader(dataset, BATCH, shuffle)

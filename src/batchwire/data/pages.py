@@ -17,7 +17,8 @@ from batchwire.memory import array_at
 from batchwire.schema import Key
 
 _CAN_ADVISE = hasattr(mmap, "MADV_WILLNEED")
-_MOST_FETCHED = 128 << 10  # Linux ignores what one call asks beyond the device's read-ahead, which is at least this.
+# Linux ignores what one call asks beyond a limit of the device. Large calls are cheaper; small ones fill any gaps.
+_CALL_SIZES = (1 << 20, 128 << 10)
 _STRINGS = (pa.large_binary(), pa.large_string())
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
@@ -124,8 +125,9 @@ def _fetch(pieces: Ints, tracks: Ints, indirect: bool, page: int, advice: int) -
             low = asked_to if asked_from <= low < asked_to else low - low % page
             if low < high:
                 asked_from, asked_to = low, high + -high % page
-                for at in range(low, high, _MOST_FETCHED):
-                    _madvise(at, min(high - at, _MOST_FETCHED), advice)
+                for most in _CALL_SIZES:
+                    for at in range(low, high, most):
+                        _madvise(at, min(high - at, most), advice)
 
 
 @kernel
