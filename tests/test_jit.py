@@ -14,10 +14,46 @@ print(len(compiles.buffer), batch["image"].double().abs().mean().item())
 """
 
 SMALL = """
-from batchwire.loading.order import Order, permuted
-import numpy as np
-print(Order(9, True, 0, None, None, None).of(0)(np.arange(9)).tolist(), sum(permuted.stats.cache_misses.values()))
+from batchwire.loading.runs import _draws
+print(_draws(0, 2).tolist(), sum(_draws.stats.cache_misses.values()))
 """
+DRAWS = str([0xE220A8397B1DCDAF >> 1, 0x6E789E6AA1B965F4 >> 1])  # SplitMix64's first outputs for seed 0.
+
+AT_ONCE = """
+import multiprocessing, numba, numpy as np
+from batchwire.loading.runs import _draws
+numba.njit(lambda: np.empty(1))()  # Loads the compiler once, for all.
+context = multiprocessing.get_context("fork")
+barrier = context.Barrier(8)
+def rank(_):
+    barrier.wait()
+    return _draws(0, 2).tolist()
+with context.Pool(8) as ranks:
+    print(*ranks.map(rank, range(8), 1), sep="\\n")
+"""
+
+FORKING = """
+import os, signal, threading, time
+from numba.core.compiler_lock import global_compiler_lock
+from batchwire.loading.runs import _draws
+def compile_slowly():
+    with global_compiler_lock:
+        compiling.set()
+        time.sleep(0.3)
+compiling = threading.Event()
+threading.Thread(target=compile_slowly).start()
+compiling.wait()
+if not os.fork():
+    signal.alarm(60)
+    print(_draws(0, 2).tolist(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.fixture
+def package(tmp_path):
+    return shutil.copytree(ROOT / "src/batchwire", tmp_path / "batchwire", ignore=shutil.ignore_patterns("__pycache__"))
 
 
 def test_a_second_process_compiles_nothing_and_a_generic_cpu_gives_the_same_batch(tiled, tmp_path):
@@ -29,18 +65,15 @@ def test_a_second_process_compiles_nothing_and_a_generic_cpu_gives_the_same_batc
     assert float(python("-c", script).split()[1]) == pytest.approx(float(first[1]), abs=1e-4)
 
 
-def test_the_cache_notices_damage_and_a_changed_callee_in_another_module(tmp_path):
-    package = shutil.copytree(
-        ROOT / "src/batchwire", tmp_path / "batchwire", ignore=shutil.ignore_patterns("__pycache__")
-    )
-
+def test_the_cache_notices_damage_and_a_changed_callee_in_another_module(tmp_path, package):
     def run():
         return python("-c", SMALL, cwd=tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache").rsplit(maxsplit=1)
 
     order, _ = run()
     (entry,) = (tmp_path / "cache").rglob("*.nbc")
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert run() == [order, "1"]
+    for damaged in (b"", entry.read_bytes()[:-1]):
+        entry.write_bytes(damaged)
+        assert run() == [order, "1"]
     (package / "rng.py").write_text((package / "rng.py").read_text().replace("counter + 1", "counter + 2"))
     assert run()[0] != order
     assert not entry.exists()
@@ -53,6 +86,29 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path):
         "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
     }
     assert python("-c", SMALL, **environment).endswith("] 1\n")
+
+
+def test_a_cache_folder_may_stop_being_writable(tmp_path):
+    lose = f"import shutil, batchwire.loading.runs; shutil.rmtree(path := {str(tmp_path / 'c')!r}); open(path, 'w')"
+    assert python("-c", lose + SMALL, NUMBA_CACHE_DIR=tmp_path / "c") == f"{DRAWS} 1\n"
+
+
+def test_a_read_only_install_caches_in_the_users_folder(tmp_path, package):
+    for folder in [package, *package.rglob("*/")]:
+        (folder / "__pycache__").touch()  # Unlike permissions, this stops root too.
+    environment = {"HOME": tmp_path / "home", "XDG_CACHE_HOME": tmp_path / "home" / "cache", "NUMBA_CACHE_DIR": ""}
+    assert [python("-c", SMALL, cwd=tmp_path, **environment) for _ in range(2)] == [f"{DRAWS} 1\n", f"{DRAWS} 0\n"]
+    assert len(list((tmp_path / "home").rglob("*.nbc"))) == 1
+
+
+def test_eight_ranks_compiling_at_once_leave_one_sound_entry(tmp_path):
+    assert python("-c", AT_ONCE, NUMBA_CACHE_DIR=tmp_path).splitlines() == [DRAWS] * 8
+    assert [path.suffix for path in tmp_path.rglob("*") if path.is_file()] == [".nbc"]
+    assert python("-c", SMALL, NUMBA_CACHE_DIR=tmp_path) == f"{DRAWS} 0\n"
+
+
+def test_a_child_forked_during_a_compile_can_compile():
+    assert python("-c", FORKING) == f"{DRAWS}\n"
 
 
 def test_the_pixel_kernels_release_the_gil():

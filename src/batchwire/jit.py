@@ -8,6 +8,7 @@ import this one: that is how the cache learns that it is stale.
 import contextlib
 import functools
 import hashlib
+import os
 import pickle
 import uuid
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 import numpy as np
 from numba import extending
-from numba.core import caching, serialize
+from numba.core import caching, compiler_lock, serialize
 from numpy.typing import NDArray
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -27,6 +28,11 @@ Records: TypeAlias = NDArray[np.void]
 Record: TypeAlias = Any
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+if hasattr(os, "register_at_fork"):  # A child forked while a worker compiles would wait for that lock for ever.
+    _lock = compiler_lock.global_compiler_lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def kernel(function: Function) -> Function:
@@ -53,7 +59,7 @@ def _compile(function: Function, nogil: bool) -> Function:
     dispatcher = numba.njit(function, nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)
     # numba raises RuntimeError when no cache folder is writable. The kernel is then compiled per process.
     with contextlib.suppress(RuntimeError):
-        cache = caching.FunctionCache(function)
+        cache = _Cache(function)
         cache._cache_file = _Entries(Path(cache.cache_path), f"{function.__module__}.{function.__name__}")
         dispatcher._cache = cache
     return cast(Function, dispatcher)
@@ -66,8 +72,14 @@ def _source_digest() -> str:
     return hashlib.sha256(compiled + numba.__version__.encode()).hexdigest()[:16]
 
 
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    def save_overload(self, *args: Any) -> None:
+        with contextlib.suppress(OSError):  # The folder was writable at import, and need not be now.
+            super().save_overload(*args)
+
+
 class _Entries:
-    """Stands in for numba's index and data files. This is our one use of numba's private API.
+    """Stands in for numba's index and data files.
 
     numba's own files go stale when a callee in another module changes, can be mixed up by two processes
     that save at once, and raise when damaged. Here an entry is one file, named for all that it depends

@@ -64,15 +64,16 @@ def ordered_map(
 @contextlib.contextmanager
 def pool(workers: int) -> Iterator[Executor]:
     """Threads start with the first task. Leaving the block drops waiting tasks, and waits for the threads to end."""
-    dismissed = threading.Event()
+    dismissed, process = threading.Event(), os.getpid()
     executor = ThreadPoolExecutor(workers, _THREAD_NAME, setattr, (_worker, "dismissal", dismissed))
     try:
         yield executor
     finally:
-        dismissed.set()
-        # The garbage collector can end an abandoned loop from a worker, which must not wait for itself.
-        in_worker = threading.current_thread().name.startswith(_THREAD_NAME)
-        executor.shutdown(wait=not in_worker, cancel_futures=True)
+        if os.getpid() == process:  # A forked child has none of the threads, but may have their locks, held.
+            dismissed.set()
+            # The garbage collector can end an abandoned loop from a worker, which must not wait for itself.
+            in_worker = threading.current_thread().name.startswith(_THREAD_NAME)
+            executor.shutdown(wait=not in_worker, cancel_futures=True)
 
 
 def dismissal() -> threading.Event:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
@@ -159,16 +160,18 @@ class Loader(DataLoader[TensorDict]):
         watched = (
             itertools.repeat(None) if isinstance(self.batch_sampler, RowBatches) else iter(self.batch_sampler or ())
         )
-        splits = cursor.deal(start)
+        splits, process = cursor.deal(start), os.getpid()
         cursor.begin()
         with self._reading(start, schedule) as (ahead, batches):
             for own, batch in batches:
                 if agreement:
                     agreement.step(own.delivered, last=own.delivered == schedule.length)
-                cursor.advance(Place(start.epoch, own.delivered), splits)
                 ahead.delivered(own.delivered)
                 next(watched, None)
+                cursor.advance(Place(start.epoch, own.delivered), splits)
                 yield batch
+                if os.getpid() != process:
+                    raise PlanError("this loop began before a fork, and its threads stayed there. Start a new loop")
 
     @contextlib.contextmanager
     def _reading(
