@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import batchwire as bw
 from batchwire.loading import agreement
 from tests.distributed.spmd import on_ranks
-from tests.helpers import numbers, rows_of
+from tests.helpers import flat, numbers, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*have not begun")
 
@@ -140,3 +140,20 @@ def test_a_rank_that_is_only_slow_raises_no_alarm(rank, world_size):
 def test_the_cores_are_shared_among_the_ranks(rank, world_size):
     with mock.patch("os.cpu_count", return_value=16), mock.patch("batchwire.threads.usable_cores", return_value=16):
         assert make().num_workers == 8
+
+
+@on_ranks(3)
+def test_a_quasi_epoch_begun_by_three_ranks_is_finished_by_two(rank, world_size):
+    def loader(**options):
+        return make(100, shuffle="quasi", window_bytes=200, **options)
+
+    first, pair, seen = loader(), dist.new_group([0, 1]), [None] * world_size
+    rows = rows_of(itertools.islice(first, 5))
+    if rank < 2:
+        second = loader(batch_size=3, shard=pair)
+        second.load_state_dict(first.state_dict())
+        rows += rows_of(second)
+    dist.all_gather_object(seen, flat(rows))
+    assert sorted(flat(seen)) == list(range(100))
+    with pytest.raises(bw.MismatchError, match="the order is"):
+        next(iter(make(100, shuffle="quasi", window_bytes=200 + 100 * rank)))

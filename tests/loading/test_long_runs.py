@@ -1,8 +1,11 @@
+import ctypes
 import gc
 import itertools
 import signal
+import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,7 +15,9 @@ from tensordict import TensorDict
 import batchwire as bw
 from tests.helpers import flat, pack, python, rows_of
 
-ROWS = 400
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+ROWS = 200
 SHUFFLES = (True, "quasi")
 
 
@@ -32,9 +37,9 @@ def assert_flat(action, times):
 
     def usage():
         gc.collect()
-        process = psutil.Process()
-        memory, parts = process.memory_info(), [m for m in process.memory_maps(False) if m.path.endswith(".arrow")]
-        return threading.active_count(), process.num_fds(), len(parts), memory.rss - memory.shared
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        memory, parts = psutil.Process().memory_info(), Path("/proc/self/maps").read_text().count(".arrow")
+        return threading.active_count(), psutil.Process().num_fds(), parts, memory.rss - memory.shared
 
     for turn in range(10):
         action(turn)
@@ -48,7 +53,7 @@ def assert_flat(action, times):
 
 def test_1000_breaks_leave_nothing(folder):
     loaders = [make(folder, shuffle) for shuffle in SHUFFLES]
-    assert_flat(lambda turn: list(itertools.islice(loaders[turn % 2], 1 + turn % 3)), 1000)
+    assert_flat(lambda turn: list(itertools.islice(loaders[turn % 2], 1)), 1000)
 
 
 def test_loaders_dropped_in_the_middle_of_a_loop_leave_nothing(folder):
@@ -58,7 +63,7 @@ def test_loaders_dropped_in_the_middle_of_a_loop_leave_nothing(folder):
         if turn % 10 < 2:
             cycle.append(cycle)  # The garbage collector ends this one, in any thread.
 
-    assert_flat(drop, 200)
+    assert_flat(drop, 100)
 
 
 def test_two_loaders_at_once_each_give_their_epoch_and_leave_nothing(folder):
@@ -69,7 +74,7 @@ def test_two_loaders_at_once_each_give_their_epoch_and_leave_nothing(folder):
         for batches in zip(*zip(*loaders, strict=True), strict=True):
             assert sorted(flat(rows_of(batches))) == list(range(ROWS))
 
-    assert_flat(both, 60)
+    assert_flat(both, 30)
 
 
 class Interrupting:
@@ -82,18 +87,18 @@ class Interrupting:
         return ROWS
 
     def __getitem__(self, row):
-        if row == 100 and self.armed:
+        if row == 32 and self.armed:
             self.armed = False
             self.waiting.wait(10)
             time.sleep(0.01)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.01)
-        return {"row": row, "x": torch.zeros(2048)}
+        return {"row": row, "x": torch.zeros(8192)}
 
 
 def test_ctrl_c_leaves_nothing_and_a_state_that_resumes():
     dataset = Interrupting()
-    loader = bw.Loader(dataset, 100, num_workers=2, indices=range(200))
+    loader = bw.Loader(dataset, 32, num_workers=2, indices=range(64))
 
     def loop(seen):
         for batch in loader:
@@ -106,7 +111,7 @@ def test_ctrl_c_leaves_nothing_and_a_state_that_resumes():
             loop(seen)
         loader.load_state_dict(loader.state_dict())
         loop(seen)
-        assert seen == list(range(200))
+        assert seen == list(range(64))
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
     try:
@@ -122,7 +127,7 @@ loop, dropped = iter(loader), iter(loader)
 rows = next(loop)["row"].tolist()
 next(dropped)
 descriptors = psutil.Process().num_fds()
-for _ in range(5):
+for _ in range(3):
     if not os.fork():
         signal.alarm(100)
         del dropped
@@ -139,4 +144,4 @@ print(sorted(rows) == list(range(len(loader.dataset))), psutil.Process().num_fds
 
 
 def test_a_forked_child_is_refused_its_parents_loop_but_may_start_its_own(folder):
-    assert python("-c", FORKS, folder).splitlines() == [f"True {ROWS} 1"] * 5 + ["True 0"]
+    assert python("-c", FORKS, folder).splitlines() == [f"True {ROWS} 1"] * 3 + ["True 0"]

@@ -14,7 +14,7 @@ from batchwire.data.dataset import Dataset, source_of
 from batchwire.data.source import Source
 from batchwire.loading.quasi import QuasiOrder
 from batchwire.loading.sharding import Schedule, Shard
-from tests.helpers import assert_same_batches, flat, numbers, rows_of, training_stages
+from tests.helpers import ROOT, assert_same_batches, flat, numbers, rows_of, training_stages
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*size 0")
 
@@ -287,3 +287,11 @@ def test_damaged_splits_are_refused(splits):
 def test_state_from_another_window_is_refused():
     with pytest.raises(bw.MismatchError, match=r"windows of 10 rows.*windows of 20 rows"):
         resumed(saved(quasi(100, 4, 20)), quasi(100, 4, 40))
+
+
+def test_stored_state_resumes_to_the_same_rows():
+    for case in json.loads((ROOT / "tests/frozen/loader-state-1-quasi.json").read_text()):
+        loader = resumed(case["state"], quasi(Watched(**case["source"]), **case["loader"]))
+        for expected in case["epochs"]:
+            rows = flat(rows_of(loader))
+            assert rows[:8] + rows[-8:] == expected

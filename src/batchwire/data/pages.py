@@ -1,4 +1,4 @@
-"""Advice to the system about the pages of mapped Arrow files. Without `madvise`, as on Windows, none is given."""
+"""Advice to the system about the pages of mapped files. Without `madvise`, as on Windows, none is given."""
 
 import contextlib
 import ctypes
@@ -24,6 +24,8 @@ _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, 
 
 
 class Pages:
+    """Of Arrow files, whose rows are numbered from 0 through all of them."""
+
     def __init__(self, files: Sequence[tuple[pa.Buffer, Sequence[pa.RecordBatch]]]) -> None:
         """`files`: each whole mapping, and its record batches."""
         self._batches = [batch for _, batches in files for batch in batches]
@@ -34,26 +36,35 @@ class Pages:
 
     def fetch(self, spans: Ints, keys: Iterable[Key]) -> None:
         """Starts reading these rows into the page cache, and no others."""
-        if not _CAN_ADVISE:
-            return
         pieces, tracks = _pieces(self._starts, spans), [self._tracks_of(key) for key in keys]
         for indirect in (False, True):  # Offsets first: reading one that is not on its way would fetch much around it.
             for own in tracks:
-                _fetch(pieces, own, indirect, mmap.PAGESIZE, mmap.MADV_WILLNEED)
+                fetch_ranges(_ranges(pieces, own, indirect))
 
     def release(self, spans: Ints) -> None:
-        """Takes the files of these rows out of the process's memory. Their pages stay cached while there is room.
-
-        Whole files, since touching a page also maps its cached neighbours.
-        """
-        if _CAN_ADVISE:
-            _advise(self._mappings[np.unique(_pieces(self._file_starts, spans)[:, 0])], mmap.MADV_DONTNEED)
+        release_ranges(self._mappings[np.unique(_pieces(self._file_starts, spans)[:, 0])])
 
     def _tracks_of(self, key: Key) -> Ints:
         if key not in self._tracks:
             tracks = [list(_tracks(layout.column_of(batch, key))) for batch in self._batches]
             self._tracks[key] = np.array(tracks, np.int64).reshape(len(tracks), -1, 4)
         return self._tracks[key]
+
+
+def fetch_ranges(ranges: Ints) -> None:
+    """Starts reading mapped bytes into the page cache. `ranges` is `[n, 2]`: the first address, and the end."""
+    if _CAN_ADVISE:
+        _fetch(ranges, mmap.PAGESIZE, mmap.MADV_WILLNEED)
+
+
+def release_ranges(ranges: Ints) -> None:
+    """Takes whole read-only mappings of files out of the process's memory. Any other memory would be zeroed.
+
+    Their pages stay cached while there is room. Less than a whole mapping would not do, since touching a page also
+    maps its cached neighbours.
+    """
+    if _CAN_ADVISE:
+        _advise(ranges, mmap.MADV_DONTNEED)
 
 
 @contextlib.contextmanager
@@ -109,25 +120,36 @@ def _pieces(starts: Ints, spans: Ints) -> Ints:
 
 
 @kernel
-def _fetch(pieces: Ints, tracks: Ints, indirect: bool, page: int, advice: int) -> None:
+def _ranges(pieces: Ints, tracks: Ints, indirect: bool) -> Ints:
+    """The addresses of each piece in each track that has offsets, or in each that has none."""
+    ranges = np.zeros((tracks.shape[1] * len(pieces), 2), np.int64)
     for track in range(tracks.shape[1]):
-        asked_from = asked_to = 0
         for i in range(len(pieces)):
             address, size, width, offsets = tracks[pieces[i, 0], track]
-            if (offsets != 0) != indirect:
-                continue
-            first, end = pieces[i, 1], pieces[i, 2]
-            if indirect:
-                items = array_at(offsets, end + 1, np.int64)
-                first, end = items[first], items[end]
-            # Damaged offsets stay inside the buffer. The 8 bytes more hold the offset that ends the last row.
-            low, high = address + min(max(first * width, 0), size), address + min(max(end * width + 8, 0), size)
-            low = asked_to if asked_from <= low < asked_to else low - low % page
-            if low < high:
-                asked_from, asked_to = low, high + -high % page
-                for most in _CALL_SIZES:
-                    for at in range(low, high, most):
-                        _madvise(at, min(high - at, most), advice)
+            if (offsets != 0) == indirect:
+                first, end = pieces[i, 1], pieces[i, 2]
+                if indirect:
+                    items = array_at(offsets, end + 1, np.int64)
+                    first, end = items[first], items[end]
+                # Damaged offsets stay inside the buffer. The 8 bytes more hold the offset that ends the last row.
+                low, high = min(max(first * width, 0), size), min(max(end * width + 8, 0), size)
+                ranges[track * len(pieces) + i, 0], ranges[track * len(pieces) + i, 1] = address + low, address + high
+    return ranges
+
+
+@kernel
+def _fetch(ranges: Ints, page: int, advice: int) -> None:
+    """Joins ranges that follow one another within a page."""
+    low = high = 0
+    for i in range(len(ranges) + 1):
+        address, end = (ranges[i, 0], ranges[i, 1]) if i < len(ranges) else (-1, -1)
+        if not low <= address < high + page:
+            for most in _CALL_SIZES:
+                for at in range(low, high, most):
+                    _madvise(at, min(high - at, most), advice)
+            low = high = address - address % page
+        if end > address:
+            high = max(high, end)
 
 
 @kernel

@@ -177,8 +177,9 @@ class Loader(DataLoader[TensorDict]):
     def _reading(
         self, start: Place, schedule: Schedule
     ) -> Iterator[tuple[ReadAhead, Iterator[tuple[Slice, TensorDict]]]]:
-        windows = self._cursor.order.windows(self._source, *start, self._recipe.arguments["window_bytes"])
-        ahead = ReadAhead(self._source, self.plan._plan.sources, windows or ())
+        window_bytes = self._recipe.arguments["window_bytes"]
+        windows = self._cursor.order.windows(self._source, *start, window_bytes)
+        ahead = ReadAhead(self._source, self.plan._plan.sources, windows or (), window_bytes)
         batches = self._batches(start.epoch, ahead.ahead_of(schedule), self._workers())
         # The source hears of the end first, so that it can wake workers that wait for it.
         with contextlib.closing(batches), self._source.looping(scattered=windows is None), ahead.running():

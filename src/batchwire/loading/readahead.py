@@ -15,7 +15,7 @@ from batchwire.loading.sharding import Slice
 from batchwire.schema import Key
 from batchwire.threads import pool
 
-_CALLS = 16  # A window is announced in so many calls, since a `break` waits for the one under way.
+_CALL_BYTES = 32 << 20  # A window is announced bit by bit, since a `break` waits for the call under way.
 
 
 class Window(NamedTuple):
@@ -53,8 +53,9 @@ class Parts(NamedTuple):
 class ReadAhead:
     """Keeps two windows announced: the one being delivered, and the next. The source is told from one thread."""
 
-    def __init__(self, source: Source, keys: Iterable[Key], windows: Iterable[Window]) -> None:
+    def __init__(self, source: Source, keys: Iterable[Key], windows: Iterable[Window], window_bytes: int) -> None:
         self._source, self._keys, self._windows = source, list(keys), iter(windows)
+        self._calls = 1 + min(window_bytes // 2, source.stored_bytes() or window_bytes) // _CALL_BYTES
         self._announced: deque[tuple[int, list[Ints], Future[None]]] = deque()
         self._held: dict[int, Ints] = {}
         self._awaited = 0
@@ -97,7 +98,7 @@ class ReadAhead:
 
     def _tell(self, window: Window, calls: list[Ints]) -> None:
         spans = window.spans()
-        for some in np.array_split(spans, min(len(spans), _CALLS)):
+        for some in np.array_split(spans, min(len(spans), self._calls)):
             if self._ending:
                 return
             self._source.will_read(some, self._keys)
