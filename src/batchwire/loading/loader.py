@@ -33,6 +33,7 @@ from batchwire.loading.quasi import QuasiOrder
 from batchwire.loading.readahead import ReadAhead
 from batchwire.loading.report import PlanReport
 from batchwire.loading.sharding import Schedule, Slice, group_of
+from batchwire.loading.stats import Clock, Stats
 from batchwire.loading.transfer import Transfer
 from batchwire.schema import as_keys
 from batchwire.stages.base import Keys, Stage
@@ -51,7 +52,7 @@ class Loader(DataLoader[TensorDict]):
             runs of rows ahead, and mixes them within a window. That order depends on the world and batch size.
         stages: What to do to each sample, from `batchwire.stages`. An impossible list is refused here.
         device: Where batches arrive. By default the CPU, whatever torch's default device.
-        dtype: Casts the floating leaves after the stages; or `{key: dtype}`.
+        dtype: Casts the floating leaves, boxes aside, after the stages; or `{key: dtype}`.
         num_workers: Threads. By default this rank's share of the cores; 0 works in the calling thread.
         drop_last: Whether to leave out a last step that is not full. If not, every sample comes exactly once
             over all ranks, and all ranks take the same number of steps.
@@ -131,6 +132,7 @@ class Loader(DataLoader[TensorDict]):
     def _start_up(self) -> None:
         """Makes all that is not pickled."""
         self._agreement: Agreement | None = None
+        self._clock = Clock()
         self._replan(self._recipe.request)
         vars(self).update(forwarders(self))
 
@@ -180,20 +182,21 @@ class Loader(DataLoader[TensorDict]):
         window_bytes = self._recipe.arguments["window_bytes"]
         windows = self._cursor.order.windows(self._source, *start, window_bytes)
         ahead = ReadAhead(self._source, self.plan._plan.sources, windows or (), window_bytes)
-        batches = self._batches(start.epoch, ahead.ahead_of(schedule), self._workers())
+        self._clock = clock = Clock()
+        batches = self._batches(start.epoch, ahead.ahead_of(schedule), self._workers(), clock)
         # The source hears of the end first, so that it can wake workers that wait for it.
         with contextlib.closing(batches), self._source.looping(scattered=windows is None), ahead.running():
-            yield ahead, batches
+            yield ahead, clock.timing(batches)
 
     def _workers(self) -> int:
         return check.worker_count(self._recipe.arguments["num_workers"])
 
     def _batches(
-        self, epoch: int, slices: Iterable[Slice], workers: int
+        self, epoch: int, slices: Iterable[Slice], workers: int, clock: Clock
     ) -> Generator[tuple[Slice, TensorDict], None, None]:
         transfer = self._transfer
-        with contextlib.closing(self._prefetcher.batches(epoch, slices, workers)) as filled:
-            yield from transfer.deliver(filled)
+        with contextlib.closing(self._prefetcher.batches(epoch, slices, workers, clock)) as filled:
+            yield from transfer.deliver(filled, clock)
 
     def _agreement_with_ranks(self) -> Agreement | None:
         group = group_of(self._cursor.shard)
@@ -217,9 +220,15 @@ class Loader(DataLoader[TensorDict]):
         """The batch that the next loop would start with. It changes no state, so one rank alone may call it."""
         start = self._cursor.upcoming()
         self._cursor.deal(start)
-        for _, batch in self._batches(start.epoch, itertools.islice(self._cursor.schedule(start.position), 1), 0):
+        first = itertools.islice(self._cursor.schedule(start.position), 1)
+        for _, batch in self._batches(start.epoch, first, 0, Clock()):
             return batch
         raise PlanError("the loader has no batches: it has no rows, or drop_last=True and too few for one step")
+
+    @forwarded
+    def stats(self) -> Stats:
+        """Where the time of the current or latest loop went: each step of the plan, and how long the loop waited."""
+        return self._clock.stats()
 
     @forwarded
     def set_epoch(self, epoch: int) -> None:
@@ -258,7 +267,7 @@ class Loader(DataLoader[TensorDict]):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        remade = {"_agreement", "_prefetcher", "_transfer", "plan", *forwarders(self)}
+        remade = {"_agreement", "_clock", "_prefetcher", "_transfer", "plan", *forwarders(self)}
         return {name: value for name, value in vars(self).items() if name not in remade}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -86,11 +86,11 @@ class Prefetcher:
         self._pieces_per_chunk = min(max(int(1 / (3 * share)), 1), _CHUNK_BATCHES)
 
     def batches(
-        self, epoch: int, slices: Iterable[Slice], workers: int, clock: Clock | None = None
+        self, epoch: int, slices: Iterable[Slice], workers: int, clock: Clock
     ) -> Generator[tuple[Ticket, Leaves], None, None]:
         """Raises a sample's error when its batch is due."""
         ahead = max(2 * workers, self._pieces_per_batch + workers)
-        rows, clock = self._order.of(epoch), clock or Clock()
+        rows = self._order.of(epoch)
 
         def fill(pieces: list[_Piece]) -> _Filled:
             return self._fill(epoch, rows, pieces)

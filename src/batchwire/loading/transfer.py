@@ -37,8 +37,8 @@ class Transfer:
         self._batch_steps = [(str(step), step) for step in plan.batch_steps]
         self._side: torch.cuda.Stream | None = None  # Kept, since each stream has device memory of its own.
 
-    def deliver(self, filled: _Stream, clock: Clock | None = None) -> Iterator[tuple[Slice, TensorDict]]:
-        plan, device, clock = self._plan, self._plan.device, clock or Clock()
+    def deliver(self, filled: _Stream, clock: Clock) -> Iterator[tuple[Slice, TensorDict]]:
+        plan, device = self._plan, self._plan.device
         batches: _Stream = ((own, _cast(leaves, plan.before_transfer, clock)) for own, leaves in filled)
         if device.type != "cpu":
             device = torch.empty(0, device=device).device  # "cuda" is the current device, as of now.
