@@ -1,11 +1,13 @@
 """A real S3 server for the tests: SeaweedFS, on loopback, with made-up credentials.
 
 `python -m tests.s3server COMMAND...` runs a command beside one server, which all its test processes then share.
+A new server holds up a write for some 13 seconds.
 """
 
 import contextlib
 import json
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -35,8 +37,7 @@ def options(endpoint):
 def running(address=LOOPBACK):
     """Yields the endpoint. Only the S3 gateway listens on `address`, which is for a private network namespace."""
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    services = ("master", "volume", "filer", "s3")
-    ports = dict(zip((f"{name}.port{kind}" for name in services for kind in ("", ".grpc")), _ports(8), strict=True))
+    ports = _free_ports(["master", "volume", "filer", "s3"])
     with tempfile.TemporaryDirectory(prefix="seaweedfs-") as folder:
         identity = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
         Path(folder, "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -47,8 +48,7 @@ def running(address=LOOPBACK):
             "ip.bind": LOOPBACK,
             "master.peers": "none",
             "master.telemetry": "false",
-            "master.volumeSizeLimitMB": 1024,
-            "volume.max": 100,
+            "volume.max": 8,
             "s3": "true",
             "s3.config": "s3.json",
             "s3.ip.bind": address,
@@ -71,9 +71,18 @@ def running(address=LOOPBACK):
                 Path(f"/tmp/seaweedfs-{stem}-{port}.sock").unlink(missing_ok=True)
 
 
-def _ports(count):
+def _free_ports(services):
+    """Below those that the system hands out, so that no connection takes one before the server does."""
+    ports = {}
     with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
+        for service in services:
+            while f"{service}.port" not in ports:
+                port = 12_000 + secrets.randbelow(10_000)
+                with contextlib.suppress(OSError):
+                    for own in (port, port + 10_000):
+                        stack.enter_context(socket.create_server((LOOPBACK, own)))
+                    ports |= {f"{service}.port": port, f"{service}.port.grpc": port + 10_000}
+    return ports
 
 
 def _wait_until_listening(server, address, log):

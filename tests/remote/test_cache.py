@@ -1,20 +1,34 @@
+import ctypes
 import errno
 import gc
+import mmap
 import os
 import signal
 import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
-import torch
 
 import batchwire as bw
 from batchwire.data.dataset import source_of
 from batchwire.data.remote import download
+from batchwire.data.remote.cache import Cache
 from batchwire.data.source import gather
-from tests.remote.store import FORK, PART_ROWS, checked_rows, children, downloads_have_ended, eventually
+from tests.helpers import pack
+from tests.remote.store import (
+    FORK,
+    PART_ROWS,
+    ROW_BYTES,
+    checked_rows,
+    children,
+    downloads_have_ended,
+    eventually,
+    table,
+)
 
 
 def watch_disk(store):
@@ -37,6 +51,7 @@ def test_ranks_download_each_part_once_between_them(store):
 
     store.fill(8).on_get = lambda file, start, data: time.sleep(0.05) or data
     results = FORK.SimpleQueue()
+    list(bw.Loader(store.folder, 4, shuffle=True))  # Compiles once for all.
     with children(*map(rank, range(4))):
         pass
     assert sorted(row for _ in range(4) for row in results.get()) == list(range(8 * PART_ROWS))
@@ -76,6 +91,17 @@ def test_a_full_shuffle_of_more_than_the_cache_warns_and_stays_bounded(store):
     assert max(counts) == 3
 
 
+def test_datasets_that_fit_only_one_at_a_time_stay_bounded_when_joined(store):
+    urls, counts = [f"{store.url}/{index}" for index in range(4)], watch_disk(store)
+    for index in range(4):
+        pack(store.folder / str(index), table(4 * PART_ROWS, 4 * PART_ROWS * index), part_size=PART_ROWS * ROW_BYTES)
+    limit = 13 * next(store.folder.glob("0/*.arrow")).stat().st_size
+    data = bw.open(urls, storage_options=store.options, cache_dir=store.cache, cache_limit=limit)
+    with pytest.warns(UserWarning, match='shuffle="quasi"'):
+        assert sorted(checked_rows(bw.Loader(data, 64, shuffle=True, num_workers=0))) == list(range(16 * PART_ROWS))
+    assert max(counts) == 13
+
+
 def test_ranks_finish_with_a_limit_below_one_part(store):
     def rank(index):
         def work():
@@ -95,7 +121,7 @@ def test_ranks_finish_with_a_limit_below_one_part(store):
 
 def test_a_part_stays_while_another_process_reads_it(store):
     source = source_of(store.fill(6).open(room=2))
-    cells = source.read(torch.arange(3).numpy(), [("row",)])["row",]
+    cells = source.read(np.arange(3), [("row",)])["row",]
     spec = source.specs["row",]
     del source
     with children(lambda: [store.open(room=2)[row] for row in range(PART_ROWS, 6 * PART_ROWS, PART_ROWS)]):
@@ -213,3 +239,45 @@ def test_loops_and_datasets_leave_no_threads_descriptors_or_mappings(store):
     assert usage()[1:] == (before[1] + 1, 40)
     del batches
     assert usage() == before
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs Linux")
+def test_a_cached_part_is_in_memory_before_it_is_read(store):
+    def in_memory():
+        pages = (ctypes.c_ubyte * -(-mapping.size // mmap.PAGESIZE))()
+        assert ctypes.CDLL(None).mincore(ctypes.c_void_p(mapping.address), ctypes.c_size_t(mapping.size), pages) == 0
+        return [bool(page & 1) for page in pages]
+
+    store.fill(1).open()[0]
+    with store.cached()[0].open("rb") as file, pa.memory_map(file.name) as mapped:
+        mapping = mapped.read_buffer()
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if any(in_memory()):
+        pytest.skip("this file system keeps its files in memory")
+    source, spans = source_of(store.open()), np.array([[0, PART_ROWS]])
+    source.will_read(spans, [])
+    eventually(lambda: all(in_memory()))
+    source.done_with(spans, [])
+
+
+def test_room_is_counted_right_while_another_download_ends(store, monkeypatch):
+    def first_is_slow(file, start, data):
+        if file == store.parts[0].file:
+            counted.wait(100)
+        return data
+
+    def entries_and_then_the_first_ends(cache):
+        found = entries(cache)
+        counted.set()
+        slow.join(0.3)
+        return found
+
+    store.fill(3).open()[2 * PART_ROWS]
+    store.on_get, counted, entries = first_is_slow, threading.Event(), Cache._entries
+    slow = threading.Thread(target=store.open(room=2).__getitem__, args=[0])
+    slow.start()
+    eventually(lambda: 0 in store.downloads())
+    monkeypatch.setattr(Cache, "_entries", entries_and_then_the_first_ends)
+    store.open(room=2)[PART_ROWS]
+    slow.join()
+    assert len(store.cached()) == 2

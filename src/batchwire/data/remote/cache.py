@@ -9,21 +9,25 @@ import re
 import secrets
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from batchwire.data.manifest import Part
 from batchwire.data.remote.location import Stopped
-from batchwire.data.remote.locks import Hold, locks_at
+from batchwire.data.remote.locks import Hold, Locks, locks_at
 from batchwire.schema import quote
 
 _DEFAULT_LIMIT = 64 << 30
 _POLL_SECONDS = 0.02
+_WARM_BYTES = 16 << 20
 _FILE = re.compile(r"(?P<sha256>[0-9a-f]{64})-(?P<bytes>[0-9]+)\.(?:part|(?P<draft>[0-9a-f]{12})\.draft)")
 
 # The byte that is claimed to count and make room. Each part has two more: see `_reading` and `_downloading`.
 _COUNTING = 0
+
+_pledges: weakref.WeakKeyDictionary[Locks, dict[object, set[tuple[str, int]]]] = weakref.WeakKeyDictionary()
 
 
 class _Entry(NamedTuple):
@@ -62,6 +66,19 @@ class Cache:
         """Keeps the part in the cache, from now or from when it arrives."""
         return self._locks.hold(_reading(part.sha256))
 
+    @contextlib.contextmanager
+    def pledge(self, parts: Iterable[Part]) -> Iterator[bool]:
+        """Whether these parts fit, together with those that this process has been promised room for already."""
+        pledges, token = _pledges.setdefault(self._locks, {}), object()
+        pledges[token] = {(part.sha256, part.bytes) for part in parts}
+        fits = sum(nbytes for _, nbytes in set().union(*pledges.values())) <= self.limit
+        if not fits:
+            pledges[token] = set()
+        try:
+            yield fits
+        finally:
+            del pledges[token]
+
     def has(self, part: Part) -> bool:
         """Counts as a use of the part."""
         try:
@@ -84,6 +101,13 @@ class Cache:
             if stop.wait(_POLL_SECONDS):
                 raise Stopped
         return True
+
+    def warm(self, part: Part, stop: threading.Event) -> None:
+        """Reads a part into the page cache in order, where the system can, before it is read at random."""
+        with contextlib.suppress(OSError), self.path(part).open("rb") as file, Path(os.devnull).open("wb") as nowhere:
+            for start in range(0, part.bytes, _WARM_BYTES):
+                if not stop.is_set():
+                    os.sendfile(nowhere.fileno(), file.fileno(), start, _WARM_BYTES)
 
     def trim(self) -> None:
         """Gets back under the limit, as far as held parts allow, unless someone else is at it."""
@@ -108,7 +132,8 @@ class Cache:
                 download(file)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self.path(part))
+            with self._counting(stop):  # Or whoever is counting could miss it under both names.
+                draft.replace(self.path(part))
         except OSError as error:
             if error.errno is None:  # The store's errors have none.
                 raise
@@ -142,7 +167,7 @@ class Cache:
         for path in list(self.folder.iterdir()):
             if name := _FILE.fullmatch(path.name):
                 draft, used = name["draft"] is not None, 0
-                with contextlib.suppress(FileNotFoundError):  # A draft that has just become a part still counts.
+                with contextlib.suppress(FileNotFoundError):
                     used = path.stat().st_mtime_ns
                 entries.append(_Entry(used, path, name["sha256"], int(name["bytes"]), draft))
         return entries

@@ -29,6 +29,8 @@ class _Wish:
 
     part: Part
     serial: int
+    soon: bool
+    """Whether it will be read within a window, rather than over a whole epoch."""
     count: int = 0
     hold: Hold | None = None
     withdrawn: threading.Event = field(default_factory=threading.Event)
@@ -48,11 +50,11 @@ class Fetcher:
     def is_announced(self, index: int) -> bool:
         return index in self._wishes
 
-    def announce(self, indices: Iterable[int]) -> None:
+    def announce(self, indices: Iterable[int], soon: bool) -> None:
         with self._mutex:
             for index in indices:
                 if index not in self._wishes:
-                    self._wishes[index] = _Wish(self._parts[index], next(self._serials))
+                    self._wishes[index] = _Wish(self._parts[index], next(self._serials), soon)
                     self._queue.append(self._wishes[index])
                 self._wishes[index].count += 1
             for _ in range(min(_THREADS - self._threads, len(self._queue))):
@@ -98,6 +100,8 @@ class Fetcher:
             with self._mutex:  # Room goes to the part that is needed first.
                 first = wish.serial <= min(self._without_room, default=wish.serial)
             if first and self.cache.fill(wish.part, fill, wish.withdrawn, needed=False):
+                if wish.soon:
+                    self.cache.warm(wish.part, wish.withdrawn)
                 return
             with self._mutex:
                 self._without_room.add(wish.serial)

@@ -17,7 +17,8 @@ PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
 """Seconds between the tries of a request."""
 
 _URL = re.compile(r"(\w[\w+.-]*::)*[A-Za-z][\w+.-]+://")
-_USER, _QUERY = re.compile(r"(?<=://)[^/\s]*:[^\s]*@"), re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
+_USER = re.compile(r"(?<=://)[^/\s]*:\S*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|signature|connection|cookie|header", re.IGNORECASE)
 _LASTING = (FileNotFoundError, FileExistsError, PermissionError, NotImplementedError, TypeError)
 _INSTALL = 'Install the s3 extra: pip install ".[s3]" in a clone of batchwire'
@@ -94,7 +95,9 @@ class Location:
                 if lasting or failures == len(pauses):
                     told = "" if lasting or not failures else f" failed {failures + 1} times, last with"
                     # The cause is left out: a traceback would print it, credentials and all.
-                    raise (lasting or OSError)(f"{quote(self.name(file))}:{told} {self.describe(error)}") from None
+                    raise (lasting or ConnectionError)(
+                        f"{quote(self.name(file))}:{told} {self.describe(error)}"
+                    ) from None
             # Ranks that failed together should not come back together.
             stop.wait(pauses[failures] * random.SystemRandom().uniform(0.5, 1.5))
             failures += 1
@@ -103,11 +106,11 @@ class Location:
     def describe(self, error: BaseException) -> str:
         """Another library's error, without credentials, and with nothing that a terminal would act on."""
         text = _QUERY.sub(r"\1", _USER.sub("", str(error)))
-        in_url = [user[:-1].partition(":")[2] for user in _USER.findall(self._url)]
+        in_url = [user[:-1].split(":", 1)[-1] for user in _USER.findall(self._url)]
         secrets = {*in_url, *map(urllib.parse.unquote, in_url), *_secrets(self._options, False)}
         for secret in sorted(filter(None, secrets), key=len, reverse=True):
             text = text.replace(secret, "***")
-        return f"{type(error).__name__}: {quote(text)[1:-1]}"
+        return f"{type(error).__name__}: " + quote(text.replace('"', "'"))[1:-1]
 
 
 def _secrets(value: object, secret: bool) -> Iterator[str]:

@@ -23,7 +23,7 @@ class Locks:
     def __init__(self, path: Path) -> None:
         self._pid = os.getpid()
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        weakref.finalize(self, _close, self._file, self._pid)
+        weakref.finalize(self, _close, self._file, self._pid).atexit = False
         self._mutex = threading.RLock()  # The garbage collector may end a hold while this thread has it.
         self._shared: Counter[int] = Counter()
         self._exclusive: set[int] = set()
@@ -32,7 +32,7 @@ class Locks:
         hold = Hold()
         with self._mutex:
             self._shared[byte] += 1
-            weakref.finalize(hold, self._release, byte)
+            weakref.finalize(hold, self._release, byte).atexit = False
             fcntl.lockf(self._file, fcntl.LOCK_SH, 1, byte)
         return hold
 

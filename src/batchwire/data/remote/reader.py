@@ -1,6 +1,7 @@
 """Reads rows from the parts in the cache, and keeps mapped those that will be read again."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -68,41 +69,43 @@ class Reader:
 
     def __init__(self, location: Location, manifest: Manifest, starts: Ints, cache: Cache) -> None:
         self._location, self._specs, self._parts, self._starts = location, manifest.specs, manifest.parts, starts
-        self._cache, self._fetcher = cache, Fetcher(location, manifest.parts, cache)
-        self.limit, self.fits = cache.limit, sum(part.bytes for part in manifest.parts) <= cache.limit
-        self.announce = self._fetcher.announce
+        self.cache, self._fetcher = cache, Fetcher(location, manifest.parts, cache)
         self._mutex = threading.RLock()  # The garbage collector may end a loop while this thread has it.
         self._view = _View(self._specs, starts, {})
         self._loops = 0
         self._failures: dict[int, tuple[type[Exception], str]] = {}
+
+    def announce(self, indices: Iterable[int]) -> None:
+        self._fetcher.announce(indices, soon=True)
 
     def withdraw(self, indices: Iterable[int]) -> None:
         self._fetcher.withdraw(indices)
         self._keep({})
 
     @contextlib.contextmanager
-    def looping(self) -> Iterator[None]:
+    def looping(self, throughout: list[int]) -> Iterator[None]:
         """Within a loop, a part that failed stays failed: the loader reads again to find the sample at fault."""
+        pid = os.getpid()
         with self._mutex:
             self._loops, self._failures = self._loops + 1, {}
         try:
+            self._fetcher.announce(throughout, soon=False)
             yield
         finally:
-            with self._mutex:
-                self._loops, self._failures = self._loops - 1, {}
-            self._keep({})
-            self._cache.trim()
+            if pid == os.getpid():  # A forked child may drop its parent's loop.
+                with self._mutex:
+                    self._loops, self._failures = self._loops - 1, {}
+                self.withdraw(throughout)
+                self.cache.trim()
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
         if (cells := self._view.read(rows, keys)) is not None:
             return cells
         indices = np.searchsorted(self._starts, rows, side="right") - 1
         needed = list(dict.fromkeys(indices.tolist()))
-        many = sum(not self._fetcher.is_announced(index) for index in needed) > _UNANNOUNCED
-        if many and not self.fits:
+        if sum(not self._fetcher.is_announced(index) for index in needed) > _UNANNOUNCED:
             return self._read_copies(rows, indices, keys)
-        parts = {index: self._map(index) for index in needed}
-        cells = (_View(self._specs, self._starts, parts) if many else self._keep(parts)).read(rows, keys)
+        cells = self._keep({index: self._map(index) for index in needed}).read(rows, keys)
         assert cells is not None
         return cells
 
@@ -126,14 +129,14 @@ class Reader:
             failures[index] = type(error), str(error)
             raise
         try:
-            return _Mapped(open_part(self._cache.path(part), part, self._specs), hold)
+            return _Mapped(open_part(self.cache.path(part), part, self._specs), hold)
         except FormatError as error:
             raise FormatError(f"the copy of {quote(self._location.name(part.file))} at {error}") from error
 
     def _read_copies(self, rows: Ints, indices: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
         """Visits one part at a time, for rows that lie in more of them than the cache may hold."""
         copies, order = [], []
-        for index in sorted(set(indices.tolist()), key=lambda index: not self._cache.has(self._parts[index])):
+        for index in sorted(set(indices.tolist()), key=lambda index: not self.cache.has(self._parts[index])):
             chosen = np.flatnonzero(indices == index)
             chosen = chosen[np.argsort(rows[chosen])]
             copies += self._copies(self._map(index), rows[chosen] - self._starts[index])

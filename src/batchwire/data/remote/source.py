@@ -81,23 +81,21 @@ class RemoteSource(Source):
 
     @contextlib.contextmanager
     def looping(self, scattered: bool) -> Iterator[None]:
-        reader, everything = self._reader, []
-        if scattered and reader.fits:
-            # Ranks start at different parts, so that they do not all wait for the same few downloads.
-            everything = np.roll(np.arange(len(self._parts)), os.getpid() * 7919).tolist()
-        elif scattered and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{quote(self._location)} has {self.stored_bytes():,} bytes and its cache holds {reader.limit:,}, so "
-                'a random order downloads each part many times. Use shuffle="quasi", or raise cache_limit=.',
-                stacklevel=2,
-            )
-        with reader.looping():
-            reader.announce(everything)
-            try:
+        cache, everything = self._reader.cache, []
+        with cache.pledge(self._parts if scattered else ()) as fits:
+            if scattered and fits:
+                # Ranks start at different parts, so that they do not all wait for the same few downloads.
+                everything = np.roll(np.arange(len(self._parts)), os.getpid() * 7919).tolist()
+            elif scattered and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"A cache of {cache.limit:,} bytes has no room for the {self.stored_bytes():,} of "
+                    f"{quote(self._location)}, so a random order downloads each part many times. "
+                    'Give the loader shuffle="quasi", or raise cache_limit=.',
+                    stacklevel=2,
+                )
+            with self._reader.looping(everything):
                 yield
-            finally:
-                reader.withdraw(everything)
 
     def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
         self._reader.announce(self._parts_in(spans))
