@@ -284,6 +284,13 @@ def test_damaged_splits_are_refused(splits):
     assert saved(loader) == state
 
 
+def test_a_source_sets_the_default_window():
+    source = Watched(1000, [10] * 100)
+    source.window_bytes = 60 * ROW
+    list(bw.Loader(Dataset(source), 5, "quasi", num_workers=0))
+    assert source.most_held == 60
+
+
 def test_state_from_another_window_is_refused():
     with pytest.raises(bw.MismatchError, match=r"windows of 10 rows.*windows of 20 rows"):
         resumed(saved(quasi(100, 4, 20)), quasi(100, 4, 40))

@@ -28,6 +28,8 @@ class Source(ABC):
     """A message for each row that `open(on_error="skip")` left out, naming its file and the reason."""
     runs_python = False
     """Whether each row costs Python code of unknown length, which calls for short chunks."""
+    window_bytes = 1 << 30
+    """The default for a loader's argument of that name. It must be the same on every rank and after a restart."""
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -65,7 +65,7 @@ class Loader(DataLoader[TensorDict]):
         weights: One for each row, or each of `indices`. An epoch then draws as many samples, with replacement.
         order: Your own `order(epoch, rng)`, which returns the epoch's rows; `rng` is a NumPy generator.
         window_bytes: How much stored data each rank holds at a time with `shuffle="quasi"`, or fetches ahead from
-            object storage. More mixes better.
+            object storage. More mixes better. By default 1 GiB, or for a URL what suits its cache.
         memory_format: `torch.channels_last` for that layout of the images.
 
     >>> data = TensorDict({"x": torch.arange(5.0), "y": torch.arange(5)}, [5])
@@ -96,7 +96,7 @@ class Loader(DataLoader[TensorDict]):
         indices: Any = None,
         weights: Any = None,
         order: OrderFunction | None = None,
-        window_bytes: int = 1 << 30,
+        window_bytes: int | None = None,
         memory_format: torch.memory_format = torch.contiguous_format,
         **unknown: Any,
     ) -> None:
@@ -106,6 +106,7 @@ class Loader(DataLoader[TensorDict]):
         opened = opening.open(dataset)
         self._source = source_of(opened)
         batch_size = check.integer("batch_size", batch_size, 1)
+        window_bytes = self._source.window_bytes if window_bytes is None else window_bytes
         seed, window_bytes = check.integer("seed", seed), check.integer("window_bytes", window_bytes, 1)
         if isinstance(shuffle, str) and shuffle == "quasi":
             check.refuse_with_quasi(weights=weights, order=order)
