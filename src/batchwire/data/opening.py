@@ -89,9 +89,9 @@ def open(
     return data if isinstance(data, Dataset) and source is source_of(data) else Dataset(source)
 
 
-def open_source(data: Any) -> Source:
-    """As `open` does by default, but a row that is known to be unreadable fails only when it is read."""
-    return _Opener(Options(None, {}, exif=True)).source(data)
+def open_source(data: Any, options: Options | None = None, remote: tuple[Any, Any, Any] = (None, None, None)) -> Source:
+    """As `open` does, but a row that is known to be unreadable fails only when it is read."""
+    return _Opener(options or Options(None, {}, exif=True), remote=remote).source(data)
 
 
 def has_own_keys(data: Any) -> bool:
