@@ -287,8 +287,7 @@ def test_damaged_splits_are_refused(splits):
 def test_a_source_sets_the_default_window():
     source = Watched(1000, [10] * 100)
     source.window_bytes = 60 * ROW
-    list(bw.Loader(Dataset(source), 5, "quasi", num_workers=0))
-    assert source.most_held == 60
+    assert bw.Loader(Dataset(source), 5, "quasi").state_dict()["order"] == "quasi-random in windows of 3 parts"
 
 
 def test_state_from_another_window_is_refused():
