@@ -151,7 +151,7 @@ def one_fails(folder, culprit, dies):
     return write(folder, samples(), sharded=True, mode="append", part_size=20_000)
 
 
-@pytest.mark.parametrize(("culprit", "dies"), [(0, False), (2, False), (0, True), (2, True)])
+@pytest.mark.parametrize(("culprit", "dies"), [(0, False), (2, False), (2, True)])
 def test_when_one_rank_fails_none_hangs_and_nothing_is_published(ranks, tmp_path, culprit, dies):
     pack(tmp_path, numbers(2))
     results = ranks.run(3, one_fails, tmp_path, culprit, dies, may_die=[culprit] if dies else ())

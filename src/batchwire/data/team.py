@@ -22,6 +22,7 @@ from batchwire.errors import BatchwireError, FormatError, MismatchError, SchemaE
 SILENCE_SECONDS = 60.0
 """A rank that gives no sign of life for this long is taken for dead."""
 _PULSE_SECONDS = 0.5
+_LINGER_SECONDS = 2.0
 _RELAYED = {kind.__name__: kind for kind in (SchemaError, FormatError, MismatchError, FileExistsError)}
 
 
@@ -61,6 +62,7 @@ def team_of(group: GroupLike) -> Iterator[Team]:
     finally:
         done.set()
         pulse.join()
+        ranks.leave()
 
 
 class _Ranks(Team):
@@ -116,6 +118,15 @@ class _Ranks(Team):
         if not self.stopped:
             kind = type(error).__name__
             self._tell(kind, f"{self.name(self.rank)} failed, so the write was given up. {kind}: {error}")
+
+    def leave(self) -> None:
+        """The store may live in rank 0's process, which should not end before the others have heard the outcome."""
+        deadline = time.monotonic() + _LINGER_SECONDS
+        with contextlib.suppress(RuntimeError):
+            left = self._store.add(f"{self._prefix}/left", 1)
+            while self.rank == 0 and left < self.size and time.monotonic() < deadline:
+                time.sleep(0.01)
+                left = self._store.add(f"{self._prefix}/left", 0)
 
     def _overdue(self) -> list[int]:
         return [rank for rank, (_, when) in self._heard.items() if self._watched - when > SILENCE_SECONDS / 10]
