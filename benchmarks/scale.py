@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pyarrow as pa
+import simplejpeg
 import torch
 from tensordict import TensorDict
 
@@ -29,7 +30,7 @@ from batchwire.data.dataset import Dataset
 from batchwire.data.packed import PackedSource
 
 MIB, BATCH = 1 << 20, 256
-PHOTO_BYTES = 110_000  # As an average ImageNet file. Nothing is decoded, so the disk sets the pace.
+PHOTO_BYTES = 110_000  # As an average ImageNet file.
 
 
 def parts_of(folder: Path) -> list[Path]:
@@ -65,7 +66,8 @@ class Forgetful(PackedSource):
                 mapping = file.read_buffer(1).parent  # Asking for all would fetch some.
             reader, descriptor = pa.ipc.open_file(mapping), os.open(path, os.O_RDONLY)
             for block in map(reader.get_batch, range(reader.num_record_batches)):
-                self.blocks.append((rows, len(block), descriptor, block["x"].buffers()[-1].address - mapping.address))
+                values = max(filter(None, block["x"].buffers()), key=len)
+                self.blocks.append((rows, len(block), descriptor, values.address - mapping.address))
                 rows += len(block)
         self.reclaimer = ThreadPoolExecutor(1)
         self.starts = np.array([block[0] for block in self.blocks])
@@ -86,7 +88,9 @@ def cold_epoch(folder: Path, case: str, window_bytes: int) -> dict[str, float]:
     """The two sequential cases read each page once, so they are spared the cost of dropping it."""
     size, process = sum(path.stat().st_size for path in parts_of(folder)), psutil.Process()
     options = {"shuffle": "quasi" if case.startswith("quasi") else False, "window_bytes": window_bytes}
-    list(bw.Loader(folder, BATCH, indices=range(8 * BATCH), **options))  # Loads the kernels.
+    if bw.open(folder).schema["x"].kind == "image":
+        options["stages"] = [bw.stages.RandomResizedCrop(224)]
+    list(bw.Loader(folder, BATCH, indices=range(BATCH), **options))  # Loads the kernels.
     loader = bw.Loader(Dataset(Forgetful(folder)), BATCH, **options)
     drop_cache(folder)
     resident, read, began = process.memory_info().rss, process.io_counters().read_bytes, time.perf_counter()
@@ -109,10 +113,17 @@ def cold_epoch(folder: Path, case: str, window_bytes: int) -> dict[str, float]:
     return {"rate": rate, "read": (process.io_counters().read_bytes - read) / size, "peak": peak, "cached": cached}
 
 
+def jpeg() -> bytes:
+    pixels = np.random.default_rng(0).integers(0, 256, (375, 500, 3), np.uint8)
+    files = (simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="420") for quality in range(95, 0, -1))
+    return next(file for file in files if len(file) <= PHOTO_BYTES).ljust(PHOTO_BYTES, b"\0")
+
+
 def quasi(args: argparse.Namespace, folder: Path) -> None:
     rows, window_bytes = int(args.gib * 2**30) // PHOTO_BYTES, int(args.gib * 2**30) // 4
     noise = np.random.default_rng(0).integers(0, 256, PHOTO_BYTES + rows, np.uint8)
-    bw.write(folder, ({"x": noise[row : row + PHOTO_BYTES], "row": row} for row in range(rows)), progress=False)
+    values = itertools.repeat(jpeg(), rows) if args.decode else (noise[at : at + PHOTO_BYTES] for at in range(rows))
+    bw.write(folder, ({"x": value, "row": row} for row, value in enumerate(values)), progress=False)
     cases = ["read()", "sequential", "quasi"]
     runs = in_turns(args.runs, {case: ("cold_epoch", folder, case, window_bytes) for case in cases})
     watched = in_new_process("cold_epoch", folder, "quasi, watched", window_bytes)
@@ -130,6 +141,7 @@ def small_rows(folder: Path, steps: int) -> dict[str, float]:
         memory = psutil.Process().memory_info()
         return memory.rss - memory.shared  # Leaves out the mapped file.
 
+    bw.open(TensorDict({"row": torch.arange(1)}, [1]))  # Leaves imports out.
     began = time.perf_counter()
     dataset = bw.open(folder)
     figures = {"open": time.perf_counter() - began}
@@ -185,6 +197,7 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, help="where to write the data, which is deleted afterwards")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--gib", type=float, default=4, help="quasi: the size of the data, four times the window")
+    parser.add_argument("--decode", action="store_true", help="quasi: crop JPEGs, rather than only copy bytes")
     parser.add_argument("--millions", type=float, nargs="+", default=[1, 10, 100], help="rows: the sizes")
     parser.add_argument("--steps", type=int, default=10_000, help="rows: batches to time")
     args = parser.parse_args()
