@@ -26,10 +26,16 @@ class Small(TensorDataset):
         return image, label
 
 
+def normalise(pixels):
+    """uint8 `[B, H, W, C]` as a batch."""
+    return (
+        pixels.float().sub_(torch.tensor(MEAN * 255).float()).div_(torch.tensor(STD * 255).float()).permute(0, 3, 1, 2)
+    )
+
+
 def normalised(samples):
-    images = torch.stack([image.permute(1, 2, 0) for image, _ in samples]).float()
-    images.sub_(torch.tensor(MEAN * 255).float()).div_(torch.tensor(STD * 255).float())
-    return images.permute(0, 3, 1, 2), torch.tensor([label for _, label in samples])
+    pixels = torch.stack([image.permute(1, 2, 0) for image, _ in samples])
+    return normalise(pixels), torch.tensor([label for _, label in samples])
 
 
 def transform_for(name):

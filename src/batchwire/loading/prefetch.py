@@ -27,8 +27,10 @@ from batchwire.memory import progressions
 from batchwire.schema import Key, Spec
 from batchwire.threads import ordered_map
 
-# A chunk should be long enough that its Python is lost in its kernels, and short enough to share a batch out.
-_CHUNK_BYTES = 24 << 20
+# A chunk should be long enough that its Python, and its waits for the GIL, are lost in its kernels; and short enough
+# to share a batch out.
+_CHUNK_BYTES = 64 << 20
+_JOINED_BYTES = 8 << 20  # Small batches are joined only up to this, since all that are under way take memory.
 _CHUNK_BATCHES = 8
 _PYTHON_SAMPLES = 32
 _PHOTO_BYTES = 500 * 375 * 3
@@ -77,19 +79,18 @@ class Prefetcher:
         most = min(batch_size, len(order))
         self._pools = {key: pool(plan.staged[key], most, plan.channels_last) for key in self._nbytes}
         touched = sum(self._nbytes.values()) + sum(map(_bytes_read, plan.sources.values()))
-        share = max(touched, 1) * batch_size / _CHUNK_BYTES
+        batch_bytes, most_samples = max(touched, 1) * batch_size, math.inf
         if source.runs_python or any(isinstance(step, RunPerSample) for step in plan.steps):
-            # A chunk cannot be stopped, and a `break` waits for it.
-            share = max(share, batch_size / _PYTHON_SAMPLES)
-        self._pieces_per_batch = math.ceil(share)
-        # Small batches are joined only up to a third of that, since all that are under way take memory.
-        self._pieces_per_chunk = min(max(int(1 / (3 * share)), 1), _CHUNK_BATCHES)
+            most_samples = _PYTHON_SAMPLES  # A chunk cannot be stopped, and a `break` waits for it.
+        self._pieces_per_batch = math.ceil(max(batch_bytes / _CHUNK_BYTES, batch_size / most_samples))
+        joined = min(_JOINED_BYTES / batch_bytes, most_samples / (3 * batch_size), _CHUNK_BATCHES)
+        self._pieces_per_chunk = max(int(joined), 1)
 
     def batches(
         self, epoch: int, slices: Iterable[Slice], workers: int, clock: Clock
     ) -> Generator[tuple[Ticket, Leaves], None, None]:
         """Raises a sample's error when its batch is due."""
-        ahead = max(2 * workers, self._pieces_per_batch + workers)
+        ahead = workers + max(min(workers, 4), self._pieces_per_batch)
         rows = self._order.of(epoch)
 
         def fill(pieces: list[_Piece]) -> _Filled:
