@@ -114,6 +114,22 @@ def test_each_dataset_hears_of_its_own_rows_ahead():
         assert set(source.announced) <= set(range(500))
 
 
+def test_a_row_that_cannot_be_opened_is_skipped_but_not_a_server_that_is_down():
+    class Failing(list):
+        def __getitem__(self, row):
+            if row == 1:
+                raise self.error
+            return super().__getitem__(row)
+
+    rows = Failing({"row": row} for row in range(3))
+    rows.error = FileNotFoundError("1.wav")
+    with pytest.warns(UserWarning, match=r"sample 1: 1\.wav"):
+        assert bw.open(rows, on_error="skip")[:]["row"].tolist() == [0, 2]
+    rows.error = ConnectionError()
+    with pytest.raises(ConnectionError):
+        bw.open(rows, on_error="skip")
+
+
 def test_options_that_would_do_nothing_are_refused(tmp_path):
     ds = pack(tmp_path, numbers(2))
     for options in ({"exif": False}, {"fields": {"row": bw.fields.Array()}}, {"names": ["x"]}):

@@ -126,10 +126,19 @@ def _faults(source: Source, rows: Ints) -> dict[int, str]:
             for cell in cells.table[cells.table["encoding"] != RAW] if spec.kind == "image" else ():
                 decode_image(StoredImage.of_cell(cell, spec.channels))
     except (FormatError, SchemaError, OSError) as error:
+        if isinstance(error, OSError) and not _is_one_rows(error, source):
+            raise
         if len(rows) == 1:
             return {int(rows[0]): f"{source.name(int(rows[0]))}: {error}"}
         return {row: message for half in np.array_split(rows, 2) for row, message in _faults(source, half).items()}
     return {}
+
+
+def _is_one_rows(error: OSError, source: Source) -> bool:
+    """A user's dataset may fail to open one file. A store that is down, or that refuses us, is no fault of a row."""
+    return (
+        source.runs_python and source.fetched_parts() is None and not isinstance(error, ConnectionError | TimeoutError)
+    )
 
 
 @brief_kernel

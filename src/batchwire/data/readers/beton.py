@@ -13,6 +13,7 @@ from batchwire.data.readers.columns import (
     array_spec,
     copied_cells,
     object_column,
+    scattered,
     table_column,
 )
 from batchwire.data.readers.files import map_file, naming_file, sampled_digest
@@ -71,13 +72,13 @@ def _arrays(data: Bytes, layout: Layout, field: Field) -> Column:
         _require(layout.allocations.sizes(pointers) == spec.nbytes, field)
     else:
         pointers[:] = 0
-    if dtype.isnative:
-        return table_column(spec, address_of(data) + pointers, data)
+    addresses = address_of(data) + pointers
 
     def swapped(rows: Ints) -> Cells:
         return copied_cells(np.array([np.ndarray(shape, dtype, data, at) for at in pointers[rows].tolist()]))
 
-    return Column(spec, swapped)
+    column = table_column(spec, addresses, data) if dtype.isnative else Column(spec, swapped)
+    return scattered(column, addresses, np.broadcast_to(spec.nbytes, len(addresses)))
 
 
 def _images(data: Bytes, layout: Layout, field: Field) -> Column:
@@ -93,7 +94,7 @@ def _images(data: Bytes, layout: Layout, field: Field) -> Column:
     if len(cells):
         ranks = pixels << 16 | cells["height"]  # By area and then by height, as `covering` orders them.
         spec = spec.covering(cells[["height", "width"]][[ranks.argmin(), ranks.argmax()]].tolist())
-    return table_column(spec, cells, data)
+    return scattered(table_column(spec, cells, data), cells["address"], cells["length"])
 
 
 def _blobs(data: Bytes, layout: Layout, field: Field) -> Column:
@@ -103,6 +104,8 @@ def _blobs(data: Bytes, layout: Layout, field: Field) -> Column:
     def blob(row: int) -> bytes:
         return data[pointers[row] :][: sizes[row]].tobytes()
 
-    if field.type == Type.BYTES:
-        return object_column(BYTES, blob)
-    return object_column(JSON, lambda row: parse_json(blob(row).removesuffix(b"\0")))
+    def parsed(row: int) -> object:
+        return parse_json(blob(row).removesuffix(b"\0"))
+
+    column = object_column(BYTES, blob) if field.type == Type.BYTES else object_column(JSON, parsed)
+    return scattered(column, address_of(data) + pointers, sizes)

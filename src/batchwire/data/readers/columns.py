@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchwire.data.cells import Cells, Typed, object_cells
+from batchwire.data.pages import fetch_ranges
 from batchwire.data.selection import picked, sampled_specs
 from batchwire.data.source import Source, first_value
 from batchwire.dtypes import as_dtype
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints, brief_kernel
-from batchwire.memory import address_of
+from batchwire.memory import address_of, progressions
 from batchwire.schema import Key, Spec, key_name, quote
 
 NO_ROWS = np.empty(0, np.int64)
@@ -25,6 +26,8 @@ class Column(NamedTuple):
     """The rows that have no value, in order. `cells` is never asked for them."""
     file: Callable[[int], object] | None = None
     """A row's image file, for the writer to decode on its own threads and in its own way."""
+    extents: Callable[[Ints], Ints] | None = None
+    """From spans of rows to the ranges of addresses that hold them, for a column that lies in mapped files."""
 
 
 class ColumnSource(Source):
@@ -61,6 +64,10 @@ class ColumnSource(Source):
                 'or such rows with on_error="skip"'
             )
 
+    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
+        for extents in filter(None, (self._columns[key].extents for key in keys)):
+            fetch_ranges(extents(spans))
+
     def known_faults(self) -> Ints:
         return np.unique(np.concatenate([column.missing for column in self._columns.values()]))
 
@@ -93,10 +100,14 @@ def array_spec(dtype: np.dtype[Any], shape: Iterable[int]) -> Spec:
 
 
 def array_column(array: np.ndarray) -> Column:
-    """Rows along the first axis. They are read in place, or else copied to put their bytes in order."""
+    """Rows along the first axis of a mapped array. They are read in place, or copied to put their bytes in order."""
     spec, first, stride = array_spec(array.dtype, array.shape[1:]), address_of(array), array.strides[0]
+
+    def extents(spans: Ints) -> Ints:
+        return np.column_stack([first + stride * spans[:, 0], first + stride * (spans[:, 1] - 1) + spec.nbytes])
+
     if array.dtype.isnative and array[:1].flags.c_contiguous:
-        return Column(spec, lambda rows: Cells(_strided(first, stride, rows), array))
+        return Column(spec, lambda rows: Cells(_strided(first, stride, rows), array), extents=extents)
     return Column(spec, lambda rows: copied_cells(array[rows]))
 
 
@@ -109,6 +120,16 @@ def copied_cells(values: np.ndarray) -> Cells:
 def table_column(spec: Spec, table: np.ndarray, owner: object) -> Column:
     """From the cell of every row, each of which has been validated."""
     return Column(spec, lambda rows: Cells(picked(table, rows), owner))
+
+
+def scattered(column: Column, addresses: Ints, lengths: Ints) -> Column:
+    """The column, knowing where in mapped files each of its rows lies."""
+
+    def extents(spans: Ints) -> Ints:
+        rows = progressions(spans[:, 0].copy(), spans[:, 1] - spans[:, 0], 1)
+        return np.column_stack([addresses[rows], addresses[rows] + lengths[rows]])
+
+    return column._replace(extents=extents)
 
 
 def object_column(spec: Spec, value: Callable[[int], object], missing: Ints = NO_ROWS) -> Column:

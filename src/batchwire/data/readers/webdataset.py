@@ -14,7 +14,7 @@ import torch
 from batchwire.data.array_field import Array
 from batchwire.data.image_field import Image
 from batchwire.data.ragged_field import Ragged
-from batchwire.data.readers.columns import Column, ColumnSource, object_column
+from batchwire.data.readers.columns import Column, ColumnSource, object_column, scattered
 from batchwire.data.readers.files import map_file, naming_file, sampled_digest, unpacked
 from batchwire.data.readers.npy import parse_npy
 from batchwire.data.readers.options import Options
@@ -23,6 +23,7 @@ from batchwire.data.readers.values import encoded_column, parse_json, parse_text
 from batchwire.data.text_field import BYTES, JSON, TEXT
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Bytes, Ints
+from batchwire.memory import address_of, bytes_at
 from batchwire.schema import Key, as_key, quote
 
 _NAME = ("__key__",)
@@ -32,6 +33,7 @@ _TEXTS, _JSONS = ("txt", "text", "transcript"), ("json", "jsn")
 # A sample's name runs to the first dot of the file's own. Hidden files and WebDataset's own `__names__` have none.
 _MEMBER = re.compile(r"(?!__[^/]*__/)((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _ABSENT = (0, -1)
+_MOST_KEYS = 256
 
 
 class _Shard:
@@ -39,9 +41,13 @@ class _Shard:
         self.path = path
         with naming_file(path, EOFError, zlib.error):
             self.data = _unzipped(path) if path.suffix.lower() in (".gz", ".tgz") else map_file(path)
-            names, samples = _samples(self.data)
-        self.names = np.array(names, np.dtypes.StringDType())
-        extensions = dict.fromkeys(extension for sample in samples for extension in sample)
+            self.names, samples = _samples(self.data)
+            extensions = dict.fromkeys(extension for sample in samples for extension in sample)
+            if len(extensions) > _MOST_KEYS:
+                raise FormatError(
+                    f"it has {len(extensions)} keys, such as {quote([*extensions][-1])}. A key is all that follows the "
+                    "first dot of a file's name, so keep dots out of the samples' names"
+                )
         self.spans = {own: np.array([sample.get(own, _ABSENT) for sample in samples]) for own in extensions}
 
     def spans_of(self, extension: str) -> Ints:
@@ -63,19 +69,20 @@ class WebDatasetSource(ColumnSource):
                 raise FormatError("it has no samples, which are files with names such as 0001.jpg and 0001.cls")
             keys = options.chosen([*found, _NAME] if options.keys else found)
             columns = {key: self._column(key, options) for key in keys}
+        for shard in self._shards:
+            shard.spans.clear()  # The columns have their own.
         super().__init__(int(self._starts[-1]), columns, (paths, options))
 
     def _column(self, key: Key, options: Options) -> Column:
         if key == _NAME:
             return object_column(TEXT, self._sample_name)
-        sizes = np.concatenate([shard.spans_of(key[0])[:, 1] for shard in self._shards])
+        spans = [shard.spans_of(key[0]) + np.array([address_of(shard.data), 0]) for shard in self._shards]
+        addresses, sizes = np.concatenate(spans).T
         extension, missing = key[0].rpartition(".")[2], np.flatnonzero(sizes < 0)
         parse = _parser(extension)
 
         def value(row: int) -> object:
-            shard, at = self._locate(row)
-            start, size = shard.spans[key[0]][at].tolist()
-            return parse(shard.data[start : start + size].tobytes())
+            return parse(bytes_at(addresses[row], sizes[row]).tobytes())
 
         field = options.fields.get(key)
         if field is None and extension == "npy":
@@ -83,8 +90,9 @@ class WebDatasetSource(ColumnSource):
         elif field is None and extension in _IMAGES + _INTEGERS:
             field = Image() if extension in _IMAGES else Array(torch.int64, ())
         if field is not None:
-            return encoded_column(key, field, value, len(sizes), options, missing)
-        return object_column(TEXT if extension in _TEXTS else JSON if extension in _JSONS else BYTES, value, missing)
+            return scattered(encoded_column(key, field, value, len(sizes), options, missing), addresses, sizes)
+        spec = TEXT if extension in _TEXTS else JSON if extension in _JSONS else BYTES
+        return scattered(object_column(spec, value, missing), addresses, sizes)
 
     def _locate(self, row: int) -> tuple[_Shard, int]:
         index = int(self._starts.searchsorted(row, "right")) - 1
@@ -92,7 +100,7 @@ class WebDatasetSource(ColumnSource):
 
     def _sample_name(self, row: int) -> str:
         shard, at = self._locate(row)
-        return str(shard.names[at])
+        return shard.names[at]
 
     def identity(self) -> bytes:
         return b"".join(sampled_digest(shard.data) for shard in self._shards)
