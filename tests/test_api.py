@@ -5,7 +5,7 @@ from batchwire.integrations import accelerate, gymnasium, lightning
 def test_the_public_names_are_these_and_all_load():
     public = {
         bw: "BatchwireError FormatError Loader MismatchError PlanError Prioritized ReplayBuffer RolloutBuffer "
-        "SchemaError StageError apply fields gae move open "
+        "SchemaError StageError apply fields gae move open preview "
         "stages td_all_gather td_all_reduce td_all_to_all td_broadcast td_gather td_reduce td_reduce_scatter "
         "td_scatter verify write",
         bw.fields: "Array Boxes Bytes Image Json Mask Ragged Text",

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from batchwire.data.verification import verify
     from batchwire.data.writer import write
     from batchwire.loading.loader import Loader
+    from batchwire.previews.preview import preview
 
 __all__ = [
     "BatchwireError",
@@ -43,6 +44,7 @@ __all__ = [
     "gae",
     "move",
     "open",
+    "preview",
     "stages",
     "td_all_gather",
     "td_all_reduce",
@@ -67,6 +69,7 @@ _HOMES = {
     "gae": "buffers.advantage",
     "move": "batch",
     "open": "data.opening",
+    "preview": "previews.preview",
     "verify": "data.verification",
     "write": "data.writer",
     **{name: "collectives" for name in __all__ if name.startswith("td_")},

@@ -1,0 +1,94 @@
+"""Opens what the SOURCE arguments name."""
+
+import contextlib
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from batchwire import fields
+from batchwire.cli import values
+from batchwire.cli.terminal import UsageError
+from batchwire.data import opening
+from batchwire.data.dataset import Dataset
+from batchwire.data.encoder import Field
+from batchwire.data.readers.options import Options
+from batchwire.data.remote.location import Location, is_url
+from batchwire.errors import BatchwireError
+from batchwire.schema import quote
+
+
+def open_sources(arguments: Namespace, *others: str) -> Dataset:
+    """A row that cannot be read fails only when it is read. `others` are the command's other paths or URLs."""
+    check_storage_options(arguments, [*arguments.sources, *others])
+    if not any(map(is_url, arguments.sources)) and (arguments.cache_dir or arguments.cache_limit):
+        raise UsageError("--cache-dir and --cache-limit are for a SOURCE that is a URL")
+    declared = {key: _field(kind, arguments.exif) for key, kind in arguments.fields or ()}
+    options = Options(arguments.keys and list(dict.fromkeys(arguments.keys)), declared, arguments.exif)
+    remote = arguments.storage_options, arguments.cache_dir, arguments.cache_limit
+    try:
+        with reaching(arguments.sources):
+            return Dataset(opening._Opener(options, remote=remote).source(_data(arguments.sources)))
+    except TypeError as error:
+        if not declared and arguments.exif:
+            raise
+        raise UsageError(
+            "--field is for tables, NumPy files and tar shards, and --no-exif for those and image folders. "
+            "Other data keeps the fields that it has"
+        ) from error
+
+
+@contextlib.contextmanager
+def reaching(paths: Sequence[str]) -> Iterator[None]:
+    """fsspec refuses an unknown protocol or option with a plain `ValueError`."""
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(error, BatchwireError) or not any(map(is_url, paths)):
+            raise
+        raise UsageError(error) from error
+
+
+def check_storage_options(arguments: Namespace, paths: Sequence[str]) -> None:
+    if arguments.storage_options is not None and not any(map(_is_remote, paths)):
+        raise UsageError("--storage-options is for URLs, such as s3://bucket/train")
+
+
+def storage_options_for(path: str, arguments: Namespace) -> dict[str, Any] | None:
+    return arguments.storage_options if _is_remote(path) else None
+
+
+def shown(path: str) -> str:
+    """For the terminal, without the credentials that a URL may hold."""
+    return quote(Location(path, None) if is_url(path) else path)
+
+
+def local_file(flag: str, path: str) -> Path:
+    if is_url(path):
+        raise UsageError(f"{flag} takes the path of a local file, not a URL")
+    return Path(path)
+
+
+def _is_remote(path: str) -> bool:
+    return is_url(path) and not path.startswith("file://")
+
+
+def _field(kind: str, exif: bool) -> Field:
+    field: Field = getattr(fields, kind.title())(**({"exif": exif} if kind in ("image", "mask") else {}))
+    return field
+
+
+def _data(sources: list[str]) -> Any:
+    pairs = [source.partition("=")[::2] for source in sources if _is_keyed(source)]
+    if not pairs:
+        return sources
+    if len(dict(pairs)) < len(sources):
+        raise UsageError("KEY=FILE.npy must be the form of every SOURCE or of none, each with a key of its own")
+    return {values.key(name): path for name, path in pairs}
+
+
+def _is_keyed(source: str) -> bool:
+    """A path may have "=" in it too, as in `split=train/*.npy`."""
+    name, _, path = source.partition("=")
+    plain = Path(source).exists() or Path(f"{name}={path.partition('/')[0]}").is_dir() or name.startswith("[")
+    return bool(name) and path.lower().endswith(".npy") and not plain

@@ -1,0 +1,64 @@
+"""What the commands print."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+_FLAGS = {
+    'mode="overwrite"': "--overwrite",
+    'mode="append"': "--append",
+    'with on_error="skip"': "with pack --on-error skip",
+    'shuffle="quasi"': "--shuffle quasi",
+    'fields.Image(mode="RGB")': "--image-mode RGB",
+    'fields.Image(mode="RGBA")': "--image-mode RGBA",
+    'fields.Image(mode="L")': "--image-mode L",
+    'mode="RGB"': "--image-mode RGB",
+    "max_side and quality": "--max-side and --quality",
+    "Pass max_side": "Pass --max-side",
+    "batchwire.open(..., keys=)": "--key",
+    "batchwire.open another cache_dir=": "another --cache-dir",
+    "cache_limit=": "--cache-limit",
+    "keys=": "--key",
+    "fields=": "--field",
+    "device=": "--device ",
+}
+# The last choice passes over a user's text, which messages put in quotes.
+_ARGUMENT = re.compile("|".join([*map(re.escape, _FLAGS), r'"(?:\\.|[^"\\])*"']))
+
+
+class UsageError(Exception):
+    """The arguments are at fault, rather than the data."""
+
+
+def inert(text: str) -> str:
+    """With nothing in it that a terminal would act on."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def one_line(message: object) -> str:
+    """A message of the library, and its notes, with flags in the place of Python's arguments."""
+    lines = [*str(message).split("\n"), *getattr(message, "__notes__", ())]
+    text = " ".join(filter(None, (line.strip(" ") for line in lines)))
+    return inert(_ARGUMENT.sub(lambda found: _FLAGS.get(found[0], found[0]), text))
+
+
+def tell(message: str) -> None:
+    from tqdm import tqdm
+
+    tqdm.write(f"batchwire: {inert(message)}", file=sys.stderr)  # Above any progress bar.
+
+
+def print_table(lines: Iterable[Sequence[str]]) -> None:
+    cells = [list(map(inert, line)) for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_units(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else counted(size, "byte")

@@ -1,0 +1,1 @@
+"""Contact sheets of datasets and batches."""

@@ -1,0 +1,129 @@
+"""What the sheet shows of one sample: which masks and boxes go on which image, and the words below."""
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from batchwire.previews.levels import as_colours
+from batchwire.previews.samples import Sample
+from batchwire.schema import Key, Kind, quote
+from batchwire.stages.conversion import Affine
+
+Names: TypeAlias = Mapping[Key, Sequence[str]]
+"""The name of each value of some keys."""
+
+_BOX_LABELS = re.compile("label|class|categor", re.IGNORECASE)
+_MOST_LINES, _MOST_NUMBERS, _MOST_CHARACTERS = 6, 8, 300
+
+
+class Box(NamedTuple):
+    corners: np.ndarray
+    label: int | None
+    name: str
+
+
+@dataclass
+class Panel:
+    key: Key
+    pixels: np.ndarray | None = None
+    mask: np.ndarray | None = None
+    boxes: list[Box] = field(default_factory=list)
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        shown = self.mask if self.pixels is None else self.pixels
+        assert shown is not None
+        return tuple(shown.shape[:2])
+
+
+class Card(NamedTuple):
+    panels: list[Panel]
+    lines: list[str]
+
+
+def cards_of(samples: list[Sample], kinds: Mapping[Key, Kind], names: Names, undo: Mapping[Key, Affine]) -> list[Card]:
+    images = [key for key, kind in kinds.items() if kind == "image"]
+    colours = {key: as_colours([sample.values[key] for sample in samples], undo.get(key)) for key in images}
+    labels = {key: _labels_of(key, samples, kinds) for key, kind in kinds.items() if kind == "boxes"}
+    told = [key for key, kind in kinds.items() if kind not in ("image", "mask", "boxes") and key not in labels.values()]
+    told.sort(key=lambda key: key not in names)
+    cards = []
+    for at, (row, values) in enumerate(samples):
+        panels = [Panel(key, colours[key][at]) for key in images]
+        for key in (key for key, kind in kinds.items() if kind == "mask"):
+            _add_mask(panels, key, values[key])
+        for key, label_key in labels.items():
+            own = [None] * len(values[key]) if label_key is None else values[label_key].tolist()
+            called = names.get(label_key or (), ())
+            boxes = (Box(box, label, _short(label, called)) for box, label in zip(values[key], own, strict=True))
+            _nearest(panels, key).boxes.extend(boxes)
+        head = f"#{row}   {'x'.join(map(str, panels[0].size))}"
+        lines = [f"{title(key)}: {_described(values[key], names.get(key, ()), key)}" for key in told[:_MOST_LINES]]
+        cards.append(Card(panels, [head, *lines]))
+    return cards
+
+
+def title(key: Key) -> str:
+    return _plain("/".join(key))
+
+
+def _plain(text: object) -> str:
+    return quote(str(text)[:_MOST_CHARACTERS])[1:-1].replace('\\"', '"')
+
+
+def _shared(key: Key, other: Key) -> int:
+    return len(list(itertools.takewhile(bool, map(str.__eq__, key, other))))
+
+
+def _nearest(panels: Iterable[Panel], key: Key) -> Panel:
+    """In the tree of keys, as the loader pairs them."""
+    return max(panels, key=lambda panel: _shared(panel.key, key))
+
+
+def _add_mask(panels: list[Panel], key: Key, mask: np.ndarray) -> None:
+    """A mask that has no image of its size, or whose image has a mask already, gets a panel of its own."""
+    fitting = [panel for panel in panels if panel.pixels is not None and panel.size == mask.shape]
+    under = _nearest(fitting, key) if fitting else None
+    if under is not None and under.mask is None:
+        under.mask = mask
+    else:
+        panels.append(Panel(key, under and under.pixels, mask))
+
+
+def _labels_of(boxes: Key, samples: list[Sample], kinds: Mapping[Key, Kind]) -> Key | None:
+    """A key that is named like labels, and has an integer for each box."""
+
+    def fits(value: Any, count: int) -> bool:
+        return isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.shape == (count,)
+
+    named = [key for key in kinds if _BOX_LABELS.search(key[-1])]
+    fitting = [key for key in named if all(fits(values[key], len(values[boxes])) for _, values in samples)]
+    return max(fitting, key=lambda key: _shared(key, boxes), default=None)
+
+
+def _short(label: int | None, names: Sequence[str]) -> str:
+    return "" if label is None else _plain(names[label] if 0 <= label < len(names) else label)
+
+
+def _described(value: Any, names: Sequence[str], key: Key) -> str:
+    if isinstance(value, bytes):
+        return f"{len(value):,} bytes"
+    if not isinstance(value, np.ndarray):
+        return _plain(value)
+    if value.ndim == 0 and value.dtype.kind in "iu" and 0 <= value < len(names):
+        return f"{_plain(names[int(value)])} ({value})"
+    if value.ndim == 1 and value.dtype.kind == "f" and (len(names) or key == ("label",)) and _is_mixture(value):
+        likeliest = [int(label) for label in np.argsort(-value, kind="stable")[:2] if value[label] > 0]
+        return ", ".join(f"{_short(label, names)} {value[label]:.0%}" for label in likeliest)
+    if value.ndim > 1 or value.size > _MOST_NUMBERS:
+        return f"array {list(value.shape)}"
+    numbers = ", ".join(f"{one:.4g}" if isinstance(one, float) else str(one) for one in value.reshape(-1).tolist())
+    return f"[{numbers}]" if value.ndim else numbers
+
+
+def _is_mixture(shares: np.ndarray) -> bool:
+    return bool((shares >= 0).all() and abs(shares.sum() - 1) < 0.01)

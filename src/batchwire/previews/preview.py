@@ -1,0 +1,124 @@
+"""`batchwire.preview`: a contact sheet of a dataset or a batch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+import numpy as np
+import PIL.Image
+from tensordict import is_tensor_collection
+
+from batchwire.data import opening
+from batchwire.data.dataset import Dataset, as_rows, source_of
+from batchwire.data.source import Source
+from batchwire.errors import SchemaError
+from batchwire.loading.arguments import integer
+from batchwire.loading.plan import Plan
+from batchwire.loading.report import PlanReport
+from batchwire.previews.cards import Names, cards_of
+from batchwire.previews.drawing import sheet_of
+from batchwire.previews.levels import conversions
+from batchwire.previews.samples import Sample, samples_of, settled_kinds
+from batchwire.schema import Key, KeyLike, Kind, as_key, key_name
+
+_LABEL = ("label",)
+
+
+def preview(
+    data: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    batch: Any = None,
+    count: int = 16,
+    rows: Sequence[int] | None = None,
+    size: int = 224,
+    columns: int | None = None,
+    classes: Sequence[str] | Mapping[KeyLike, Sequence[str]] | None = None,
+    kinds: Mapping[KeyLike, Kind] | None = None,
+) -> PIL.Image.Image:
+    """Draws samples on a contact sheet: each image with its masks and boxes, above the values of its other keys.
+
+    Args:
+        data: A loader, whose next batch is drawn as its stages leave it, with normalisation undone. Its state does
+            not change. Or anything that `open` takes, such as a batch alone.
+        path: A file to save the sheet to, such as `"sheet.png"`.
+        batch: With a loader, a batch of it to draw instead, on any device.
+        count: How many samples to draw: the first of a batch, or rows spread evenly over a dataset.
+        rows: The rows of the dataset or the batch to draw instead.
+        size: The longer side of each image on the sheet, in pixels.
+        columns: Samples side by side. By default the sheet is roughly square.
+        classes: The names of the values of `"label"`, or `{key: names}`. By default, those that the data records.
+        kinds: What some keys are, such as `{"target": "mask"}`, where neither a schema nor a plan tells.
+
+    >>> import torch, batchwire as bw
+    >>> pairs = [(PIL.Image.new("RGB", (40, 30), "teal"), label) for label in range(4)]
+    >>> loader = bw.Loader(pairs, 4, stages=[bw.stages.RandomCrop(24), bw.stages.Normalize(0.5, 0.25)])
+    >>> sheet = preview(loader, size=48)
+    >>> sheet.getpixel((30, 30))
+    (0, 128, 128)
+    """
+    count, size = integer("count", count, 1), integer("size", size, 16)
+    columns = None if columns is None else integer("columns", columns, 1)
+    plan = _plan_of(data)
+    if batch is not None and (plan is None or not is_tensor_collection(batch)):
+        raise TypeError("batch= is a TensorDict, and goes with the loader that made it: preview(loader, batch=batch)")
+    source = source_of(opening.open(data if plan is None else data.dataset))
+    if plan is None:
+        samples, specs = _read(source, _chosen(rows, _spread(source, count), len(source))), source.specs
+    else:
+        batch = data.peek() if batch is None else batch
+        chosen = _chosen(rows, list(range(min(count, len(batch)))), len(batch))
+        samples, specs = samples_of(batch, chosen), plan.schema.specs
+    known = settled_kinds(samples, {key: spec.kind for key, spec in specs.items()}, _given_kinds(kinds))
+    cards = cards_of(samples, known, _names(source, classes), conversions(plan) if plan else {})
+    sheet = sheet_of(cards, size, columns)
+    if path is not None:
+        sheet.save(path)
+    return sheet
+
+
+def _plan_of(data: Any) -> Plan | None:
+    """Fabric's wrapper is no `Loader`, but has a loader's attributes."""
+    report = getattr(data, "__dict__", {}).get("plan")
+    return report._plan if isinstance(report, PlanReport) else None
+
+
+def _spread(source: Source, count: int) -> list[int]:
+    """Data is often sorted by class. At a URL, the rows stay in the first parts, since each is a download."""
+    end, parts = len(source), source.fetched_parts()
+    if parts is not None:
+        end = next((int(total) for total in np.cumsum(parts[:, 0]) if total >= count), end)
+    count = min(count, end)
+    return [step * end // count for step in range(count)]
+
+
+def _chosen(rows: Sequence[int] | None, default: list[int], length: int) -> list[int]:
+    chosen: list[int] = default if rows is None else as_rows(rows, length).reshape(-1).tolist()
+    if not chosen:
+        raise SchemaError("there are no samples to draw")
+    return chosen
+
+
+def _read(source: Source, rows: list[int]) -> list[Sample]:
+    dataset = Dataset(source)
+    return [Sample.of(row, dataset[row]) for row in rows]
+
+
+def _given_kinds(kinds: Mapping[KeyLike, Kind] | None) -> dict[Key, Kind]:
+    given = {as_key(key): kind for key, kind in (kinds or {}).items()}
+    for key, kind in given.items():
+        if kind not in get_args(Kind):
+            raise SchemaError(f'the kind of {key_name(key)} must be such as "image", "mask" or "boxes", not {kind!r}')
+    return given
+
+
+def _names(source: Source, classes: Sequence[str] | Mapping[KeyLike, Sequence[str]] | None) -> Names:
+    if isinstance(classes, Mapping):
+        return {**_names(source, None), **{as_key(key): names for key, names in classes.items()}}
+    if classes is None and source.label_names:
+        return source.label_names
+    # The labels of tuples, and of WebDataset, have other keys.
+    integers = [key for key, spec in source.specs.items() if spec.kind == "array" and not spec.shape]
+    key = integers[0] if len(integers) == 1 else _LABEL
+    names = source.classes if classes is None else classes
+    return {**source.label_names, **({} if names is None else {key: names})}

@@ -1,0 +1,110 @@
+"""The samples of a sheet, as NumPy arrays on the host, and what each of their keys is."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase, is_non_tensor, is_tensor_collection
+
+from batchwire.errors import SchemaError
+from batchwire.schema import Key, Kind, key_name, key_names, length_key
+
+_SHAPES: dict[Kind, str] = {
+    "image": "[C, H, W], [H, W, C] or [H, W]",
+    "mask": "[H, W]",
+    "boxes": "[n, 4]",
+    "ragged": "[n, ...]",
+}
+_CHANNELS = (1, 3, 4)
+_SMALLEST_GUESS = 8
+
+
+class Sample(NamedTuple):
+    row: int
+    values: dict[Key, Any]
+
+    @classmethod
+    def of(cls, row: int, sample: TensorDictBase) -> "Sample":
+        return cls(row, dict(_leaves(sample, ())))
+
+
+def _leaves(sample: Any, prefix: Key) -> Iterator[tuple[Key, Any]]:
+    for name, value in sample.items():
+        key = (*prefix, name)
+        if isinstance(value, torch.Tensor):
+            host = value.detach().cpu()
+            yield key, (host.float() if host.is_floating_point() and host.itemsize < 4 else host).numpy()
+        elif is_non_tensor(value):
+            yield key, value.tolist()
+        elif is_tensor_collection(value):
+            yield from _leaves(value, key)
+        else:
+            yield key, value
+
+
+def samples_of(batch: TensorDictBase, rows: Sequence[int]) -> list[Sample]:
+    return [Sample.of(row, batch[row]) for row in rows]
+
+
+def settled_kinds(samples: list[Sample], known: Mapping[Key, Kind], given: Mapping[Key, Kind]) -> dict[Key, Kind]:
+    """Also cuts padded values to their lengths, and makes images `[C, H, W]` and masks `[H, W]`.
+
+    A `PerBatch` may have added keys or changed their shapes, so `known` holds only where the value fits it.
+    """
+    first = samples[0].values
+    for key, kind in given.items():
+        if key not in first:
+            raise SchemaError(f"kinds= names {key_name(key)}, but the keys are {key_names(first)}")
+        if not _fits(first[key], kind):
+            raise SchemaError(f"{key_name(key)} is not {_SHAPES[kind]} in each sample, so its kind cannot be {kind}")
+    kinds: dict[Key, Kind] = {key: known[key] for key in first if key in known and _fits(first[key], known[key])}
+    kinds |= given
+    guessing = "image" not in kinds.values()
+    planar = {key for key, kind in kinds.items() if kind == known.get(key) == "image" and first[key].ndim == 3}
+    for key, value in first.items():
+        if key not in kinds or (guessing and key not in given and kinds[key] == "array"):
+            kinds[key] = "image" if _looks_like_image(value) else "array"
+    if not {"image", "mask"} & set(kinds.values()):
+        raise SchemaError(f"there is nothing to draw: none of {key_names(first)} is an image or a mask")
+    for sample in samples:
+        _tidy(sample.values, kinds, planar)
+    return {key: kinds[key] for key in first}
+
+
+def _fits(value: Any, kind: Kind) -> bool:
+    if kind not in _SHAPES:
+        return True
+    if not isinstance(value, np.ndarray) or value.dtype.kind == "c":
+        return False
+    if kind == "image":
+        return value.ndim in (2, 3) and value.size > 0
+    if kind == "mask":
+        return value.ndim >= 2 and value.shape[:-2] in ((), (1,)) and value.size > 0
+    return value.shape[1:] == (4,) if kind == "boxes" else value.ndim > 0
+
+
+def _looks_like_image(value: Any) -> bool:
+    """Planes of uint8, and arrays with a usual number of channels at either end."""
+    if not _fits(value, "image") or not (value.dtype == np.uint8 or value.dtype.kind == "f"):
+        return False
+    if value.ndim == 2:
+        return bool(value.dtype == np.uint8 and min(value.shape) >= _SMALLEST_GUESS)
+    channels, *sides = _planes(value).shape
+    return channels in _CHANNELS and min(sides) >= _SMALLEST_GUESS
+
+
+def _planes(image: np.ndarray) -> np.ndarray:
+    if image.ndim == 2:
+        return image[None]
+    return image.transpose(2, 0, 1) if image.shape[2] < image.shape[0] else image
+
+
+def _tidy(values: dict[Key, Any], kinds: Mapping[Key, Kind], planar: set[Key]) -> None:
+    for key, kind in kinds.items():
+        if kind == "image" and key not in planar:
+            values[key] = _planes(values[key])
+        elif kind == "mask":
+            values[key] = values[key].reshape(values[key].shape[-2:])
+        elif kind in ("boxes", "ragged") and length_key(key) in values:
+            values[key] = values[key][: int(values.pop(length_key(key)))]
