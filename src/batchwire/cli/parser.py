@@ -114,7 +114,7 @@ def _preview(commands: Any) -> None:
     add = command.add_argument
     add("-o", "--output", default="preview.png", metavar="FILE", help="the PNG file to write (default: preview.png)")
     choose = command.add_mutually_exclusive_group().add_argument
-    choose("--count", type=values.whole(1), default=16, metavar="N", help="draw N evenly spread rows (default: 16)")
+    choose("--count", type=values.whole(1), default=16, metavar="N", help="draw N rows from all over (default: 16)")
     choose("--rows", type=values.rows, metavar="I,J,...", help="draw these rows")
     add("--size", type=values.whole(16), default=224, metavar="N", help="an image's longer side (default: 224)")
     add("--columns", type=values.whole(1), metavar="N", help="samples side by side (default: a square sheet)")

@@ -91,7 +91,7 @@ def _add_mask(panels: list[Panel], key: Key, mask: np.ndarray) -> None:
     if under is not None and under.mask is None:
         under.mask = mask
     else:
-        panels.append(Panel(key, under and under.pixels, mask))
+        panels.append(Panel(key, under.pixels if under else None, mask))
 
 
 def _labels_of(boxes: Key, samples: list[Sample], kinds: Mapping[Key, Kind]) -> Key | None:

@@ -89,7 +89,7 @@ def _painted(panel: Panel, size: int) -> Image.Image:
 
 def _colour(label: int) -> tuple[int, ...]:
     """Steps of the golden ratio keep the hues of near numbers apart."""
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((label - 1) * 0.618034 % 1, 0.85, 1))
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((label - 1) * 0.618034 % 1, 0.75, 1))
 
 
 def _tint(mask: np.ndarray, fitted: tuple[int, int], opacity: int) -> Image.Image:

@@ -32,9 +32,8 @@ def _in_order(plan: Plan) -> Iterator[tuple[Key, Affine]]:
             yield step.key, Affine(step.result.dtype, tuple(step.finish.scale), tuple(step.finish.shift))
     for tail in [*plan.before_transfer, *plan.after_transfer]:
         yield tail.key, tail.cast.affine
-    for late in plan.batch_steps:
-        for key, spec in plan.schema.specs.items() if isinstance(late, LateConversion) else ():
-            assert isinstance(late, LateConversion)
+    for late in (step for step in plan.batch_steps if isinstance(step, LateConversion)):
+        for key, spec in plan.schema.specs.items():
             if spec.kind == "image" and key in late.keys:
                 yield key, late.stage.affine(replace(spec, dtype=torch.float32))
 

@@ -1,5 +1,6 @@
 """`batchwire.preview`: a contact sheet of a dataset or a batch."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
@@ -43,7 +44,7 @@ def preview(
             not change. Or anything that `open` takes, such as a batch alone.
         path: A file to save the sheet to, such as `"sheet.png"`.
         batch: With a loader, a batch of it to draw instead, on any device.
-        count: How many samples to draw: the first of a batch, or rows spread evenly over a dataset.
+        count: How many samples to draw: the first of a batch, or rows from all over a dataset.
         rows: The rows of the dataset or the batch to draw instead.
         size: The longer side of each image on the sheet, in pixels.
         columns: Samples side by side. By default the sheet is roughly square.
@@ -89,7 +90,9 @@ def _spread(source: Source, count: int) -> list[int]:
     if parts is not None:
         end = next((int(total) for total in np.cumsum(parts[:, 0]) if total >= count), end)
     count = min(count, end)
-    return [step * end // count for step in range(count)]
+    # Each is at another place in its stretch, or labels that take turns would all be alike.
+    stretches = itertools.pairwise(step * end // count for step in range(count + 1))
+    return [low + int(step * 0.618034 % 1 * (high - low)) for step, (low, high) in enumerate(stretches)]
 
 
 def _chosen(rows: Sequence[int] | None, default: list[int], length: int) -> list[int]:
