@@ -43,3 +43,16 @@ def test_the_image_folder_script_packs_trains_and_evaluates(tmp_path):
     assert len(trained) == 2
     assert "of 12" in trained[-1]
     assert python(script, "evaluate", packed, *options).splitlines() == trained[-1:]
+
+
+def test_the_segmentation_example_learns_from_masks_that_moved_with_their_images(tmp_path):
+    printed = python("examples/supervised/segmentation.py", "--epochs", 3, "--preview", tmp_path / "batch.png")
+    before, after = map(float, re.findall(r"([\d.]+)%", printed))
+    assert before < 30 < 55 < after
+    assert (tmp_path / "batch.png").exists()
+
+
+def test_the_token_example_learns_from_padded_batches():
+    printed = python("examples/supervised/tokens.py", "--epochs", 2)
+    before, after = map(float, re.findall(r"([\d.]+)%", printed))
+    assert before < 60 < 90 < after

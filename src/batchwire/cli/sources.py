@@ -28,7 +28,7 @@ def open_sources(arguments: Namespace, *others: str) -> Dataset:
     remote = arguments.storage_options, arguments.cache_dir, arguments.cache_limit
     try:
         with reaching(arguments.sources):
-            return Dataset(opening._Opener(options, remote=remote).source(_data(arguments.sources)))
+            return Dataset(opening.open_source(_data(arguments.sources), options, remote))
     except TypeError as error:
         if not declared and arguments.exif:
             raise

@@ -62,9 +62,9 @@ def settled_kinds(samples: list[Sample], known: Mapping[Key, Kind], given: Mappi
     kinds |= given
     guessing = "image" not in kinds.values()
     planar = {key for key, kind in kinds.items() if kind == known.get(key) == "image" and first[key].ndim == 3}
-    for key, value in first.items():
+    for key in first:
         if key not in kinds or (guessing and key not in given and kinds[key] == "array"):
-            kinds[key] = "image" if _looks_like_image(value) else "array"
+            kinds[key] = _guess(key, first)
     if not {"image", "mask"} & set(kinds.values()):
         raise SchemaError(f"there is nothing to draw: none of {key_names(first)} is an image or a mask")
     for sample in samples:
@@ -82,6 +82,21 @@ def _fits(value: Any, kind: Kind) -> bool:
     if kind == "mask":
         return value.ndim >= 2 and value.shape[:-2] in ((), (1,)) and value.size > 0
     return value.shape[1:] == (4,) if kind == "boxes" else value.ndim > 0
+
+
+def _guess(key: Key, values: Mapping[Key, Any]) -> Kind:
+    value, name = values[key], key[-1].lower()
+    if "mask" in name and _fits(value, "mask") and value.dtype.kind in "biu":
+        return "mask"
+    if "box" in name and _fits(value, "boxes"):
+        return "boxes"
+    if _looks_like_image(value):
+        return "image"
+    return "ragged" if _fits(value, "ragged") and _is_length(values.get(length_key(key))) else "array"
+
+
+def _is_length(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype.kind in "iu"
 
 
 def _looks_like_image(value: Any) -> bool:
@@ -106,5 +121,5 @@ def _tidy(values: dict[Key, Any], kinds: Mapping[Key, Kind], planar: set[Key]) -
             values[key] = _planes(values[key])
         elif kind == "mask":
             values[key] = values[key].reshape(values[key].shape[-2:])
-        elif kind in ("boxes", "ragged") and length_key(key) in values:
+        elif kind in ("boxes", "ragged") and _is_length(values.get(length_key(key))):
             values[key] = values[key][: int(values.pop(length_key(key)))]
