@@ -14,7 +14,7 @@ class FormatError(BatchwireError, ValueError):
 
 
 class PlanError(BatchwireError, ValueError):
-    """A loader or stage was asked for something impossible. Raised before any data is read."""
+    """A loader, stage or buffer was asked for something impossible. Raised before any data is read."""
 
 
 class StageError(BatchwireError, RuntimeError):

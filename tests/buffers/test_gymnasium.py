@@ -52,7 +52,7 @@ def test_every_autoreset_mode_gives_exactly_the_real_transitions(vector, mode):
     assert stepper.reset(seed=0).batch_size == (3,)
     for t in range(20):
         shown = stepper.observation["at"]
-        steps.append(stepper.step(action(t, 3), shown=shown, env=torch.arange(3)))
+        steps.append(stepper.step(action(t, 3), shown=shown, env=np.arange(3), next={"shown": shown}))
         stepper.observation["at"].zero_()
     envs.close()
     for step, real in steps:
@@ -68,6 +68,7 @@ def test_every_autoreset_mode_gives_exactly_the_real_transitions(vector, mode):
         assert torch.equal(own["next", "observation", "at"], torch.stack([episode, t + 1, push], 1))
         assert torch.equal(own["next", "observation", "more", "0"], t + 1)
         assert torch.equal(own["shown"], own["observation", "at"])
+        assert torch.equal(own["next", "shown"], own["shown"])
         expected = {
             "reward": 10.0 * (t + 1),
             "terminated": last & (episode % 2 == 0),

@@ -4,6 +4,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 import batchwire as bw
 from tests.buffers.model import MASK, STACK, Model, World, assert_same
@@ -109,9 +110,23 @@ def test_frequencies_match_the_priorities(alpha):
     assert alpha == 0 or chi_square(drawn, dict.fromkeys(ids, 1)) > 50
 
 
+def test_frequencies_match_the_priorities_in_a_deep_tree():
+    replay = bw.ReplayBuffer(40_000, priority=bw.Prioritized(alpha=1, beta=1, eps=0))
+    replay.extend(TensorDict({"id": torch.arange(50_000)}, [50_000]))
+    batch = replay.sample(30_000)
+    errors = torch.ones(50_000)
+    errors[batch["id"]] = batch["id"] / 5000
+    replay.update_priority(batch["index"], errors[batch["id"]])
+    drawn = replay.sample(100_000)
+    chances = dict(enumerate(errors.view(100, 500).sum(1).tolist()[20:], 20))
+    assert abs(chi_square((drawn["id"] // 500).numpy(), chances)) < 4
+    torch.testing.assert_close(drawn["priority_weight"], 1 / errors[drawn["id"]])
+    assert_same(copy.deepcopy(replay).sample(1000), replay.sample(1000))
+
+
 def test_a_million_updates_leave_no_drift_and_never_draw_an_empty_slot():
     replay = bw.ReplayBuffer(5000, priority=bw.Prioritized(alpha=1, beta=1, eps=0))
-    replay.extend(World(1).step().select("id").expand(600, 1)[:, 0].clone().set("id", torch.arange(600)))
+    replay.extend(TensorDict({"id": torch.arange(600)}, [600]))
     batch, rng = replay.sample(20_000), np.random.default_rng(0)
     assert len(batch["id"].unique()) == 600
     for _ in range(50):

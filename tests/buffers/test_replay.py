@@ -137,7 +137,6 @@ def test_a_bad_step_is_named_and_changes_nothing(spoil, message):
         (lambda replay, batch: replay.extend(World(2).step()), "batch size [2, T], with time last, not [2]"),
         (lambda replay, batch: replay.extend(World(3).run(2)), "not [3, 2]"),
         (lambda replay, batch: replay.extend([World(2).step()]), "not list"),
-        (lambda replay, batch: replay.extend(replay.transitions()), "from itself"),
         (lambda replay, batch: replay.extend(bw.open(batch.select("id"))), 'lacks ("observation", "pixels")'),
         (lambda replay, batch: setattr(replay.priority, "beta", torch.nan), "beta must be a number"),
     ],
@@ -250,23 +249,25 @@ def test_one_thread_adds_while_another_samples():
     for step in rows:
         model.add(step)
     replay.add(rows[0])
-    sampled, batches = threading.Semaphore(0), []
+    sampled, batches = threading.Event(), []
 
     def add():
-        for step in rows[1:]:
-            sampled.acquire(timeout=10)
+        for t, step in enumerate(rows[1:]):
+            if t % 8 == 0:  # So that the two overlap however they are scheduled.
+                sampled.clear()
+                sampled.wait(timeout=60)
             replay.add(step)
 
     adder = threading.Thread(target=add)
     adder.start()
     while adder.is_alive():
-        sampled.release(8)
-        batches.append(replay.sample(200))
+        sampled.set()
+        batches.append(replay.sample(50))
         replay.update_priority(batches[-1]["index"], batches[-1]["next", "reward"])
     by_id = steps.transpose(0, 1).reshape(-1)
-    for batch in batches:
-        assert_same(batch.exclude("index", "priority_weight"), by_id[batch["id"] - 1])
-        assert batch["id"].max() - batch["id"].min() < 16
+    drawn = torch.cat(batches)
+    assert_same(drawn.exclude("index", "priority_weight"), by_id[drawn["id"] - 1])
+    assert all(batch["id"].max() - batch["id"].min() < 16 for batch in batches)
     assert len({int(batch["id"].max()) for batch in batches}) > 10
 
 

@@ -192,6 +192,23 @@ def test_a_save_replaces_only_a_save_and_spares_one_in_progress(tmp_path, monkey
     assert_same_state(bw.ReplayBuffer.load(tmp_path / "replay"), replay)
 
 
+def test_a_signal_handler_can_save_in_the_middle_of_a_call(tmp_path):
+    replay = make(4)
+
+    class Interrupted(dict):
+        def items(self):
+            signal.raise_signal(signal.SIGUSR1)
+            return super().items()
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: replay.save(tmp_path))
+    try:
+        replay.add(Interrupted(World(2).step().to_dict()))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert_same_state(bw.ReplayBuffer.load(tmp_path), make(4))
+    assert len(replay) == 10
+
+
 def test_a_flipped_byte_or_a_cut_file_is_refused_or_harmless(tmp_path):
     replay, target = make(27), tmp_path / "replay"
     replay.save(target)

@@ -12,12 +12,14 @@ from batchwire.buffers.arguments import number, on_host
 from batchwire.buffers.columns import DONE, MASK, REWARD, TERMINATED, TRUNCATED
 from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError
-from batchwire.jit import kernel
-from batchwire.schema import Key, key_name
+from batchwire.jit import kernel, routine
+from batchwire.schema import Key, KeyLike, key_name
 
 _VALUE, _NEXT_VALUE = ("state_value",), ("next", "state_value")
+_LANES = 4
 
 _Steps = TypeVar("_Steps", bound=TensorDictBase)
+_Numbers = NDArray[Any]
 _Flags = NDArray[np.bool_]
 
 
@@ -45,86 +47,125 @@ def gae(td: _Steps, gamma: float = 0.99, lmbda: float = 0.95) -> _Steps:
         raise SchemaError("gae takes a TensorDict whose last batch dimension is time, such as [num_envs, steps]")
     reader = _Reader(td)
     values = [reader.numbers(key) for key in (_VALUE, _NEXT_VALUE, REWARD)]
-    terminated = reader.flags(TERMINATED)
-    ends = [reader.flags(key) for key in (DONE, TRUNCATED) if td.get(key, None) is not None] or [reader.flags(DONE)]
-    real = reader.flags(MASK) if td.get(MASK, None) is not None else torch.ones_like(terminated)
-    inputs = [*values, terminated, ends[0], ends[-1], real]
+    ends = [reader.flags(key) for key in (DONE, TRUNCATED) if reader.has(key)] or [reader.flags(DONE)]
+    inputs = [*values, reader.flags(TERMINATED), ends[0], ends[-1]]
+    inputs.append(reader.flags(MASK) if reader.has(MASK) else torch.ones_like(ends[0]))
     if reader.value.is_cpu:
-        arrays = [on_host(tensor).numpy() for tensor in inputs]
+        arrays = [reader.as_lines(on_host(tensor).numpy()) for tensor in inputs]
         out = np.empty_like(arrays[0]), np.empty_like(arrays[0])
-        _scan(gamma, gamma * lmbda, *out, *arrays)
-        results = tuple(map(torch.from_numpy, out))
+        # Rows a little apart, since a CPU confuses addresses that differ by a multiple of 4 KiB.
+        sums, carry = np.zeros((2, _LANES, reader.shape[1] + 24))
+        _scan(gamma, gamma * lmbda, sums, carry, *out, *arrays)
+        results = [torch.from_numpy(reader.from_lines(array)) for array in out]
     else:
-        results = _scan_in_torch(gamma, gamma * lmbda, *inputs)
-    for name, result in zip(("advantage", "value_target"), results, strict=True):
-        td.set(name, result.view(reader.value.shape))
+        scanned = _scan_in_torch(gamma, gamma * lmbda, *(tensor.reshape(reader.shape) for tensor in inputs))
+        results = [tensor.view(reader.value.shape) for tensor in scanned]
+    td.set("advantage", results[0]).set("value_target", results[1])
     return td
 
 
 class _Reader:
-    """Gives leaves as `[dimensions before time, time, all that follow]`, on the device of the values."""
+    """Gives leaves with the elements and device of the values. `shape` is all before time, time, and all after."""
 
     def __init__(self, td: TensorDictBase) -> None:
         self._td = td
+        self._leaves: dict[KeyLike, Any] = dict(td.items(True, True))
         self.value = self._leaf(_VALUE)
         self._dtype = torch.float64 if self.value.dtype == torch.float64 else torch.float32
-        names, shape = td.names, self.value.shape
+        names, sides = td.names, tuple(self.value.shape)
         time = names.index("time") if "time" in names else td.batch_dims - 1
-        self._shape = math.prod(shape[:time]), shape[time], math.prod(shape[time + 1 :])
+        self.shape = math.prod(sides[:time]), sides[time], math.prod(sides[time + 1 :])
+        self._device, self._alike = self.value.device, (sides, sides[:-1] if sides[-1] == 1 else sides)
+
+    def has(self, key: Key) -> bool:
+        return key in self._leaves
 
     def _leaf(self, key: Key) -> torch.Tensor:
-        leaf = self._td.get(key, None)
+        leaf = self._leaves.get(key if len(key) > 1 else key[0])
         if not isinstance(leaf, torch.Tensor):
             raise SchemaError(f"gae needs a tensor in {key_name(key)}")
         return leaf
 
     def numbers(self, key: Key) -> torch.Tensor:
-        return self._shaped(key, self._leaf(key).detach().to(self.value.device, self._dtype))
+        leaf = self._like_value(key, self._leaf(key))
+        return leaf if leaf.dtype is self._dtype and not leaf.requires_grad else leaf.detach().to(self._dtype)
 
     def flags(self, key: Key) -> torch.Tensor:
         leaf = self._leaf(key)
-        if leaf.dtype != torch.bool:
+        if leaf.dtype is not torch.bool:
             raise SchemaError(f"{key_name(key)} must be bool, not {dtype_name(leaf.dtype)}")
-        return self._shaped(key, leaf.to(self.value.device))
+        return self._like_value(key, leaf)
 
-    def _shaped(self, key: Key, leaf: torch.Tensor) -> torch.Tensor:
-        batch, shape = self._td.batch_size, self.value.shape
-        if leaf.shape not in (shape, shape[:-1] if shape[-1] == 1 else shape):
+    def _like_value(self, key: Key, leaf: torch.Tensor) -> torch.Tensor:
+        if leaf.shape not in self._alike:
+            batch, shape = self._td.batch_size, self.value.shape
             if leaf.numel() != batch.numel():
                 raise SchemaError(
                     f'{key_name(key)} has shape {list(leaf.shape)}, but "state_value" has {list(shape)}. '
                     "Give it that shape, or one value a step"
                 )
             leaf = leaf.reshape(*batch, *(1,) * (len(shape) - len(batch))).expand(shape)
-        return leaf.reshape(self._shape)
+        return leaf if leaf.device == self._device else leaf.to(self._device)
+
+    def as_lines(self, array: _Numbers) -> _Numbers:
+        """`[lines, time]`, contiguous."""
+        before, steps, after = self.shape
+        if after != 1:
+            array = np.ascontiguousarray(array.reshape(self.shape).swapaxes(1, 2))
+        return array.reshape(before * after, steps)
+
+    def from_lines(self, array: _Numbers) -> _Numbers:
+        before, steps, after = self.shape
+        if after != 1:
+            array = np.ascontiguousarray(array.reshape(before, after, steps).swapaxes(1, 2))
+        return array.reshape(self._alike[0])
+
+
+@routine
+def _carried(sums: _Numbers, carry: _Numbers, lane: int, t: np.uint64, running: float) -> float:
+    total: float = sums[lane, t] + (carry[lane, t] * running if carry[lane, t] else 0.0)  # A NaN stays in its episode.
+    sums[lane, t] = total
+    return total
 
 
 @kernel
 def _scan(
     gamma: float,
     decay: float,
-    advantage: NDArray[Any],
-    target: NDArray[Any],
-    value: NDArray[Any],
-    next_value: NDArray[Any],
-    reward: NDArray[Any],
+    sums: _Numbers,
+    carry: _Numbers,
+    advantage: _Numbers,
+    target: _Numbers,
+    value: _Numbers,
+    next_value: _Numbers,
+    reward: _Numbers,
     terminated: _Flags,
     done: _Flags,
     truncated: _Flags,
     real: _Flags,
 ) -> None:
-    envs, steps, width = value.shape
-    for env in range(envs):
-        for column in range(width):
-            running = 0.0  # float64: long episodes drift in float32
-            for back in range(steps):
-                at = (np.uint64(env), np.uint64(steps - 1 - back), np.uint64(column))
-                if not real[at]:
-                    advantage[at] = target[at] = 0.0
-                    continue
-                delta = np.float64(reward[at]) - value[at] + (0.0 if terminated[at] else gamma * next_value[at])
-                running = delta if terminated[at] | done[at] | truncated[at] else delta + decay * running
-                advantage[at], target[at] = running, running + value[at]
+    """The sums are float64, since long episodes drift in float32. All else is in loops that LLVM vectorises."""
+    lines, steps = value.shape
+    for first in range(0, lines, _LANES):
+        for lane in range(min(_LANES, lines - first)):
+            line = first + lane
+            for t in range(steps):
+                future, over, keep = gamma * next_value[line, t], terminated[line, t], real[line, t]
+                delta = np.float64(reward[line, t]) - value[line, t] + (0.0 if over else future)
+                sums[lane, t] = delta if keep else 0.0
+            for t in range(steps):
+                onward = 0.0 if terminated[line, t] | done[line, t] | truncated[line, t] else decay
+                carry[lane, t] = onward if real[line, t] else 1.0
+        a = b = c = d = 0.0  # Each step waits for the one after it, so several lines share the wait.
+        for back in range(steps):
+            at = np.uint64(steps - 1 - back)
+            a, b = _carried(sums, carry, 0, at, a), _carried(sums, carry, 1, at, b)
+            c, d = _carried(sums, carry, 2, at, c), _carried(sums, carry, 3, at, d)
+        for lane in range(min(_LANES, lines - first)):
+            line = first + lane
+            for t in range(steps):
+                total, now, keep = sums[lane, t], value[line, t], real[line, t]
+                advantage[line, t], target[line, t] = (total if keep else 0.0), (total + now if keep else 0.0)
 
 
 def _scan_in_torch(

@@ -22,6 +22,8 @@ def whole(name: str, value: Any, least: float = 1) -> int:
 
 
 def number(name: str, value: Any, most: float = 1.0) -> float:
+    if type(value) is float and 0 <= value < most:
+        return value
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         value = value.item()
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= most or math.isinf(value):
@@ -42,6 +44,8 @@ def as_tensor(name: str, value: Any) -> torch.Tensor:
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor with its values in plain, contiguous CPU memory, for a kernel to read at its address."""
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj()):
+        return tensor
     return tensor.detach().to(CPU).resolve_conj().resolve_neg().contiguous()
 
 

@@ -21,6 +21,10 @@ MASK = ("collector", "mask")
 
 Tensors = dict[Key, torch.Tensor]
 
+# Our one private name of tensordict. The constructor would check again the shapes and devices of leaves that were just
+# made to fit, which is a fifth of the time of a sample.
+_assemble = getattr(TensorDict, "_new_unsafe", TensorDict)
+
 
 class Columns:
     """The spec of each leaf in one step, and the batch dimensions that nested TensorDicts have beyond the step's."""
@@ -74,7 +78,8 @@ class Columns:
         return key in FLAGS and self.specs[key].dtype == torch.bool and self.specs[key].nbytes == 1
 
     def build(self, leaves: Tensors, batch: tuple[int, ...], device: torch.device = CPU) -> TensorDict:
-        result = TensorDict(nest(leaves), torch.Size(batch), device=device)
+        """From leaves that start with `batch` and are on `device`."""
+        result: TensorDict = _assemble(nest(leaves), batch_size=torch.Size(batch), device=device)
         for key, dims in self.nodes.items():
             result[key].batch_size = (*batch, *dims)
         return result

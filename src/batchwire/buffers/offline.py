@@ -1,7 +1,6 @@
 """Between a replay buffer and a dataset, a piece at a time, so that neither need fit in memory."""
 
-import operator
-import threading
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,15 +21,12 @@ _PIECE_BYTES = 16 << 20
 class Transitions:
     """The transitions that a buffer held when this was made: each environment's in turn, oldest first."""
 
-    def __init__(self, ring: Ring, lock: threading.Lock) -> None:
+    def __init__(self, ring: Ring, lock: contextlib.AbstractContextManager[Any]) -> None:
         self._ring, self._lock = ring, lock
         self._counts, self._stops = ring.counts.copy(), np.cumsum(ring.stored)
 
     def __len__(self) -> int:
         return int(self._stops[-1])
-
-    def is_of(self, ring: Ring | None) -> bool:
-        return self._ring is ring
 
     def __getitem__(self, index: Any) -> TensorDict:
         if isinstance(index, slice):
@@ -60,7 +56,7 @@ def is_dataset(data: Any) -> bool:
 
 def pieces(dataset: Any, num_envs: int) -> Iterator[tuple[Any, np.ndarray]]:
     """Steps of batch size `[num_envs, T]` and their mask. Each environment gets a consecutive share of the rows."""
-    if not (total := operator.index(len(dataset))):
+    if not (total := len(dataset)):
         return
     if not is_tensor_collection(first := dataset[0]):
         raise SchemaError(f"the dataset gives {type(first).__name__}, not TensorDicts. Pass batchwire.open(dataset)")

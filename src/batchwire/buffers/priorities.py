@@ -21,6 +21,7 @@ from batchwire.rng import uniform
 Doubles: TypeAlias = NDArray[np.float64]
 
 _ROOT = 7
+_CROWN = 8 + 8 + 64 + 512  # A batch touches most nodes before this one, so they are simply all recomputed.
 _CEILING = 0  # This spare node holds the highest leaf there has been, which new transitions get.
 LIMIT = 1e280
 """No sum of leaves below this overflows."""
@@ -132,9 +133,11 @@ def _refresh_parent(sums: Doubles, lows: Doubles, node: int) -> int:
 
 @routine
 def _refresh(sums: Doubles, lows: Doubles, nodes: Ints, count: int) -> None:
-    while count and nodes[0] != _ROOT:  # A level at a time, so that the CPU overlaps the nodes.
+    while count and nodes[0] >= _CROWN:  # A level at a time, so that the CPU overlaps the nodes.
         for i in range(count):
             nodes[i] = _refresh_parent(sums, lows, nodes[i])
+    for node in range(min(_CROWN, len(sums)) - 8, _ROOT, -8):
+        _refresh_parent(sums, lows, node)
 
 
 @routine

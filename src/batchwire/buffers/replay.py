@@ -69,7 +69,7 @@ class ReplayBuffer:
         self._settings = Settings(capacity, num_envs, n_step, gamma, priority, seed, compact, frame_stack, min_size)
         self._device = None if device is None else torch.device(device)
         self._folder = None if path is None else Path(path).absolute()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may save while its thread holds the lock.
         self._start(None, 0)
 
     def _start(self, ring: Ring | None, draws: int) -> None:
@@ -121,8 +121,6 @@ class ReplayBuffer:
             return
         if mask is not None:
             raise PlanError("mask= is for a TensorDict. Every row of a dataset is added")
-        if isinstance(steps, offline.Transitions) and steps.is_of(self._ring):
-            raise PlanError("a buffer cannot be filled from itself")
         with self._lock:
             started = False
             try:

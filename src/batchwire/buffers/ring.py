@@ -8,18 +8,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from batchwire.batch import CPU
 from batchwire.buffers.blocks import Block, clear, copy
 from batchwire.buffers.columns import Columns, Shortcut, Tensors
 from batchwire.buffers.frames import POOL, Pool, link
 from batchwire.buffers.priorities import Doubles, Tree, admit
-from batchwire.dtypes import carrier
+from batchwire.dtypes import as_dtype, carrier
 from batchwire.jit import Bytes, Ints, Records, brief_kernel, kernel
 from batchwire.memory import CACHE_LINE, address_of, array_at, prefetch
 from batchwire.schema import Key
 
 # What the table says of each leaf in a row.
 _PLACE, _OFFSET, _NBYTES, _IS_NEXT, _IS_FLAG = range(5)
-_ROWS_AHEAD = 12
+_ROWS_AHEAD = 16
 _NO_TREE = np.zeros(0)
 
 
@@ -47,7 +48,10 @@ class Ring:
                 width += spec.nbytes
         self._table = np.array(list(entries.values()), np.int64).reshape(-1, 5)
         self._entries = {key: self._table[row : row + 1] for row, key in enumerate(entries)}
-        self._forms = {key: (spec.dims, carrier(spec.dtype), spec.dtype) for key, spec in columns.specs.items()}
+        self._forms = {key: (spec.dims, carrier(spec.dtype)) for key, spec in columns.specs.items()}
+        self._carried = {
+            key: spec.dtype for key, spec in columns.specs.items() if as_dtype(carrier(spec.dtype)) != spec.dtype
+        }
         self._block = Block(slots * width, folder)
         self.rows = self._block.view().reshape(slots, width)
 
@@ -80,7 +84,10 @@ class Ring:
 
     def read(self, firsts: Ints, lasts: Ints, batch: tuple[int, ...]) -> Tensors:
         """New tensors, with the keys under "next" from the slots `lasts`, and the others from `firsts`."""
-        leaves = {key: _empty(batch, *form) for key, form in self._forms.items()}
+        # Through NumPy, which takes half the time of torch.empty.
+        leaves = {key: torch.from_numpy(np.empty(batch + dims, held)) for key, (dims, held) in self._forms.items()}
+        for key, dtype in self._carried.items():
+            leaves[key] = leaves[key].view(dtype)
         targets = np.array([leaf.data_ptr() for leaf in leaves.values()], np.int64)
         _read(targets, firsts, lasts, self._table, self.rows)
         for pool in self.pools:
@@ -89,14 +96,10 @@ class Ring:
 
     def read_key(self, key: Key, slots: Ints) -> torch.Tensor:
         """One key that is not in a pool."""
-        leaf, flat = _empty(slots.shape, *self._forms[key]), slots.reshape(-1)
+        spec, flat = self.columns.specs[key], slots.reshape(-1)
+        leaf = torch.empty(slots.shape + spec.dims, dtype=spec.dtype, device=CPU)
         _read(np.full(len(self._forms), leaf.data_ptr(), np.int64), flat, flat, self._entries[key], self.rows)
         return leaf
-
-
-def _empty(batch: tuple[int, ...], dims: tuple[int, ...], held_as: np.dtype, dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.from_numpy(np.empty(batch + dims, held_as))  # Faster than torch.empty.
-    return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
 @brief_kernel
@@ -143,14 +146,14 @@ def _append(
 @kernel
 def _read(targets: Ints, firsts: Ints, lasts: Ints, table: Ints, rows: Bytes) -> None:
     base, width = address_of(rows), rows.shape[1]
-    for i in range(len(firsts)):
+    for i in range(-_ROWS_AHEAD, len(firsts)):
         if i + _ROWS_AHEAD < len(firsts):  # Random rows are cache misses; overlap them.
             first, last = firsts[i + _ROWS_AHEAD], lasts[i + _ROWS_AHEAD]
             for offset in range(0, min(width, 8 * CACHE_LINE) + CACHE_LINE - 1, CACHE_LINE):
                 prefetch(base + first * width + min(offset, width - 1))
                 if last != first:
                     prefetch(base + last * width + min(offset, width - 1))
-        for leaf in range(len(table)):
+        for leaf in range(len(table) if i >= 0 else 0):
             slot, nbytes = lasts[i] if table[leaf, _IS_NEXT] else firsts[i], table[leaf, _NBYTES]
             target, source = targets[table[leaf, _PLACE]] + i * nbytes, base + slot * width + table[leaf, _OFFSET]
             if slot < 0:

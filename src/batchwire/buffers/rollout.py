@@ -101,7 +101,7 @@ class RolloutBuffer:
             self._leaves[key].select(1, self._added).copy_(leaf)
         self._columns, self._added = columns, self._added + 1
         if self.full:
-            self._data = columns.build(self._leaves, shape, self._device)
+            self._data = columns.build(self._leaves, shape, self._leaves[MASK].device)
 
     def gather(self, group: Any = None) -> Self:
         """A full buffer with the environments of every rank, rank 0's first, by `td_all_gather`. All ranks call it.
@@ -162,7 +162,7 @@ def _deal(data: TensorDict, parts: Iterator[Ints], drop_mask: bool) -> Iterator[
     source = data.exclude(MASK).filter_empty_() if drop_mask else data
     columns = Columns.of(source, tuple(data.batch_size), [])
     flat = {key: leaf.detach().flatten(0, 1) for key, leaf in leaves_of(source).items()}
-    device = data.device or CPU
+    device = data[MASK].device
     for part in parts:
         rows = torch.from_numpy(part).to(device)
         leaves = {key: leaf[rows] for key, leaf in flat.items()}

@@ -15,7 +15,7 @@ INDEX, STEPS, WEIGHT = ("index",), ("steps_to_next_obs",), ("priority_weight",)
 
 
 def draw_uniform(ring: Ring, slots: Ints, stream: int, call: int) -> None:
-    _draw(ring.counts, ring.length, stream, call, np.empty(len(ring.counts), np.int64), slots)
+    _draw(ring.counts, ring.length, stream, call, np.empty(len(ring.counts) + 1, np.int64), slots)
 
 
 def read_windows(
@@ -23,9 +23,13 @@ def read_windows(
 ) -> Tensors:
     """The leaves of a sample of batch size `[len(starts)]` or `[len(starts), length]`."""
     index = np.empty(batch, np.int64)
-    firsts, lasts = np.empty(index.size, np.int64), np.empty(index.size, np.int64)
-    spans = np.empty((index.size, n_step), np.int64)
-    _follow(starts, ring.counts, ring.ends, index.reshape(-1), firsts, lasts, spans)
+    if n_step == 1 and len(batch) == 1:
+        firsts = lasts = starts
+        _index(starts, ring.counts, ring.length, index)
+    else:
+        firsts, lasts = np.empty(index.size, np.int64), np.empty(index.size, np.int64)
+        spans = np.empty((index.size, n_step), np.int64)
+        _follow(starts, ring.counts, ring.ends, index.reshape(-1), firsts, lasts, spans)
     leaves = ring.read(firsts, lasts, batch)
     if n_step > 1:
         shape = leaves[REWARD].shape
@@ -84,13 +88,24 @@ def _draw(counts: Ints, length: int, stream: int, call: int, before: Ints, slots
     for env in range(len(counts)):
         before[env] = total
         total += min(counts[env], length)
+    before[len(counts)], share = total, len(counts) / total
     for i in range(len(slots)):
-        chosen, env, span = below(stream, call, i, total), 0, len(counts)
-        while span > 1:
-            half = span >> 1
-            env += half if before[env + half] <= chosen else 0
-            span -= half
+        chosen = below(stream, call, i, total)
+        env = int((chosen + 0.5) * share)  # Right if the environments are evenly filled, as they soon are.
+        if not before[env] <= chosen < before[env + 1]:
+            env, span = 0, len(counts)
+            while span > 1:
+                half = span >> 1
+                env += half if before[env + half] <= chosen else 0
+                span -= half
         slots[i] = env * length + chosen - before[env]
+
+
+@brief_kernel
+def _index(slots: Ints, counts: Ints, length: int, index: Ints) -> None:
+    for i in range(len(slots)):
+        env, position = divmod(slots[i], length)
+        index[i] = (position + (counts[env] - 1 - position) // length * length) * len(counts) + env
 
 
 @brief_kernel

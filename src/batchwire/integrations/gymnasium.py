@@ -98,7 +98,8 @@ class Stepper:
             "truncated": truncated,
             "done": done,
         }
-        step["next"] = _tensors(reached | {(name,): array.reshape(count, -1) for name, array in outcome.items()})
+        following = reached | {(name,): array.reshape(count, -1) for name, array in outcome.items()}
+        step.update({"next": _tensors(following)})
         return step, torch.from_numpy(real)
 
     def _started(self) -> _Arrays:
