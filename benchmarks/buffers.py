@@ -1,0 +1,113 @@
+"""Times batchwire's buffers beside TorchRL, cpprb and Stable-Baselines3: python benchmarks/buffers.py
+
+Every run is a new process with one thread, and the libraries take turns. A transition has 17 observations and 6
+actions, the buffers are full, and samples are torch tensors. Each library is given steps in the form that it prefers.
+"""
+
+import argparse
+import importlib
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import time
+
+from buffers_with.workloads import SUMMARIES, check
+
+LIBRARIES = ("batchwire", "torchrl", "cpprb", "stable_baselines3")
+# The peer that each workload is judged against (None is the fastest), and the ratio to reach.
+TARGETS = {"R1": (None, 2), "R2": (None, 3), "R3": ("torchrl", 8), "R4": (None, 20)}
+FRAME_TARGET = 7800
+
+
+def seconds_per_call(call, seconds: float) -> float:
+    for _ in range(10):
+        call()
+    began, calls = time.perf_counter(), 0
+    while time.perf_counter() - began < seconds:
+        for _ in range(10):
+            call()
+        calls += 10
+    return (time.perf_counter() - began) / calls
+
+
+def measure(library: str, size: int, seconds: float) -> dict[str, float]:
+    """A library may offer several ways to do a workload, and its fastest counts."""
+    import torch
+
+    torch.set_num_threads(1)
+    figures = {}
+    for name, call in importlib.import_module(f"buffers_with.{library}").contenders(size):
+        check(name, call())
+        figures[name] = min(seconds_per_call(call, seconds), figures.get(name, float("inf")))
+    return figures
+
+
+def measure_frames(size: int) -> dict[str, float]:
+    """Bytes a transition after a compact buffer has wrapped around, by its own count and by the system's."""
+    import psutil
+    from buffers_with.batchwire import frame_buffer, frame_episodes
+
+    episodes = frame_episodes()
+    frame_buffer(1000).extend(next(episodes))  # Compiles.
+    replay, before = frame_buffer(size), psutil.Process().memory_info().rss
+    for _ in range(size // 1000 + 3):
+        replay.extend(next(episodes))
+    resident = psutil.Process().memory_info().rss - before
+    return {"allocated": replay.nbytes / len(replay), "resident": resident / len(replay)}
+
+
+def in_new_process(job: str, size: int, seconds: float) -> dict[str, float]:
+    command = [sys.executable, __file__, "--job", job, "--sizes", str(size), "--seconds", str(seconds)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{job} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def compare(libraries: list[str], size: int, rounds: int, seconds: float) -> None:
+    runs = {library: [] for library in libraries}
+    for _ in range(rounds):
+        for library in libraries:
+            runs[library].append(in_new_process(library, size, seconds))
+    print(f"\n{size:,} transitions. Microseconds per call (and that time over batchwire's).")
+    print(f"{'':36}" + "".join(f"{library:>20}" for library in libraries) + "  target")
+    for name, (judge, target) in TARGETS.items():
+        times = {lib: statistics.median(run[name] for run in own) for lib, own in runs.items() if name in own[0]}
+        ratios = {library: value / times["batchwire"] for library, value in times.items()}
+        cells = [f"{1e6 * times[lib]:,.1f} ({ratios[lib]:.1f}x)" if lib in times else "-" for lib in libraries]
+        judged = [ratio for lib, ratio in ratios.items() if lib != "batchwire" and judge in (None, lib)]
+        verdict = "no peer" if not judged else "met" if min(judged) >= target else "MISSED"
+        row = f"{name} {SUMMARIES[name]:33}" + "".join(f"{cell:>20}" for cell in cells)
+        print(f"{row}  {target}x {judge or 'the best'}: {verdict}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="multiples of 8")
+    parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each library; the median is shown")
+    parser.add_argument("--seconds", type=float, default=0.5, help="the least time to measure each workload in a run")
+    parser.add_argument("--frames", type=int, default=100_000, help="transitions of the compact buffer")
+    parser.add_argument("--job", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.job:
+        size = args.sizes[0]
+        print(json.dumps(measure_frames(size) if args.job == "frames" else measure(args.job, size, args.seconds)))
+        return
+
+    present = [library for library in ("batchwire", *args.peers) if importlib.util.find_spec(library)]
+    print(f"Not installed: {', '.join(sorted(set(args.peers) - set(present))) or 'none'}.")
+    for size in args.sizes:
+        compare(present, size, args.rounds, args.seconds)
+    frames = in_new_process("frames", args.frames, 0)
+    print(
+        f"\nCompact storage of {args.frames:,} 4 x 84 x 84 observations, in episodes of 1,000 steps: "
+        f"{frames['allocated']:,.0f} bytes a transition allocated, {frames['resident']:,.0f} resident. "
+        f"At most {FRAME_TARGET:,}: {'met' if max(frames.values()) <= FRAME_TARGET else 'MISSED'}"
+    )
+
+
+if __name__ == "__main__":
+    main()
