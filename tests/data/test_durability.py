@@ -56,6 +56,9 @@ def test_a_kill_at_any_step_leaves_the_old_rows_or_the_new_and_the_next_write_ti
             break
         assert status == -signal.SIGKILL
         seen.append(stored(folder))
+        if seen[-1] is None and folder.exists():
+            with pytest.raises(bw.FormatError, match="manifest"):
+                bw.open(folder)
         littered += folder.exists() and any(folder.glob(".write-*"))
         put(folder, [99], "append")
         assert stored(folder) == [*(seen[-1] or []), 99]

@@ -10,7 +10,7 @@ import torch
 
 import batchwire as bw
 from batchwire.data.image_field import ImageEncoder
-from tests.helpers import encoded, flat, pack, photo, python, rows_of
+from tests.helpers import encoded, flat, pack, photo, rows_of
 
 
 def counting(rows, start=0):
@@ -107,18 +107,6 @@ def test_a_failed_write_leaves_nothing_and_harms_nothing(tmp_path, error):
     with pytest.raises(raised):
         pack(tmp_path, failing(), mode="overwrite", part_size=20_000)
     assert contents(tmp_path) == before
-
-
-def test_a_killed_write_is_no_dataset_and_does_not_block_the_next(tmp_path):
-    script = """
-import os, sys, numpy as np, batchwire as bw
-bw.write(sys.argv[1], ({"x": np.zeros(1 << 18) if row < 30 else os._exit(1)} for row in range(31)))
-"""
-    python("-c", script, tmp_path, check=False)
-    assert list(tmp_path.glob("part-*.arrow"))
-    with pytest.raises(bw.FormatError, match="no manifest"):
-        bw.open(tmp_path)
-    assert len(pack(tmp_path, counting(3))) == 3
 
 
 def test_create_refuses_a_dataset_even_one_that_appears_meanwhile(tmp_path):
