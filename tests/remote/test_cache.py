@@ -30,13 +30,19 @@ from tests.remote.store import (
     table,
 )
 
+pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="looks at /proc")
+
+
+def mapped(store):
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return {Path(line[line.index("/") :]) for line in lines if str(store.cache) in line}
+
 
 def watch_disk(store):
     """A list of the parts on disk at each request, counting those that were removed but are still mapped."""
 
     def count(file, start, data):
-        mapped = [one.path for one in psutil.Process().memory_maps(grouped=False) if str(store.cache) in one.path]
-        names = [path.name for path in (*(store.cache / "parts-1").iterdir(), *map(Path, mapped))]
+        names = [path.name for path in (*(store.cache / "parts-1").iterdir(), *mapped(store))]
         counts.append(len({name[:64] for name in names} - {"lock"}))
         return data
 
@@ -227,8 +233,7 @@ def test_loops_and_datasets_leave_no_threads_descriptors_or_mappings(store):
     def usage():
         eventually(downloads_have_ended)
         gc.collect()
-        mapped = [one for one in psutil.Process().memory_maps() if str(store.cache) in one.path]
-        return threading.active_count(), psutil.Process().num_fds(), len(mapped)
+        return threading.active_count(), psutil.Process().num_fds(), len(mapped(store))
 
     store.fill(40)
     before = usage()
@@ -241,7 +246,6 @@ def test_loops_and_datasets_leave_no_threads_descriptors_or_mappings(store):
     assert usage() == before
 
 
-@pytest.mark.skipif(not psutil.LINUX, reason="needs Linux")
 def test_a_cached_part_is_in_memory_before_it_is_read(store):
     def in_memory():
         pages = (ctypes.c_ubyte * -(-mapping.size // mmap.PAGESIZE))()

@@ -1,5 +1,8 @@
 import functools
 import gc
+import os
+import signal
+import tempfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -116,6 +119,31 @@ def test_a_part_that_never_arrives_fails_the_write(store):
     with pytest.raises(OSError, match=r"part-00002.*failed 9 times"):
         Place(store.url, store.options).write(table(40))
     assert not list(store.folder.iterdir())
+
+
+@pytest.mark.parametrize("mode", ["create", "append", "overwrite"])
+def test_a_killed_write_leaves_the_old_state_and_can_be_repeated(store, tmp_path, mode):
+    def die_at_the_last_part():
+        tempfile.tempdir = str(tmp_path)
+        store.on_put = lambda file: file.startswith("part-00003") and os.kill(os.getpid(), signal.SIGKILL)
+        place.write(table(60, 5), mode)
+
+    place = Place(store.url, store.options)
+    if mode != "create":
+        place.write(table(5))
+    with children(die_at_the_last_part, exit_code=-signal.SIGKILL):
+        pass
+    assert "manifest.json" not in place.files() if mode == "create" else place.rows() == list(range(5))
+    place.write(table(60, 5), mode)
+    assert place.rows() == list(range(0 if mode == "append" else 5, 65))
+
+
+def test_a_file_url_is_written_as_a_folder_is(tmp_path, cache_home):
+    place = Place(f"file://{tmp_path}/train", None)
+    place.write(table(5))
+    with warnings.catch_warnings(action="error"):
+        place.write(table(5, 5), "append")
+    assert place.rows() == checked_rows([bw.open(tmp_path / "train")[:]]) == list(range(10))
 
 
 def test_other_files_are_neither_written_among_nor_deleted(place):
