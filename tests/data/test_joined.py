@@ -7,7 +7,8 @@ from tensordict import TensorDict
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.data.dataset import Dataset
+from batchwire.data.dataset import Dataset, source_of
+from batchwire.data.selection import Selection
 from batchwire.data.tensors import TensorSource
 from tests.beton import write_beton
 from tests.helpers import chw, encoded, flat, numbers, pack, photo, rows_of
@@ -112,6 +113,23 @@ def test_each_dataset_hears_of_its_own_rows_ahead():
         assert sorted(source.announced) == sorted(source.withdrawn)
         assert source.announced
         assert set(source.announced) <= set(range(500))
+
+
+def test_what_is_fetched_by_part_stays_so_when_rows_are_left_out_and_others_joined():
+    class Fetched(TensorSource):
+        window_bytes = 4000
+
+        def fetched_parts(self):
+            return np.array([[10, 1000]] * 3)
+
+        def will_read(self, spans, keys):
+            announced.extend(spans.tolist())
+
+    announced, kept = [], [*range(2, 10), *range(20, 29)]
+    ds = bw.open([Dataset(Selection(Fetched(numbers(30)), np.array(kept))), numbers(3)])
+    assert source_of(ds).window_bytes == 4000
+    assert sorted(flat(rows_of(bw.Loader(ds, 4, shuffle="quasi")))) == sorted([*kept, 0, 1, 2])
+    assert sorted(announced) == [[2, 10], [20, 29]]
 
 
 def test_a_row_that_cannot_be_opened_is_skipped_but_not_a_server_that_is_down():

@@ -29,6 +29,8 @@ class JoinedSource(Source):
             self.label_names = {**self.label_names, key: names} if names else self.label_names
         self.skipped = [message for source in sources for message in source.skipped]
         self.runs_python = any(source.runs_python for source in sources)
+        windows = [source.window_bytes for source in sources if source.fetched_parts() is not None]
+        self.window_bytes = min(windows, default=self.window_bytes)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

@@ -29,7 +29,7 @@ class Selection(Source):
         self._source, self._rows = source, rows
         self._ascending = rows is not None and bool((np.diff(rows) > 0).all())
         self.specs = {key: source.specs[key] for key in keys or source.specs}
-        self.skipped, self.runs_python = source.skipped, source.runs_python
+        self.skipped, self.runs_python, self.window_bytes = source.skipped, source.runs_python, source.window_bytes
         self.classes = None if ("label",) in source.specs.keys() - self.specs.keys() else source.classes
         self.label_names = {key: names for key, names in source.label_names.items() if key in self.specs}
 
@@ -67,7 +67,10 @@ class Selection(Source):
         return None if whole is None else whole * len(self) // max(1, len(self._source))
 
     def fetched_parts(self) -> Ints | None:
-        return self._source.fetched_parts() if self._rows is None else None
+        parts = self._source.fetched_parts() if self._keeps_spans() else None
+        if parts is None or self._rows is None:
+            return parts
+        return np.column_stack([np.diff(self._rows.searchsorted(np.cumsum([0, *parts[:, 0]]))), parts[:, 1]])
 
     def looping(self, scattered: bool) -> contextlib.AbstractContextManager[object]:
         return self._source.looping(scattered or not self._keeps_spans())
@@ -81,7 +84,7 @@ class Selection(Source):
             self._source.done_with(self._inner_spans(spans), keys)
 
     def _keeps_spans(self) -> bool:
-        return self._rows is None or (self._ascending and self._source.fetched_parts() is None)
+        return self._rows is None or self._ascending
 
     def _inner_spans(self, spans: Ints) -> Ints:
         if self._rows is None:
