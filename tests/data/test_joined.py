@@ -157,3 +157,8 @@ def test_options_that_would_do_nothing_are_refused(tmp_path):
         with pytest.raises(ValueError, match=next(iter(options))):
             bw.open(ds, **options)
     assert bw.open(ds, on_error="skip").skipped == []
+
+
+def test_a_dataloader_is_pointed_to_its_dataset():
+    with pytest.raises(TypeError, match=r"Give its \.dataset"):
+        bw.open(torch.utils.data.DataLoader([(1,)]))

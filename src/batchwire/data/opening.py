@@ -169,6 +169,8 @@ class _Opener:
     def _indexed(self, data: Any) -> Source:
         if is_hugging_face(data, "DatasetDict"):
             raise TypeError(f"a DatasetDict holds the splits {', '.join(map(quote, data))}. Give one of them")
+        if isinstance(data, torch.utils.data.DataLoader):
+            raise TypeError("a DataLoader gives batches, not samples. Give its .dataset")
         if not is_map_style(data):
             raise TypeError(
                 f"cannot open a {type(data).__name__}. Give a path, a TensorDict or a map-style dataset; "
