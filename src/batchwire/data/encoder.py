@@ -71,6 +71,9 @@ class SampleEncoder:
             if outer := next((key[:n] for n in range(1, len(key)) if key[:n] in first), None):
                 raise SchemaError(f"{key_name(outer)} holds a value, so it cannot also hold {key_name(key)}")
         self.encoders = {key: _encoder(fields.get(key) or _inferred(value)) for key, value in first.items()}
+        for own in self.encoders.values():
+            if isinstance(own, ImageEncoder):
+                own.has_boxes = any(isinstance(other, BoxesEncoder) for other in self.encoders.values())
         check_length_keys(
             first, [key for key, own in self.encoders.items() if isinstance(own, RaggedEncoder | BoxesEncoder)]
         )

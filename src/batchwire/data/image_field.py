@@ -117,6 +117,7 @@ class ImageEncoder:
         self._lossy = field.max_side is not None or field.quality is not None
         self.channels = _CHANNELS[field.mode] if field.mode else int(field.channels or 0)
         self._dtype = None if field.dtype is None else as_dtype(field.dtype)
+        self.has_boxes = False
 
     def capture(self, value: object) -> File | StoredImage:
         """Checks and copies the value, which its maker may then reuse, close or delete."""
@@ -183,6 +184,11 @@ class ImageEncoder:
             return StoredImage.of_pixels(imagefile.to_pixels(pixels, self.channels))
         max_side = self._field.max_side
         if max_side is not None and max(pixels.size) > max_side:
+            if self.has_boxes:
+                raise SchemaError(
+                    "max_side would shrink it, and leave its boxes where they were. Give quality= alone, or resize "
+                    "the image and its boxes first"
+                )
             width, height = (max(1, round(side * max_side / max(pixels.size))) for side in pixels.size)
             pixels = pixels.resize((width, height), PIL.Image.Resampling.BICUBIC)
         if max(pixels.size) > tiles.MAX_SIDE:
