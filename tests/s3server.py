@@ -16,8 +16,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import s3fs
-
 ENDPOINT_VARIABLE = "BATCHWIRE_TEST_S3"
 KEY, SECRET, BUCKET = "made-up-key", "made-up-secret", "datasets"
 MISSING = "needs SeaweedFS: put `weed` on PATH, or let .ci/run install it"
@@ -36,6 +34,8 @@ def options(endpoint):
 @contextlib.contextmanager
 def running(address=LOOPBACK):
     """Yields the endpoint. Only the S3 gateway listens on `address`, which is for a private network namespace."""
+    import s3fs  # Here, so that the other tests run without it.
+
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     ports = _free_ports(["master", "volume", "filer", "s3"])
     with tempfile.TemporaryDirectory(prefix="seaweedfs-") as folder:
