@@ -82,6 +82,12 @@ def test_missing_or_damaged_data_gets_one_line_and_exit_code_1(fails, command):
     assert part.name in fails(command, "cut", *dest)
 
 
+@pytest.mark.parametrize("command", ["pack none.npy out", "preview none.npy", "bench none.npy"])
+def test_data_with_no_rows_is_refused(fails, command):
+    np.save("none.npy", np.zeros((0, 8, 8), np.uint8))
+    assert "no samples" in fails(*command.split())
+
+
 def test_sizes_have_gnu_units():
     sizes = [values.size(text) for text in ("7", "7B", "2k", "2kB", "64M", "1.5GiB", "1 TB")]
     assert sizes == [7, 7, 2048, 2000, 64 << 20, 3 << 29, 10**12]
@@ -140,7 +146,7 @@ def test_preview_writes_the_sheet_that_python_draws(cli, fails, folder):
     cli("preview", folder, "-o", "odd.png", "--rows", "4,-1", "--size", 64, "--columns", 1)
     assert np.array_equal(PIL.Image.open("odd.png"), bw.preview(folder, rows=[4, 5], size=64, columns=1))
     assert "nothing to draw" in fails("preview", folder, "--key", "label")
-    assert "nowhere" in fails("preview", folder, "-o", "nowhere/sheet.png")
+    assert '"nowhere/sheet.png": No such file' in fails("preview", folder, "-o", "nowhere/sheet.png")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import PIL.Image
 import PIL.ImageDraw
 import pytest
 import torch
+from lightning.fabric import Fabric
 from tensordict import TensorDict
 
 import batchwire as bw
@@ -79,6 +80,13 @@ def test_values_of_unknown_range_are_stretched():
     loader = bw.Loader(photos(), 1, stages=[S.PerBatch(lambda images: images * -0.03, keys="image")])
     values = -photo(SIDE, SIDE, 0).astype(float)
     assert np.abs(first_panel(loader) - (values - values.min()) * 255 / np.ptp(values)).max() <= 1
+
+
+def test_a_loader_that_fabric_wrapped_is_drawn_by_its_plan():
+    loader = Fabric(accelerator="cpu", devices=1).setup_dataloaders(
+        bw.Loader(photos(), stages=[S.Normalize(MEAN, STD)])
+    )
+    assert np.array_equal(first_panel(loader), photo(SIDE, SIDE, 0))
 
 
 def test_a_given_batch_is_drawn_and_left_alone():

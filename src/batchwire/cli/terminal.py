@@ -1,5 +1,6 @@
 """What the commands print."""
 
+import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -37,7 +38,10 @@ def inert(text: str) -> str:
 
 def one_line(message: object) -> str:
     """A message of the library, and its notes, with flags in the place of Python's arguments."""
-    lines = [*str(message).split("\n"), *getattr(message, "__notes__", ())]
+    said = str(message)
+    if isinstance(message, OSError) and message.filename is not None and message.strerror:
+        said = f"{json.dumps(str(message.filename), ensure_ascii=False)}: {message.strerror}"
+    lines = [*said.split("\n"), *getattr(message, "__notes__", ())]
     text = " ".join(filter(None, (line.strip(" ") for line in lines)))
     return inert(_ARGUMENT.sub(lambda found: _FLAGS.get(found[0], found[0]), text))
 

@@ -89,7 +89,8 @@ def _spread(source: Source, count: int) -> list[int]:
     end, parts = len(source), source.fetched_parts()
     if parts is not None:
         end = next((int(total) for total in np.cumsum(parts[:, 0]) if total >= count), end)
-    count = min(count, end)
+    if end <= count:
+        return list(range(end))
     # Each is at another place in its stretch, or labels that take turns would all be alike.
     stretches = itertools.pairwise(step * end // count for step in range(count + 1))
     return [low + int(step * 0.618034 % 1 * (high - low)) for step, (low, high) in enumerate(stretches)]
