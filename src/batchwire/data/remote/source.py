@@ -20,6 +20,8 @@ from batchwire.data.source import Source
 from batchwire.jit import Ints
 from batchwire.schema import Key, quote
 
+_WINDOW_BYTES = 4 << 30  # A window holds whole parts, and needs several to mix.
+
 
 def open_url(
     url: str, options: Mapping[str, Any] | None, folder: str | os.PathLike[str] | None, limit: int | None
@@ -48,6 +50,7 @@ class RemoteSource(Source):
         self._starts = np.cumsum([0, *self._sizes[:, 0]], dtype=np.int64)
         self._readers: dict[int, Reader] = {}
         self._warned = False
+        self.window_bytes = _WINDOW_BYTES if limit is None else min(_WINDOW_BYTES, max(limit // 3, 1))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteSource, (self._location, self._manifest, self._folder, self._limit)
