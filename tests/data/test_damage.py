@@ -146,6 +146,7 @@ def part(**entry):
         *(part(rows=rows) for rows in (-1, 0, True, 2.0, "2", 10**30)),
         *(field(key=key) for key in ("row", [], [1], ["text"], ["text", "inner"], ["\ud800"], ["k"] * 33)),
         *(field(shape=shape) for shape in ([2**31], [2**16, 2**16], [0, 2**70])),
+        field(kind="ragged", shape=[None], length=2**31 - 1, pad_value=0),
         part(sha256=None),
         lambda document: document.update(version=True),
         lambda document: document.update(classes="abc"),

@@ -14,6 +14,8 @@ from batchwire.errors import SchemaError
 from batchwire.schema import Spec
 
 BOX_DTYPES = (torch.float32, torch.float64)
+_MAX_LENGTH = 2**26
+"""A manifest can ask for any padding, and every batch would then have to fill it."""
 
 
 @dataclass(frozen=True, init=False)
@@ -80,8 +82,8 @@ class Boxes:
 
 def _set_padding(field: Ragged | Boxes, dtype: DTypeLike | None, length: int | None, pad_value: object) -> None:
     name = type(field).__name__
-    if length is not None and not (isinstance(length, int | np.integer) and 0 < length <= MAX_ELEMENTS):
-        raise SchemaError(f"{name}: length must be an integer from 1 to {MAX_ELEMENTS}, or None, not {length!r}")
+    if length is not None and not (isinstance(length, int | np.integer) and 0 < length <= _MAX_LENGTH):
+        raise SchemaError(f"{name}: length must be an integer from 1 to {_MAX_LENGTH}, or None, not {length!r}")
     number = pad_value.item() if isinstance(pad_value, np.generic) else pad_value
     if not isinstance(number, int | float):
         raise SchemaError(f"{name}: pad_value must be a number, not {pad_value!r}")
