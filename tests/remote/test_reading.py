@@ -221,8 +221,7 @@ def test_bad_arguments_are_refused(store):
 
 def test_the_default_window_keeps_a_quasi_epoch_within_the_cache(store, recwarn):
     store.fill(24)
-    limit = sum(path.stat().st_size for path in store.folder.glob("*.arrow")) // 2
-    loader = bw.Loader(store.open(cache_limit=limit), PART_ROWS, "quasi", return_index=True)
+    loader = bw.Loader(store.open(room=12), PART_ROWS, "quasi", return_index=True)
     assert max(len((batch["index"] // PART_ROWS).unique()) for batch in loader) <= 4
     assert sorted(store.downloads()) == list(range(24))
     assert not recwarn
