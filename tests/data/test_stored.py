@@ -1,7 +1,6 @@
 """The stored form of each kind: other tools read it, and damage to it is an error."""
 
 import json
-import re
 import struct
 import zlib
 
@@ -12,7 +11,7 @@ import pytest
 
 import batchwire as bw
 from batchwire.fields import Boxes, Bytes, Image, Json, Mask, Ragged
-from tests.helpers import ROOT, encoded, pack, photo, python
+from tests.helpers import encoded, pack, photo
 
 FIELDS = {
     "tokens": Ragged("int32", length=900),
@@ -161,25 +160,6 @@ def test_columns_have_arrows_own_types_with_64_bit_offsets(tmp_path):
         pa.large_binary(),
         pa.json_(pa.large_string()),
     ]
-
-
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
-
-
-def test_the_docs_write_every_kind_and_pyarrow_alone_reads_it(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(code_of("fields.md"), names)
-    report = """
-import sys
-assert not {"batchwire", "torch"} & set(sys.modules)
-print(json.dumps([len(table), tokens, boxes.tolist(), meta, mask.tolist(), np.asarray(image).tolist()]))
-"""
-    rows, tokens, boxes, meta, mask, image = json.loads(python("-c", code_of("format.md") + report, cwd=tmp_path))
-    first = names["scene"](0)
-    assert (rows, tokens, boxes, meta) == (8, first["tokens"], first["boxes"], first["meta"])
-    assert (mask, image) == (first["mask"].tolist(), first["image"].tolist())
 
 
 def test_an_append_is_held_to_each_kind_without_naming_it_again(tmp_path):

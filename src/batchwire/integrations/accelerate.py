@@ -2,11 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+from batchwire import extras
 from batchwire.errors import PlanError
 from batchwire.loading.loader import Loader
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
+
+extras.require("accelerate", __name__)
 
 __all__ = ["prepare"]
 

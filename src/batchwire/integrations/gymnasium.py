@@ -5,13 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import TensorDict
 
+from batchwire import extras
 from batchwire.batch import CPU, nest
 from batchwire.errors import PlanError, SchemaError
 from batchwire.schema import Key, key_name
+
+extras.require("gymnasium", __name__)
+
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 __all__ = ["Stepper"]
 

@@ -8,6 +8,7 @@ import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeGuard, TypeVar
 
+from batchwire import extras
 from batchwire.errors import BatchwireError
 from batchwire.schema import quote
 
@@ -21,7 +22,6 @@ _USER = re.compile(r"(?<=://)[^/\s]*:\S*@|(?:(?<=http://)|(?<=https://))[^/\s]*@
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|signature|connection|cookie|header", re.IGNORECASE)
 _LASTING = (FileNotFoundError, FileExistsError, PermissionError, NotImplementedError, TypeError)
-_INSTALL = 'Install the s3 extra: pip install ".[s3]" in a clone of batchwire'
 
 # A forked child must not finalise its parent's clients, which would close the connections that they share.
 _clients: dict[int, Any] = {}
@@ -68,7 +68,7 @@ class Location:
             files, root = fsspec.url_to_fs(self._url, **self._options)
         except ImportError as error:
             ours = error.name == "fsspec" or re.search(r"\bs3a?://", self._url)
-            raise ImportError(f"{quote(self)} needs a package. {_INSTALL if ours else error}") from error
+            raise ImportError(f"{quote(self)} needs a package. {extras.advice('s3') if ours else error}") from error
         except Exception as error:
             kind = OSError if isinstance(error, OSError) else ValueError
             raise kind(f"cannot reach {quote(self)}: {self.describe(error)}") from None

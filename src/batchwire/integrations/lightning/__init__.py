@@ -1,9 +1,8 @@
 """What Lightning needs to keep TensorDicts whole and to resume exactly. The loader itself works without it."""
 
-from lightning_utilities.core.imports import package_available
+from batchwire import extras
 
-if not package_available("lightning"):
-    raise ModuleNotFoundError("this module needs Lightning: pip install lightning", name="lightning")
+extras.require("lightning", __name__)
 
 from batchwire.integrations.lightning.fabric import Fabric
 from batchwire.integrations.lightning.precision import precision_plugin
