@@ -1,4 +1,6 @@
 import batchwire as bw
+from batchwire import ffcv
+from batchwire.ffcv import transforms
 from batchwire.integrations import accelerate, gymnasium, lightning
 
 
@@ -13,6 +15,14 @@ def test_the_public_names_are_these_and_all_load():
         "PerBatch PerSample RandAugment RandomAffine RandomApply RandomChoice RandomCrop RandomErasing "
         "RandomGrayscale RandomHorizontalFlip RandomResizedCrop RandomRotation RandomSolarize RandomTranslate "
         "RandomVerticalFlip Resize TrivialAugmentWide Views",
+        ffcv: "DatasetWriter Loader",
+        ffcv.loader: "Loader OrderOption",
+        ffcv.fields: "BytesField Field FloatField IntField JSONField NDArrayField RGBImageField TorchTensorField",
+        ffcv.fields.decoders: "BytesDecoder CenterCropRGBImageDecoder FloatDecoder IntDecoder NDArrayDecoder "
+        "RandomResizedCropRGBImageDecoder SimpleRGBImageDecoder",
+        transforms: "Convert Cutout ImageMixup LabelMixup MixupToOneHot ModuleWrapper NormalizeImage Poison "
+        "RandomBrightness RandomContrast RandomHorizontalFlip RandomResizedCrop RandomSaturation RandomTranslate "
+        "ReplaceLabel Squeeze ToDevice ToTensor ToTorchImage View",
         lightning: "ExactResume Fabric precision_plugin",
         accelerate: "prepare",
         gymnasium: "Stepper",

@@ -46,7 +46,7 @@ class Kernel(UserStage):
         self._loop(spec)
         return spec
 
-    def run(self, spec: Spec, addresses: Ints, sides: Ints, stream: int, positions: Ints) -> None:
+    def run(self, spec: Spec, addresses: Ints, sides: Ints, stream: int, positions: Ints, rows: Ints) -> None:
         """`sides`, `[n, 2]`, starts the shape of each value. Its second column is unused for values of one side."""
         rng = np.random.Generator(np.random.SFC64(0))
         self._loop(spec)(addresses, sides, stream, positions, rng, rng.bit_generator.ctypes.state_address)

@@ -44,7 +44,9 @@ class RunKernel:
         addresses = table if spec.kind == "array" else table["address"]
         active = self.placed.active(chunk.seed, chunk.epoch, chunk.positions)
         stream = self.placed.stream(chunk.seed, chunk.epoch)
-        self.placed.stage.run(spec, addresses[active], sides[active], stream, chunk.positions[active])
+        self.placed.stage.run(
+            spec, addresses[active], sides[active], stream, chunk.positions[active], chunk.rows[active]
+        )
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: {self.placed.stage.name}"

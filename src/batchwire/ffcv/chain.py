@@ -1,0 +1,105 @@
+"""What one field's pipeline becomes: stages for the planner, and then a tail of torch calls on the batch."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from batchwire.errors import PlanError
+from batchwire.schema import Key, Spec, key_name
+from batchwire.stages.base import Stage
+
+
+class Call(NamedTuple):
+    """One link of a tail."""
+
+    name: str
+    function: Callable[..., torch.Tensor]
+    seeded: bool = False
+    """Whether it also takes the batch's seed, which is the same for all fields."""
+    foreign: bool = False
+    """Whether it is the user's code."""
+
+
+class Chain:
+    """Operations add themselves to it in turn. As much as can be is left to stages, which the planner fuses."""
+
+    def __init__(self, key: Key, stored: Spec, rows: int) -> None:
+        self.key, self.stored, self.rows = key, stored, rows
+        self.stages: list[Stage] = []
+        self.dtype = stored.dtype
+        """What the stages yield."""
+        self.changed_by: str | None = None
+        """The last call that changes values. From the first such on, no stage can be added."""
+        self.device: torch.device | None = None
+        self.memory_format: torch.memory_format | None = None
+        """None while the channels are the last dimension."""
+        self.mixups: set[tuple[float, bool]] = set()
+        self.is_image = stored.kind == "image"
+        self._calls: list[Call] = []
+
+    def add_stage(self, stage: Stage) -> None:
+        if self.changed_by:
+            raise PlanError(f"it works on samples, so move it before {self.changed_by}")
+        self.stages.append(stage)
+        self.is_image |= stage.images_only
+
+    def add_view(self, name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """For a function that changes only shape and layout, so that later stages may run before it."""
+        self._calls.append(Call(name, function))
+
+    def add_call(self, call: Call) -> None:
+        self._calls.append(call)
+        self.changed_by = call.name
+
+    @property
+    def tail(self) -> list[Call]:
+        if not self.is_image:
+            return self._calls
+        return [Call("as [H, W, C]", functools.partial(_interleaved, grey=len(self.stored.shape) == 2)), *self._calls]
+
+
+def _interleaved(images: torch.Tensor, grey: bool) -> torch.Tensor:
+    return images[:, 0] if grey else images.permute(0, 2, 3, 1)
+
+
+class Tails:
+    """Runs every field's tail on a batch."""
+
+    def __init__(self, chains: Sequence[Chain]) -> None:
+        self._tails = {chain.key: chain.tail for chain in chains if chain.tail}
+        self._seeded = any(call.seeded for tail in self._tails.values() for call in tail)
+        self.__name__ = "; ".join(
+            f"{key_name(key)}: {', '.join(call.name for call in tail)}" for key, tail in self._tails.items()
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self._tails)
+
+    def __call__(self, batch: TensorDictBase, rng: np.random.Generator) -> TensorDictBase:
+        seed = int(rng.integers(2**63)) if self._seeded else 0
+        for key, tail in self._tails.items():
+            value = batch.get(key)
+            for call in tail:
+                value = _run(call, value, seed)
+            batch.set(key, value)
+        return batch
+
+    def rehearse(self, specs: Mapping[Key, Spec]) -> None:
+        """Tries each tail on zeros, up to any code of the user's, so that an impossible one fails before the loop."""
+        for key, tail in self._tails.items():
+            value = torch.zeros((2, *specs[key].dims), dtype=specs[key].dtype, device="cpu")
+            for call in tail:
+                if call.foreign:
+                    break
+                try:
+                    value = _run(call, value, 0)
+                except (ValueError, RuntimeError, IndexError) as error:
+                    raise PlanError(f"pipelines[{key_name(key)}], {call.name}: {error}") from None
+
+
+def _run(call: Call, value: torch.Tensor, seed: int) -> torch.Tensor:
+    return call.function(value, seed) if call.seeded else call.function(value)

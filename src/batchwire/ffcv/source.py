@@ -1,0 +1,73 @@
+"""Any source, with its values in FFCV's shapes."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from batchwire.data.cells import Cells
+from batchwire.data.readers.beton import BetonSource
+from batchwire.data.readers.beton_layout import read_layout
+from batchwire.data.readers.files import map_file
+from batchwire.data.selection import Selection
+from batchwire.data.source import Source
+from batchwire.errors import FormatError
+from batchwire.jit import Ints
+from batchwire.loading.steps.values import rows_as_cells
+from batchwire.memory import bytes_at
+from batchwire.schema import Key, Spec, key_name
+
+_ROWS_TO_MEASURE = 1024
+
+
+def holds_bytes(spec: Spec) -> bool:
+    return spec.kind in ("bytes", "json") or (spec.kind == "ragged" and spec.dtype == torch.uint8 and not spec.dims)
+
+
+class Shaped(Selection):
+    """Scalars are `[1]`. Bytes, and JSON as text that ends in a NUL, are uint8 arrays as long as the longest."""
+
+    def __init__(self, source: Source, keys: Sequence[Key], path: object) -> None:
+        super().__init__(source, keys=keys)
+        self.stored = self.specs
+        self._widths = {key: _longest(source, key, path) for key, spec in self.stored.items() if holds_bytes(spec)}
+        self.specs = {key: replace(spec, shape=spec.shape or (1,)) for key, spec in self.stored.items()}
+        self.specs |= {key: Spec("array", torch.uint8, (width,)) for key, width in self._widths.items()}
+
+    def fingerprint(self) -> str:
+        """That of the data as stored, so that a `batchwire.Loader` can go on from this loader's state."""
+        return self._source.fingerprint()
+
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
+        cells = super().read(rows, keys)
+        return cells | {key: self._padded(key, cells[key]) for key in self._widths if key in cells}
+
+    def _padded(self, key: Key, cells: Cells) -> Cells:
+        padded = np.zeros((len(cells.table), self._widths[key]), np.uint8)
+        for row, payload in zip(padded, _payloads(cells, self.stored[key]), strict=True):
+            if len(payload) > len(row):
+                raise FormatError(f"{key_name(key)} has {len(payload)} bytes, but the longest had {len(row)}")
+            row[: len(payload)] = np.frombuffer(payload, np.uint8)
+        return rows_as_cells(padded)
+
+
+def _payloads(cells: Cells, spec: Spec) -> list[bytes | memoryview]:
+    values = cells.table.tolist()
+    if spec.kind == "ragged":
+        return [bytes_at(address, count).data for address, count in values]
+    return [json.dumps(value).encode() + b"\0" if spec.kind == "json" else value for value in values]
+
+
+def _longest(source: Source, key: Key, path: object) -> int:
+    if isinstance(source, BetonSource) and isinstance(path, str | os.PathLike) and Path(path).is_file():
+        return int(read_layout(map_file(Path(path))).rows[key[0]]["size"].max(initial=0))  # It reads no value.
+    spec, longest = source.specs[key], 0
+    for start in range(0, len(source), _ROWS_TO_MEASURE):
+        cells = source.read(np.arange(start, min(start + _ROWS_TO_MEASURE, len(source))), [key])[key]
+        lengths = cells.table["count"].tolist() if spec.is_padded else map(len, _payloads(cells, spec))
+        longest = max(longest, *lengths)
+    return longest

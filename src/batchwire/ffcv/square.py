@@ -1,0 +1,35 @@
+"""FFCV's centre crop, which crops and then resizes. torchvision's resizes and then crops."""
+
+from collections.abc import Sequence
+
+from batchwire.jit import Ints, Records, brief_kernel
+from batchwire.schema import Size, Spec
+from batchwire.stages import view
+from batchwire.stages.base import Geometry, Keys
+from batchwire.stages.view import X, Y
+
+
+class CentralSquare(Geometry):
+    resizes = True
+
+    def __init__(self, size: Sequence[int], ratio: float, *, keys: Keys) -> None:
+        super().__init__(keys, size=size, ratio=ratio)
+        self._target, self._ratio = self._size("output_size", size), self._number("ratio", ratio, 0, 1)
+        if not self._ratio:
+            raise self._refuse("ratio", "above 0", ratio)
+
+    def output(self, spec: Spec) -> Spec:
+        return spec.sized(self._target)
+
+    def edit(self, views: Records, stream: int, positions: Ints) -> None:
+        _central_square(views, self._target, self._ratio, view.BILINEAR)
+
+
+@brief_kernel
+def _central_square(views: Records, size: Size, ratio: float, filter: int) -> None:
+    for i in range(len(views)):
+        side = max(1, int(ratio * min(views[i, Y]["size"], views[i, X]["size"])))
+        for dimension in range(2):
+            axis = views[i, dimension]
+            view.crop(axis, (axis["size"] - side) // 2, side)
+            view.resize(axis, size[dimension], filter)
