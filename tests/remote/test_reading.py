@@ -224,4 +224,4 @@ def test_the_default_window_keeps_a_quasi_epoch_within_the_cache(store, recwarn)
     loader = bw.Loader(store.open(room=12), PART_ROWS, "quasi", return_index=True)
     assert max(len((batch["index"] // PART_ROWS).unique()) for batch in loader) <= 4
     assert sorted(store.downloads()) == list(range(24))
-    assert not recwarn
+    assert [str(warning.message) for warning in recwarn] == []

@@ -88,7 +88,8 @@ def test_a_whole_recipe_gives_the_same_bits_at_any_split_and_after_pickling(tile
     ("stage", "message"),
     [
         (S.RandomApply(S.Resize((4, 4))), '"image" varies in size'),
-        (S.RandomApply(S.Grayscale()), "only the sizes of images may change"),
+        (S.RandomApply([S.Grayscale(), S.Grayscale(3)]), "Use RandomGrayscale"),
+        (S.RandomApply(S.PerSample(add_noise)), "only the sizes of images may change"),
         (S.RandomApply([S.Pad(0), S.Normalize(0, 1)]), r"stage 1\.1, Normalize: it must apply to every sample"),
         (S.RandomChoice([S.Pad(0), abs]), r"stage 1\.1\.0, .* is not a stage"),
         (S.Views({"label": []}), 'the view "label" clashes'),

@@ -4,13 +4,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.fields import Boxes, Image, Mask
 from batchwire.stages.ops import WARP
-from tests.helpers import MEAN, STD, chw, pack, photo
+from tests.helpers import MEAN, STD, assert_same_batches, chw, pack, photo
 from tests.stages.support import assert_within_rounding, drawn, first_batch, programs, replay
 
 SIZES = [(48, 64), (61, 37), (40, 40)]
@@ -53,6 +54,16 @@ def moved(stage, stream, position, size):
     return cropped
 
 
+def has_area(boxes):
+    return (boxes[:, 2:] > boxes[:, :2]).all(1)
+
+
+def assert_same_boxes(got, expected, inside):
+    """In torchvision, a box that has left the image can gain an area again."""
+    torch.testing.assert_close(got[inside], expected[inside], rtol=0, atol=1e-3)
+    assert not has_area(got[~inside]).any()
+
+
 MOVES = [
     S.RandomResizedCrop((30, 35), scale=(0.3, 1)),
     S.Resize((47, 29)),
@@ -74,12 +85,14 @@ def test_image_mask_and_boxes_move_together_as_in_torchvision(scenes, stages):
     for position, (sample, got) in enumerate(zip(samples, batch, strict=True)):
         image, mask = chw(sample["image"]), tv_tensors.Mask(sample["mask"])
         boxes = tv_tensors.BoundingBoxes(sample["boxes"], format="xyxy", canvas_size=mask.shape)
+        inside = has_area(boxes)
         for number, stage in enumerate(stages):
             move = moved(stage, sum(earlier.random for earlier in stages[:number]), position, mask.shape)
             image, mask, boxes = move(image, 0), move(mask, VOID), move(boxes, 0)
+            inside &= has_area(boxes)
         assert (got["image"].float() - image).abs().mean() < 0.7
         assert (got["mask"] != mask).float().mean() <= 0.01 * any(isinstance(own, S.RandomAffine) for own in stages)
-        torch.testing.assert_close(got["boxes"][: got["boxes_length"]], boxes.data, rtol=0, atol=1e-3)
+        assert_same_boxes(got["boxes"][: got["boxes_length"]], boxes, inside)
 
 
 @pytest.mark.parametrize("stage", [S.RandAugment(3, 20, interpolation="bilinear"), S.TrivialAugmentWide()], ids=str)
@@ -89,10 +102,12 @@ def test_masks_and_boxes_follow_a_policys_warps_and_ignore_its_colours(stage):
     for got, program in zip(first_batch(ds, stage), programs(stage, 40, 50, range(30)), strict=True):
         mask = tv_tensors.Mask(sample["mask"])
         boxes = tv_tensors.BoundingBoxes(sample["boxes"], format="xyxy", canvas_size=(40, 50))
+        inside = has_area(boxes)
         for op in program[program["code"] == WARP]:
             mask, boxes = replay(op, mask), replay(op, boxes)
+            inside &= has_area(boxes)
         assert (got["mask"] != mask).float().mean() < 0.03
-        torch.testing.assert_close(got["boxes"], boxes.data, rtol=0, atol=1e-3)
+        assert_same_boxes(got["boxes"], boxes, inside)
 
 
 def test_colour_erasing_and_dtype_leave_masks_and_boxes_alone(scenes):
@@ -164,3 +179,48 @@ def test_wide_images_are_resized_padded_warped_and_normalised(dtype, channels, l
 def test_what_cannot_be_done_to_a_mask_or_boxes_is_refused(scenes, stage, message):
     with pytest.raises(bw.PlanError, match=message):
         bw.Loader(scenes[1], stages=[stage])
+
+
+def boxed(count=1):
+    sample = {**labelled(20, 30, 0), "boxes": np.array([[1, 2, 10, 12]], np.float32), "label": 0}
+    return bw.open([sample] * count, fields={"image": Image(), "mask": Mask(), "boxes": Boxes()})
+
+
+def test_a_box_that_has_left_the_image_never_comes_back():
+    assert not has_area(first_batch(boxed(), S.CenterCrop((20, 8)), S.RandomRotation((20, 20)))["boxes"][0])
+
+
+def test_boxes_follow_the_choice_that_their_image_took():
+    choice = S.RandomChoice([S.Resize((40, 60)), S.Resize((10, 10)), []])
+    boxes = first_batch(boxed(12), choice, S.Resize((20, 30)))["boxes"]
+    torch.testing.assert_close(boxes, torch.tensor([1.0, 2, 10, 12]).expand(12, 1, 4))
+
+
+def test_torchvisions_transforms_move_masks_and_boxes_inside_per_sample():
+    flip = v2.RandomHorizontalFlip(1)
+    with torch.random.fork_rng(devices=[]):
+        got = first_batch(boxed(), S.PerSample(lambda sample, rng: flip(sample)))
+    assert_same_batches([got], [first_batch(boxed(), S.RandomHorizontalFlip(1))])
+
+
+def test_per_batch_draws_alike_for_each_key():
+    batch = first_batch(boxed(), S.PerBatch(lambda leaf, rng: torch.full((1,), rng.random()), keys=["image", "mask"]))
+    assert batch["image"] == batch["mask"]
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "numpy", "message"),
+    [
+        ("boxes", lambda boxes: boxes[:, :2], False, r"has shape \[1, 2\], unlike boxes"),
+        ("image", lambda image: image.permute(1, 2, 0).numpy(), False, r"a \[C, H, W\] tensor"),
+        ("image", chw, True, r"an \[H, W, C\] NumPy array"),
+    ],
+)
+def test_per_sample_cannot_pass_off_another_layout(key, change, numpy, message):
+    with pytest.raises(bw.SchemaError, match=message):
+        first_batch(boxed(), S.PerSample(lambda sample, rng: {**sample, key: change(sample[key])}, numpy=numpy))
+
+
+def test_masks_are_not_left_unmixed_after_per_batch():
+    with pytest.raises(bw.PlanError, match="cannot be mixed"):
+        first_batch(boxed(), S.PerBatch(lambda batch: batch), S.CutMix(num_classes=2))

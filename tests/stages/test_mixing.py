@@ -83,3 +83,17 @@ def test_a_label_out_of_range_names_its_sample(lossless):
 def test_mixing_that_cannot_work_is_refused(lossless, stages, message):
     with pytest.raises(bw.PlanError, match=message):
         bw.Loader(lossless, stages=[CROP, *stages])
+
+
+def test_gradients_pass_through_later_stages_even_after_a_loop_in_inference_mode(lossless):
+    gain = torch.ones((), requires_grad=True)
+    stages = [
+        CROP,
+        S.PerBatch(lambda images: images * gain, keys="image"),
+        S.Normalize(0.1, 0.7),
+        S.MixUp(num_classes=10),
+    ]
+    with torch.inference_mode():
+        first_batch(lossless, *stages)
+    first_batch(lossless, *stages)["image"].sum().backward()
+    assert gain.grad.item() == pytest.approx(first_batch(lossless, CROP)["image"].sum().item() / 0.7, rel=1e-4)

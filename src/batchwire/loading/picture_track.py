@@ -109,6 +109,8 @@ class PictureTrack(Track):
             )
         if spec.kind == "image" and spec.dtype not in (torch.uint8, torch.uint16):
             raise PlanError(f"is {spec}, but this stage is for uint8 and uint16 images")
+        if placed.conditions and stage.output(spec).channels != spec.channels:
+            raise PlanError("cannot have other channels in only some samples. Use RandomGrayscale")
         fills = np.tile(fusion.pixel_of(self._fill(stage, placed.label).colour, spec, as_bits=True), (stage.slots, 1))
         stages = [placed]
         self._own_pixels()
@@ -160,8 +162,8 @@ class PictureTrack(Track):
     def _close_pass(self) -> None:
         if late := next((fill for fill in (self._pass.padding, self._pass.hole) if fill and fill.casts_before), None):
             raise PlanError(
-                f"was converted by {self.casts[0].name} and then filled by {late.label}, but this stage "
-                f"needs uint8. Move {self.casts[0].name} to the end"
+                f"was converted by {self.casts[0].name} and then filled by {late.label}, which only the last pass "
+                f"over the pixels can do. Move {self.casts[0].name} to the end, with the stages that fill after it"
             )
         self.steps.append(self._render([], final=False, planar=False))
         self._input, self._pass, self._raw, self._owned = self.unconverted, _Pass(), True, True

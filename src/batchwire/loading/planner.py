@@ -19,7 +19,7 @@ from batchwire.loading.steps.values import OneHot, Read, Share
 from batchwire.loading.track import Track
 from batchwire.schema import Key, Schema, Spec, key_name, key_names
 from batchwire.stages.base import Geometry, Retouching, Stage
-from batchwire.stages.combinators import Branching, Views
+from batchwire.stages.combinators import Branching, RandomApply, Views
 from batchwire.stages.conversion import Conversion
 from batchwire.stages.mixing import Mixing
 from batchwire.stages.user import PerBatch, PerSample
@@ -111,7 +111,12 @@ class Planner:
     def _late_keys(self, stage: Stage, label: str, scope: Scope, needed: bool = True) -> Sequence[Key]:
         if stage.keys is None and not needed:
             return []
-        return stage.keys if self.is_blind and stage.keys else scope.targets(stage, label)
+        if not (self.is_blind and stage.keys):
+            return scope.targets(stage, label)
+        for key in stage.keys:
+            if stage.images_only and key in scope.tracks and scope.tracks[key].spec.kind != "image":
+                raise PlanError(f"{label}: {key_name(key)} was no image before PerBatch. Move this stage before that")
+        return stage.keys
 
     def _branch(self, placed: Placed[Branching], scope: Scope, place: str) -> None:
         """Each branch's stages join the tracks, with the condition that picks their samples."""
@@ -121,7 +126,12 @@ class Planner:
             for key, track in () if on_batches else scope.tracks.items():
                 track.spec = _seen_as(before[key], track.spec)
             conditions = (*placed.conditions, Condition(placed.purpose, low, high))
-            self.fold(stages, scope, f"{place}.{number}." if branches[-1].stages else f"{place}.", conditions)
+            self.fold(
+                stages,
+                scope,
+                f"{place}." if isinstance(placed.stage, RandomApply) else f"{place}.{number}.",
+                conditions,
+            )
             if not on_batches:
                 _check_same_kinds(placed.label, before, scope.schema.specs)
                 results += [scope.schema.specs] * (high > low)
@@ -153,7 +163,8 @@ class Planner:
     def _per_sample(self, placed: Placed[PerSample], scope: Scope) -> None:
         stage, label, before = placed.stage, placed.label, scope.schema.specs
         self.steps += scope.settle(label)
-        given = {key: Given(track.unconverted, track.casts) for key, track in scope.tracks.items()}
+        tracks = scope.tracks
+        given = {key: Given(own.unconverted, own.casts, scope.leader(key, list(tracks))) for key, own in tracks.items()}
         call = Call(placed, scope.prefix, given)
         if not len(self._source):
             raise PlanError(f"{label}: there is no sample to try it on, so its keys are unknown")
@@ -183,13 +194,13 @@ class Planner:
     def _mix(self, placed: Placed[Mixing], scope: Scope) -> None:
         stage, label = placed.stage, placed.label
         keys = self._late_keys(stage, label, scope)
+        for key, track in scope.tracks.items():
+            unmixable = track.spec.kind not in ("image", "array") if key in keys else track.spec.kind in FOLLOWERS
+            if unmixable and (key in keys or stage.keys is None):
+                raise PlanError(
+                    f"{label}: {key_name(key)} is {track.spec}, which cannot be mixed. Leave it out with keys="
+                )
         if not self.is_blind:
-            checked = scope.tracks if stage.keys is None else {key: scope.tracks[key] for key in keys}
-            for key, track in checked.items():
-                if track.spec.kind in FOLLOWERS or (key in keys and track.spec.kind not in ("image", "array")):
-                    raise PlanError(
-                        f"{label}: {key_name(key)} is {track.spec}, which cannot be mixed. Leave it out with keys="
-                    )
             if stage.labels not in scope.tracks or stage.labels in keys:
                 raise PlanError(f"{label}: labels= must name one of the other keys: {key_names(scope.tracks)}")
             with about(label, stage.labels):

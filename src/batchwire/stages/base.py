@@ -3,7 +3,7 @@
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -110,6 +110,8 @@ class Filling(Stage):
     mask_fill: int = 0
 
     def _set_fills(self, fill: PerChannel | None, mask_fill: int) -> None:
+        if isinstance(fill, Mapping):
+            raise self._refuse("fill", "the colour for images, with mask_fill= for masks", fill)
         if not isinstance(mask_fill, numbers.Integral):
             raise self._refuse("mask_fill", "an integer", mask_fill)
         self.fill, self.mask_fill = self._numbers("fill", 0 if fill is None else fill), int(mask_fill)

@@ -17,6 +17,8 @@ def _move(cell: Record, like: NDArray[Any], matrix: Matrix, height: int, width: 
     boxes = array_at(cell["address"], 4 * cell["count"], like.dtype)
     for at in range(0, len(boxes), 4):
         left, top, right, bottom = boxes[at], boxes[at + 1], boxes[at + 2], boxes[at + 3]
+        if (b or d) and (right <= left or bottom <= top):  # It has left the image, and turning would give it an area.
+            right, bottom = left, top
         boxes[at] = min(max(min(a * left, a * right) + min(b * top, b * bottom) + c, 0), width)
         boxes[at + 1] = min(max(min(d * left, d * right) + min(e * top, e * bottom) + f, 0), height)
         boxes[at + 2] = min(max(max(a * left, a * right) + max(b * top, b * bottom) + c, 0), width)

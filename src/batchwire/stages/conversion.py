@@ -42,8 +42,9 @@ class Affine:
 @functools.lru_cache(maxsize=64)
 def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Cached, because making a tensor on an accelerator waits for it."""
-    constant = torch.tensor(values, dtype=dtype, device=device)
-    return constant.view(()) if len(values) == 1 else constant.view(-1, 1, 1)
+    with torch.inference_mode(False):
+        constant = torch.tensor(values, dtype=dtype, device=device)
+        return constant.view(()) if len(values) == 1 else constant.view(-1, 1, 1)
 
 
 class Conversion(Stage):

@@ -32,10 +32,7 @@ class Mixing(Stage, ABC):
 def blend(rows: torch.Tensor, kept: float) -> torch.Tensor:
     if not rows.dtype.is_floating_point:
         return blend(rows.float(), kept).round_().to(rows.dtype)
-    mixed = torch.empty_like(rows)  # `roll` would lose the memory format.
-    torch.lerp(rows[:-1], rows[1:], kept, out=mixed[1:])
-    torch.lerp(rows[-1:], rows[:1], kept, out=mixed[:1])
-    return mixed
+    return torch.cat([rows[-1:], rows[:-1]]).lerp_(rows, kept)  # `roll` would lose the memory format.
 
 
 def one_hot(labels: torch.Tensor, classes: int) -> torch.Tensor:

@@ -34,7 +34,9 @@ class PerSample(UserStage):
     """Calls `function(sample, rng)` on each sample, in the loader's threads. It returns the new sample.
 
     The sample is a dict of tensors, as `ds[i]` gives them, and `rng` a NumPy generator for this sample alone. The
-    result may have other keys. To learn them, the loader calls the function on row 0 when it is made.
+    result may have other keys. Once torchvision is imported, images, masks and boxes have its `tv_tensors` types, so
+    that its transforms move them together. To learn the keys, the loader calls the function on row 0 when it
+    is made.
 
     Args:
         numpy: Whether values are NumPy arrays instead, with images as `[H, W, C]`, both ways.
@@ -69,7 +71,8 @@ class PerBatch(UserStage):
 
     Args:
         function: A function, a module or a `TensorDictModule`.
-        keys: To call it on the tensors of these keys instead, as torchvision's transforms want.
+        keys: To call it on the tensors of these keys instead, as torchvision's transforms want. It is called once for
+            each, so to move an image and its mask alike, it must draw from `rng`.
 
     >>> PerBatch(torch.nn.Flatten(), keys="image")
     PerBatch(Flatten)

@@ -74,14 +74,15 @@ class RunPerBatch:
 
     def run(self, batch: TensorDictBase, moment: Moment) -> TensorDictBase:
         stage = self.placed.stage
-        if (rng := moment.generator(self.placed)) is None:
+        if moment.generator(self.placed) is None:
             return batch
-        options = {"rng": rng} if stage.takes_rng else {}
+
+        def call(given: Any) -> Any:  # Each key's generator starts alike, so that an image and its mask stay together.
+            return stage.function(given, **({"rng": moment.generator(self.placed)} if stage.takes_rng else {}))
+
         if stage.keys is not None:
-            return batch.update(
-                {key: stage.function(leaf, **options) for key, leaf in _tensors(batch, stage.keys).items()}
-            )
-        result: TensorDictBase = stage.function(batch, **options)
+            return batch.update({key: call(leaf) for key, leaf in _tensors(batch, stage.keys).items()})
+        result: TensorDictBase = call(batch)
         if not is_tensor_collection(result):
             raise SchemaError(
                 f"the function must return a TensorDict, not {type(result).__name__}. For one of tensors, give keys="

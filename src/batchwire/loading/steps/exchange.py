@@ -1,5 +1,6 @@
 """Between cells and the values that a user's Python function takes and returns."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,16 @@ def value_of(cells: Cells, i: int, spec: Spec) -> Any:
     return to_torch(np.ascontiguousarray(value.raw_pixels().transpose(2, 0, 1)), spec.dtype)
 
 
+def for_torchvision(value: Any, kind: Kind, image: Any) -> Any:
+    """Its transforms move a mask or boxes only if these have its own types. `image` is the one that boxes lie in."""
+    types = sys.modules.get("torchvision.tv_tensors")
+    if types is None or kind not in ("image", "mask", "boxes"):
+        return value
+    if kind == "boxes":
+        return value if image is None else types.BoundingBoxes(value, format="XYXY", canvas_size=image.shape[-2:])
+    return types.Image(value) if kind == "image" else types.Mask(value)
+
+
 def spec_of(key: Key, value: object, kind: Kind | None, before: Spec | None, interleaved: bool) -> Spec:
     """What a key holds, going by one value. The size of an image or a mask is that value's."""
     held = next((name for name, cls in _OBJECTS.items() if name != "json" and isinstance(value, cls)), None)
@@ -35,9 +46,10 @@ def spec_of(key: Key, value: object, kind: Kind | None, before: Spec | None, int
         return Spec(kind, torch.uint8, ())
     array, dtype = _as_array(key, value, kind, interleaved)
     if kind in ("ragged", "boxes"):
+        shape = (None, 4) if kind == "boxes" else (None, *array.shape[1:])
         if before and before.kind == kind:
-            return replace(before, dtype=dtype, shape=(None, *array.shape[1:])) if len(array) else before
-        return Spec(kind, dtype, (None, 4) if kind == "boxes" else (None, *array.shape[1:]))
+            return replace(before, dtype=dtype, shape=shape) if len(array) else before
+        return Spec(kind, dtype, shape)
     return Spec(kind, dtype, (array.shape[2], *array.shape[:2]) if kind == "image" else array.shape)
 
 
@@ -77,12 +89,19 @@ def _as_array(key: Key, value: object, kind: Kind, interleaved: bool) -> tuple[n
         dtype = value.dtype if isinstance(value, torch.Tensor) else as_dtype(array.dtype)
     except (TypeError, ValueError) as error:
         raise SchemaError(f"{key_name(key)} is a {type(value).__name__} that is no array: {error}") from None
-    planar = not interleaved and not isinstance(value, PIL.Image.Image)
-    if kind == "image" and array.ndim in (2, 3):
-        array = array[..., None] if array.ndim == 2 else array.transpose(1, 2, 0) if planar else array
-    sides = {"image": 3, "mask": 2}.get(kind)
-    if (sides and (array.ndim != sides or not array.size)) or (kind != "array" and not array.ndim):
-        raise SchemaError(
-            f"{key_name(key)} has shape {list(np.shape(array))}, which is no {kind}. Say what it is in kinds="
-        )
+    if kind == "image" and array.ndim == 3 and not isinstance(value, PIL.Image.Image):
+        if interleaved == isinstance(value, torch.Tensor):
+            wanted = "an [H, W, C] NumPy array" if interleaved else "a [C, H, W] tensor"
+            raise SchemaError(f"with numpy={interleaved}, return {key_name(key)} as {wanted}, so its layout is known")
+        array = array if interleaved else array.transpose(1, 2, 0)
+    elif kind == "image":
+        array = array[..., None] if array.ndim == 2 else array
+    fits = {
+        "image": array.ndim == 3 and array.size,
+        "mask": array.ndim == 2 and array.size,
+        "boxes": array.shape[1:] == (4,) or array.shape == (0,),
+        "ragged": array.ndim,
+    }
+    if not fits.get(kind, True):
+        raise SchemaError(f"{key_name(key)} has shape {list(array.shape)}, unlike {kind}. Say what it is in kinds=")
     return np.array(array, carrier(dtype), order="C"), dtype

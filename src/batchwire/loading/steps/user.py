@@ -10,7 +10,6 @@ import numpy as np
 from batchwire.batch import nest
 from batchwire.data.cells import Cells
 from batchwire.data.samples import flatten
-from batchwire.dtypes import to_numpy
 from batchwire.errors import SchemaError
 from batchwire.loading.fusion import Cast
 from batchwire.loading.steps import exchange
@@ -57,6 +56,7 @@ class Given(NamedTuple):
 
     stored: Spec
     casts: Sequence[Cast]
+    leader: Key | None
 
 
 @dataclass(frozen=True)
@@ -69,15 +69,18 @@ class Call:
 
     def sample(self, cells: Mapping[Key, Cells], i: int) -> dict[str, Any]:
         values = {}
-        for key, (stored, casts) in self.given.items():
+        for key, (stored, casts, _) in self.given.items():
             value = exchange.value_of(cells[self.prefix + key], i, stored)
             for cast in casts:
                 value = cast.affine(value)
-            if self.placed.stage.numpy and not stored.is_object:
-                value = (
-                    np.ascontiguousarray(to_numpy(value.movedim(0, -1))) if stored.kind == "image" else value.numpy()
-                )
             values[key] = value
+        for key, (stored, _, leader) in self.given.items():
+            if not self.placed.stage.numpy:
+                values[key] = exchange.for_torchvision(values[key], stored.kind, leader and values[leader])
+            elif stored.kind == "image":
+                values[key] = values[key].movedim(0, -1).contiguous().numpy()
+            elif not stored.is_object:
+                values[key] = values[key].numpy()
         return nest(values)
 
     def __call__(self, sample: dict[str, Any], stream: int, position: int) -> object:
