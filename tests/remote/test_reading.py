@@ -221,7 +221,8 @@ def test_bad_arguments_are_refused(store):
 
 def test_the_default_window_keeps_a_quasi_epoch_within_the_cache(store, recwarn):
     store.fill(24)
-    loader = bw.Loader(store.open(room=12), PART_ROWS, "quasi", return_index=True)
-    assert max(len((batch["index"] // PART_ROWS).unique()) for batch in loader) <= 4
+    loader = bw.Loader(store.open(room=12.5), PART_ROWS // 10, "quasi", num_workers=0, return_index=True)
+    parts = torch.cat([batch["index"] for batch in loader]) // PART_ROWS
+    assert len(parts[:PART_ROWS].unique()) == 2  # Two windows are a third of the cache.
     assert sorted(store.downloads()) == list(range(24))
     assert [str(warning.message) for warning in recwarn] == []
