@@ -15,6 +15,9 @@ validation:
   unrecognized_links: warn
   anchors: warn
 
+extra:
+  generator: false
+
 theme:
   name: material
   font: false
@@ -48,7 +51,8 @@ plugins:
 nav:
   - Home: index.md
   - Moving over:
-      - From DataLoader: from-dataloader.md
+      - from-dataloader.md
+      - from-ffcv.md
   - Data:
       - datasets.md
       - sources.md
@@ -79,6 +83,7 @@ nav:
       - reference/collectives.md
       - reference/buffers.md
       - reference/integrations.md
+      - reference/ffcv.md
       - reference/errors.md
   - Internals:
       - format.md

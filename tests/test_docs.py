@@ -19,12 +19,8 @@ from tests.helpers import ROOT, photo, python
 
 PAGES = ["README.md", *sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md"))]
 PUBLIC_MODULES = [
-    "",
-    ".fields",
-    ".stages",
-    ".integrations.accelerate",
-    ".integrations.gymnasium",
-    ".integrations.lightning",
+    *["", ".fields", ".stages", ".integrations.accelerate", ".integrations.gymnasium", ".integrations.lightning"],
+    *[".ffcv.loader", ".ffcv.writer", ".ffcv.fields", ".ffcv.fields.decoders", ".ffcv.transforms"],
 ]
 
 
