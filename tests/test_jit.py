@@ -112,7 +112,7 @@ def test_a_child_forked_during_a_compile_can_compile():
 
 
 def test_the_pixel_kernels_release_the_gil():
-    from batchwire.data.tiles import _splice
+    from batchwire.data.images.tiles import _splice
     from batchwire.memory import copy_rows
     from batchwire.stages.render import render
 

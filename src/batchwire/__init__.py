@@ -23,8 +23,8 @@ if TYPE_CHECKING:
         td_scatter,
     )
     from batchwire.data.opening import open
-    from batchwire.data.verification import verify
-    from batchwire.data.writer import write
+    from batchwire.data.store.verification import verify
+    from batchwire.data.writing.writer import write
     from batchwire.loading.loader import Loader
     from batchwire.previews.preview import preview
 
@@ -70,8 +70,8 @@ _HOMES = {
     "move": "batch",
     "open": "data.opening",
     "preview": "previews.preview",
-    "verify": "data.verification",
-    "write": "data.writer",
+    "verify": "data.store.verification",
+    "write": "data.writing.writer",
     **{name: "collectives" for name in __all__ if name.startswith("td_")},
 }
 

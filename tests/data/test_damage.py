@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import batchwire as bw
-from batchwire.data import manifest as manifests
-from batchwire.data.manifest import Manifest, Part
+from batchwire.data.store import manifest as manifests
+from batchwire.data.store.manifest import Manifest, Part
 from tests.helpers import numbers, pack
 
 

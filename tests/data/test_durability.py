@@ -10,7 +10,7 @@ import signal
 import pytest
 
 import batchwire as bw
-from batchwire.data.manifest import Manifest
+from batchwire.data.store.manifest import Manifest
 from tests.data.faults import at_step, die, start, status_of
 from tests.helpers import flat, pack, rows_of
 

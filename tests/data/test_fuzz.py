@@ -17,10 +17,10 @@ import pytest
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.data import tiles
 from batchwire.data.cells import IMAGE_CELL, TILED
 from batchwire.data.dataset import source_of
-from batchwire.data.decode import WINDOW, decode
+from batchwire.data.images import tiles
+from batchwire.data.images.decode import WINDOW, decode
 from tests.helpers import ROOT, photo
 
 LENGTH = int(os.environ.get("BATCHWIRE_FUZZ", 1))

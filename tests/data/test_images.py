@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.data.cells import IMAGE_CELL, TILED, StoredImage
-from batchwire.data.decode import WINDOW, decode
-from batchwire.data.tiles import encode_tiled
+from batchwire.data.images.decode import WINDOW, decode
+from batchwire.data.images.tiles import encode_tiled
 from batchwire.fields import Image
 from batchwire.memory import bytes_at
 from tests.helpers import chw, encoded, pack, photo

@@ -13,7 +13,7 @@ import pytest
 
 import batchwire as bw
 from batchwire.data.dataset import source_of
-from batchwire.data.manifest import MANIFEST, Manifest, Part
+from batchwire.data.store.manifest import MANIFEST, Manifest, Part
 from tests.helpers import flat, numbers, pack, rows_of
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="looks at Linux's page cache")

@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDict
 
 import batchwire as bw
-from batchwire.data.manifest import Manifest
-from batchwire.data.tensors import TensorSource
+from batchwire.data.readers.tensors import TensorSource
+from batchwire.data.store.manifest import Manifest
 from tests.helpers import ROOT, chw, encoded, numbers, pack, photo
 
 

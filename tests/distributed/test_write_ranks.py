@@ -7,9 +7,9 @@ import pytest
 import torch.distributed as dist
 
 import batchwire as bw
-from batchwire.data import team
-from batchwire.data.local import LocalTarget
-from batchwire.data.manifest import Manifest
+from batchwire.data.store.local import LocalTarget
+from batchwire.data.store.manifest import Manifest
+from batchwire.data.writing import team
 from tests.distributed.frameworks import launched, start
 from tests.distributed.harness import RankDied
 from tests.helpers import numbers, pack

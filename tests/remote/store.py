@@ -12,7 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 from tensordict import TensorDict
 
 import batchwire as bw
-from batchwire.data.manifest import Manifest
+from batchwire.data.store.manifest import Manifest
 from tests.helpers import pack
 
 PART_ROWS, ROW_BYTES = 16, 1024

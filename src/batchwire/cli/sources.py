@@ -11,7 +11,7 @@ from batchwire.cli import values
 from batchwire.cli.terminal import UsageError
 from batchwire.data import opening
 from batchwire.data.dataset import Dataset
-from batchwire.data.encoder import Field
+from batchwire.data.kinds.encoder import Field
 from batchwire.data.readers.options import Options
 from batchwire.data.remote.location import Location, is_url
 from batchwire.errors import BatchwireError

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase, lazy_stack
 
 from batchwire.batch import Leaves, to_tensordict
 from batchwire.data.cells import RAW, Cells, StoredImage
-from batchwire.data.decode import decode_image
+from batchwire.data.images.decode import decode_image
 from batchwire.data.source import Source, gather, value_at
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints

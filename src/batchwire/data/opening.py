@@ -11,22 +11,22 @@ from tensordict import is_tensor_collection
 
 from batchwire.data import paths
 from batchwire.data.dataset import Dataset, source_of
-from batchwire.data.encoder import Field, declared
-from batchwire.data.folder import FolderSource
-from batchwire.data.indexed import IndexedSource
-from batchwire.data.joined import JoinedSource
-from batchwire.data.manifest import MANIFEST
-from batchwire.data.packed import PackedSource
+from batchwire.data.kinds.encoder import Field, declared
 from batchwire.data.readers.beton import BetonSource
+from batchwire.data.readers.folder import FolderSource
+from batchwire.data.readers.indexed import IndexedSource
+from batchwire.data.readers.joined import JoinedSource
 from batchwire.data.readers.npy import NumpySource
 from batchwire.data.readers.options import Options
+from batchwire.data.readers.packed import PackedSource
+from batchwire.data.readers.selection import Selection, without_unreadable
 from batchwire.data.readers.tables import TableSource, held_table, is_hugging_face, is_table
+from batchwire.data.readers.tensors import TensorSource
 from batchwire.data.readers.webdataset import WebDatasetSource
 from batchwire.data.remote.location import is_url
 from batchwire.data.samples import is_map_style
-from batchwire.data.selection import Selection, without_unreadable
 from batchwire.data.source import Source
-from batchwire.data.tensors import TensorSource
+from batchwire.data.store.manifest import MANIFEST
 from batchwire.schema import Key, KeyLike, as_key, as_keys, quote
 
 

@@ -13,7 +13,7 @@ from batchwire.data.cells import Cells
 from batchwire.data.readers.beton import BetonSource
 from batchwire.data.readers.beton_layout import read_layout
 from batchwire.data.readers.files import map_file
-from batchwire.data.selection import Selection
+from batchwire.data.readers.selection import Selection
 from batchwire.data.source import Source
 from batchwire.errors import FormatError
 from batchwire.jit import Ints

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from batchwire.data.samples import classes_of
-from batchwire.data.writer import write
+from batchwire.data.writing.writer import write
 from batchwire.errors import SchemaError
 from batchwire.ffcv.fields.base import Field, native_field
 from batchwire.loading.arguments import integer

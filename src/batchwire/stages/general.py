@@ -5,7 +5,7 @@ They convert nothing. The type of `finish.padding` is that of both the source an
 
 import numpy as np
 
-from batchwire.data.decode import WINDOW
+from batchwire.data.images.decode import WINDOW
 from batchwire.jit import Ints, Record, Records, brief_kernel, kernel, routine
 from batchwire.memory import array_at
 from batchwire.stages.render import Finish, paint

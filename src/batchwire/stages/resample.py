@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from batchwire.data.decode import WINDOW
+from batchwire.data.images.decode import WINDOW
 from batchwire.jit import Bytes, Floats, Ints, Record, Records, brief_kernel, routine
 from batchwire.memory import array_at, copy_bytes
 from batchwire.stages import lanes

@@ -11,16 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire.data.cells import Cells
-from batchwire.data.encoder import Field
-from batchwire.data.image_field import Image
-from batchwire.data.ragged_field import Ragged
+from batchwire.data.kinds.encoder import Field
+from batchwire.data.kinds.image import Image
+from batchwire.data.kinds.ragged import Ragged
+from batchwire.data.kinds.text import BYTES, JSON, TEXT, Json
 from batchwire.data.readers import arrow_types
 from batchwire.data.readers.arrow_numbers import number_column
 from batchwire.data.readers.columns import NO_ROWS, Column, object_column
 from batchwire.data.readers.options import Options
 from batchwire.data.readers.values import encoded_column, parse_json
 from batchwire.data.source import first_value
-from batchwire.data.text_field import BYTES, JSON, TEXT, Json
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
 from batchwire.schema import MAX_DEPTH, Key, key_name, quote

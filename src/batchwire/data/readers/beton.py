@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from batchwire.data.cells import IMAGE_CELL, JPEG, RAW, UPRIGHT, Cells
+from batchwire.data.kinds.text import BYTES, JSON
 from batchwire.data.readers.beton_layout import Field, Layout, Type, array_type, read_layout
 from batchwire.data.readers.columns import (
     Column,
@@ -18,7 +19,6 @@ from batchwire.data.readers.columns import (
 )
 from batchwire.data.readers.files import map_file, naming_file, sampled_digest
 from batchwire.data.readers.values import parse_json
-from batchwire.data.text_field import BYTES, JSON
 from batchwire.errors import FormatError
 from batchwire.jit import Bytes, Ints
 from batchwire.memory import address_of

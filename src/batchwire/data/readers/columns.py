@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchwire.data.cells import Cells, Typed, object_cells
-from batchwire.data.pages import fetch_ranges
-from batchwire.data.selection import picked, sampled_specs
+from batchwire.data.readers.pages import fetch_ranges
+from batchwire.data.readers.selection import picked, sampled_specs
 from batchwire.data.source import Source, first_value
 from batchwire.dtypes import as_dtype
 from batchwire.errors import FormatError, SchemaError

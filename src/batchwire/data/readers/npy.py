@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
+from batchwire.data.kinds.text import BYTES, TEXT
 from batchwire.data.readers.columns import Column, ColumnSource, array_column, object_column
 from batchwire.data.readers.files import map_file, naming_file, sampled_digest, unpacked
 from batchwire.data.readers.options import Options
 from batchwire.data.readers.values import encoded_column
-from batchwire.data.text_field import BYTES, TEXT
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Bytes
 from batchwire.schema import Key, key_name, quote

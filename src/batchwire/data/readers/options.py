@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from batchwire.data.encoder import Field
+from batchwire.data.kinds.encoder import Field
 from batchwire.errors import SchemaError
 from batchwire.schema import Key, key_name, key_names
 

@@ -16,7 +16,7 @@ from batchwire.data.readers.arrow_types import outline
 from batchwire.data.readers.columns import ColumnSource
 from batchwire.data.readers.files import map_file, naming_file, sampled_digest
 from batchwire.data.readers.options import Options
-from batchwire.data.selection import Selection
+from batchwire.data.readers.selection import Selection
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
 from batchwire.schema import Key, key_name, key_names, quote

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from batchwire.data.cells import Cells
-from batchwire.data.encoder import Field, SampleEncoder
-from batchwire.data.image_field import Image
-from batchwire.data.mask_field import Mask
+from batchwire.data.kinds.encoder import Field, SampleEncoder
+from batchwire.data.kinds.image import Image
+from batchwire.data.kinds.mask import Mask
+from batchwire.data.kinds.text import JSON, TEXT, parsed_cells
 from batchwire.data.readers.columns import NO_ROWS, Column
 from batchwire.data.readers.options import Options
-from batchwire.data.text_field import JSON, TEXT, parsed_cells
 from batchwire.errors import SchemaError
 from batchwire.jit import Ints
 from batchwire.schema import Key, key_name

@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from batchwire.data.array_field import Array
-from batchwire.data.image_field import Image
-from batchwire.data.ragged_field import Ragged
+from batchwire.data.kinds.array import Array
+from batchwire.data.kinds.image import Image
+from batchwire.data.kinds.ragged import Ragged
+from batchwire.data.kinds.text import BYTES, JSON, TEXT
 from batchwire.data.readers.columns import Column, ColumnSource, object_column, scattered
 from batchwire.data.readers.files import map_file, naming_file, sampled_digest, unpacked
 from batchwire.data.readers.npy import parse_npy
 from batchwire.data.readers.options import Options
 from batchwire.data.readers.tar import tar_members
 from batchwire.data.readers.values import encoded_column, parse_json, parse_text
-from batchwire.data.text_field import BYTES, JSON, TEXT
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Bytes, Ints
 from batchwire.memory import address_of, bytes_at

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from batchwire.data.manifest import Part
 from batchwire.data.remote.location import Stopped
 from batchwire.data.remote.locks import Hold, Locks, locks_at
+from batchwire.data.store.manifest import Part
 from batchwire.schema import quote
 
 _DEFAULT_LIMIT = 64 << 30

@@ -4,8 +4,8 @@ import io
 import threading
 from typing import Any, BinaryIO
 
-from batchwire.data.manifest import MANIFEST, Manifest, Part, check_size
 from batchwire.data.remote.location import Location
+from batchwire.data.store.manifest import MANIFEST, Manifest, Part, check_size
 from batchwire.errors import FormatError
 from batchwire.schema import quote
 

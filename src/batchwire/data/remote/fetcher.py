@@ -11,11 +11,11 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from batchwire.data.manifest import Part
 from batchwire.data.remote.cache import Cache
 from batchwire.data.remote.download import download
 from batchwire.data.remote.location import Location, Stopped
 from batchwire.data.remote.locks import Hold
+from batchwire.data.store.manifest import Part
 from batchwire.schema import quote
 from batchwire.threads import dismissal
 

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from batchwire.data.blocks import Blocks, Located, locate
 from batchwire.data.cells import Cells
-from batchwire.data.manifest import Manifest
-from batchwire.data.packed import open_part
+from batchwire.data.readers.packed import open_part
 from batchwire.data.remote.cache import Cache
 from batchwire.data.remote.fetcher import Fetcher
 from batchwire.data.remote.location import Location
 from batchwire.data.remote.locks import Hold
+from batchwire.data.store.blocks import Blocks, Located, locate
+from batchwire.data.store.manifest import Manifest
 from batchwire.errors import FormatError
 from batchwire.jit import Ints, brief_kernel
 from batchwire.schema import Key, Spec, quote

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from batchwire.data.cells import Cells
-from batchwire.data.manifest import MANIFEST, Manifest
 from batchwire.data.remote.cache import Cache, default_folder
 from batchwire.data.remote.download import read_manifest
 from batchwire.data.remote.location import Location
 from batchwire.data.remote.reader import Reader
 from batchwire.data.source import Source
+from batchwire.data.store.manifest import MANIFEST, Manifest
 from batchwire.jit import Ints
 from batchwire.schema import Key, quote
 

@@ -12,10 +12,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from batchwire.data.manifest import MANIFEST, PART_NAME, Manifest, Part
 from batchwire.data.remote.download import PartReader, read_manifest
 from batchwire.data.remote.location import Location
-from batchwire.data.target import Change, Target
+from batchwire.data.store.manifest import MANIFEST, PART_NAME, Manifest, Part
+from batchwire.data.store.target import Change, Target
 from batchwire.errors import FormatError
 from batchwire.schema import quote
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from batchwire.data.encoder import Field as NativeField
+from batchwire.data.kinds.encoder import Field as NativeField
 from batchwire.errors import SchemaError
 
 INSTEAD = (

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from batchwire.data.array_field import Array
+from batchwire.data.kinds.array import Array
 from batchwire.ffcv.fields.base import Field
 from batchwire.ffcv.pipeline.operation import Decoder
 from batchwire.schema import Spec

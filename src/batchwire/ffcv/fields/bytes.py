@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwire.data.encoder import Field as NativeField
-from batchwire.data.ragged_field import Ragged
+from batchwire.data.kinds.encoder import Field as NativeField
+from batchwire.data.kinds.ragged import Ragged
 from batchwire.ffcv.fields.base import Field
 from batchwire.ffcv.pipeline.operation import Decoder
 from batchwire.ffcv.source import holds_bytes

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwire.data.text_field import Json
+from batchwire.data.kinds.text import Json
 from batchwire.errors import SchemaError
 from batchwire.ffcv.fields.bytes import BytesField
 

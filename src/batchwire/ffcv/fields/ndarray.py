@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from batchwire.data.array_field import Array, with_dtype
+from batchwire.data.kinds.array import Array, with_dtype
 from batchwire.dtypes import DTypeLike, as_dtype, to_torch
 from batchwire.ffcv.fields.base import Field
 from batchwire.ffcv.pipeline.operation import Decoder

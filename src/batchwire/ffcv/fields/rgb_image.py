@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from batchwire.data import tiles
 from batchwire.data.cells import TILED, StoredImage, check_pixels
-from batchwire.data.image_field import Image
+from batchwire.data.images import tiles
+from batchwire.data.kinds.image import Image
 from batchwire.errors import SchemaError
 from batchwire.ffcv.chain import Chain
 from batchwire.ffcv.fields.base import Field

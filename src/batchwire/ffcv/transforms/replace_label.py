@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchwire.data.array_field import with_dtype
+from batchwire.data.kinds.array import with_dtype
 from batchwire.errors import PlanError
 from batchwire.ffcv.chain import Chain
 from batchwire.ffcv.pipeline.operation import Operation

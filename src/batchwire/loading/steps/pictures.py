@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from batchwire.data.cells import IMAGE_CELL, RAW, UPRIGHT, Cells, raw_cells
-from batchwire.data.decode import decode
-from batchwire.data.tiles import TILE
+from batchwire.data.images.decode import decode
+from batchwire.data.images.tiles import TILE
 from batchwire.dtypes import carrier
 from batchwire.errors import SchemaError
 from batchwire.jit import Floats, Ints, Records, brief_kernel

@@ -10,20 +10,20 @@ import torch
 from tqdm.auto import tqdm
 
 from batchwire.data.dataset import Dataset
-from batchwire.data.encoder import Field
-from batchwire.data.feed import Feed
-from batchwire.data.image_field import Image
-from batchwire.data.joining import joined_classes
-from batchwire.data.local import LocalTarget
-from batchwire.data.manifest import Manifest
-from batchwire.data.packed import PackedSource
-from batchwire.data.packer import Model, Packer, Refusal
-from batchwire.data.parts import PART_BYTES
-from batchwire.data.sharing import commit_together, common_model
-from batchwire.data.skipping import Skipped
-from batchwire.data.target import Target
-from batchwire.data.team import Team
-from batchwire.data.transaction import Mode, Transaction, begin
+from batchwire.data.kinds.encoder import Field
+from batchwire.data.kinds.image import Image
+from batchwire.data.readers.packed import PackedSource
+from batchwire.data.store.joining import joined_classes
+from batchwire.data.store.local import LocalTarget
+from batchwire.data.store.manifest import Manifest
+from batchwire.data.store.parts import PART_BYTES
+from batchwire.data.store.target import Target
+from batchwire.data.store.transaction import Mode, Transaction, begin
+from batchwire.data.writing.feed import Feed
+from batchwire.data.writing.packer import Model, Packer, Refusal
+from batchwire.data.writing.sharing import commit_together, common_model
+from batchwire.data.writing.skipping import Skipped
+from batchwire.data.writing.team import Team
 from batchwire.dtypes import dtype_name
 from batchwire.errors import FormatError, SchemaError
 from batchwire.schema import Key, key_name, quote

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from batchwire.data import opening
-from batchwire.data.encoder import Field, whole_keys
+from batchwire.data.kinds.encoder import Field, whole_keys
 from batchwire.data.samples import classes_of, flatten, is_map_style, tuple_names
 from batchwire.data.source import Source
 from batchwire.errors import FormatError, SchemaError

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from batchwire.data.array_field import MAX_ELEMENTS, as_shape, with_dtype
+from batchwire.data.kinds.array import MAX_ELEMENTS, as_shape, with_dtype
 from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name, to_torch
 from batchwire.errors import SchemaError
 from batchwire.schema import Spec

@@ -7,10 +7,10 @@ from typing import Any
 
 from batchwire.data import opening
 from batchwire.data.dataset import Dataset
-from batchwire.data.local import LocalTarget
 from batchwire.data.remote.location import is_url
 from batchwire.data.remote.target import RemoteTarget
-from batchwire.data.target import Target
+from batchwire.data.store.local import LocalTarget
+from batchwire.data.store.target import Target
 
 
 def target_of(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Target:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from batchwire.data import layout
-from batchwire.data.blocks import Blocks, Located, locate
 from batchwire.data.cells import Cells
-from batchwire.data.manifest import Manifest, Part
-from batchwire.data.pages import Pages, sparingly
+from batchwire.data.readers.pages import Pages, sparingly
 from batchwire.data.source import Source
+from batchwire.data.store import layout
+from batchwire.data.store.blocks import Blocks, Located, locate
+from batchwire.data.store.manifest import Manifest, Part
 from batchwire.errors import FormatError
 from batchwire.jit import Ints
 from batchwire.schema import Key, Spec, quote

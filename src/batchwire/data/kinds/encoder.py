@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from batchwire.data import layout
-from batchwire.data.array_field import Array, ArrayEncoder
 from batchwire.data.cells import Cells, Typed, image_cells, ragged_cells
-from batchwire.data.image_field import IMAGE_DTYPES, Image, ImageEncoder, is_image, torchvision_type
-from batchwire.data.mask_field import Mask, MaskEncoder
-from batchwire.data.ragged_field import Boxes, BoxesEncoder, Ragged, RaggedEncoder
-from batchwire.data.text_field import BYTES, JSON, TEXT, Bytes, Json, ObjectEncoder, Text, parsed_cells
+from batchwire.data.kinds.array import Array, ArrayEncoder
+from batchwire.data.kinds.image import IMAGE_DTYPES, Image, ImageEncoder, is_image, torchvision_type
+from batchwire.data.kinds.mask import Mask, MaskEncoder
+from batchwire.data.kinds.ragged import Boxes, BoxesEncoder, Ragged, RaggedEncoder
+from batchwire.data.kinds.text import BYTES, JSON, TEXT, Bytes, Json, ObjectEncoder, Text, parsed_cells
+from batchwire.data.store import layout
 from batchwire.errors import SchemaError
 from batchwire.memory import address_of
 from batchwire.schema import Key, KeyLike, Size, Spec, as_key, check_length_keys, key_name, key_names

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from batchwire.data.locks import Held, locked
-from batchwire.data.manifest import MANIFEST, PART_NAME, Manifest, Part
-from batchwire.data.target import Change, Target
+from batchwire.data.store.locks import Held, locked
+from batchwire.data.store.manifest import MANIFEST, PART_NAME, Manifest, Part
+from batchwire.data.store.target import Change, Target
 from batchwire.errors import FormatError
 from batchwire.schema import quote
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from batchwire.data.cells import RAW, Cells, StoredImage
-from batchwire.data.decode import decode_image
+from batchwire.data.images.decode import decode_image
 from batchwire.data.source import Source
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints, brief_kernel

@@ -3,14 +3,14 @@
 import hashlib
 from typing import Any
 
-from batchwire.data.encoder import Field, SampleEncoder
-from batchwire.data.entries import field_entry, field_spec
-from batchwire.data.feed import Feed
-from batchwire.data.joining import joined, joined_classes
-from batchwire.data.manifest import Manifest
-from batchwire.data.packer import Model
-from batchwire.data.team import Team
-from batchwire.data.transaction import Transaction
+from batchwire.data.kinds.encoder import Field, SampleEncoder
+from batchwire.data.store.entries import field_entry, field_spec
+from batchwire.data.store.joining import joined, joined_classes
+from batchwire.data.store.manifest import Manifest
+from batchwire.data.store.transaction import Transaction
+from batchwire.data.writing.feed import Feed
+from batchwire.data.writing.packer import Model
+from batchwire.data.writing.team import Team
 from batchwire.errors import MismatchError, SchemaError
 from batchwire.schema import Key, Spec, quote
 

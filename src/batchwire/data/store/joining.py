@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from batchwire.data.manifest import Manifest
+from batchwire.data.store.manifest import Manifest
 from batchwire.errors import SchemaError
 from batchwire.schema import Key, Spec, key_name, quote
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from batchwire.data.manifest import MANIFEST, Manifest, Part
-from batchwire.data.target import Target
-from batchwire.data.targets import reopen, target_of
+from batchwire.data.store.manifest import MANIFEST, Manifest, Part
+from batchwire.data.store.target import Target
+from batchwire.data.store.targets import reopen, target_of
 from batchwire.errors import FormatError
 from batchwire.schema import quote
 from batchwire.threads import ordered_map, thread_count

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from batchwire.data.manifest import Manifest, Part
+from batchwire.data.store.manifest import Manifest, Part
 
 Change: TypeAlias = Callable[[Manifest | None], Manifest]
 """From the manifest that is there, if any, to the next. It may refuse by raising, and may be called again."""

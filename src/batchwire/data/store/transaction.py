@@ -5,10 +5,10 @@ import secrets
 from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
-from batchwire.data.joining import joined
-from batchwire.data.manifest import Manifest, Part
-from batchwire.data.parts import PartWriter
-from batchwire.data.target import Target
+from batchwire.data.store.joining import joined
+from batchwire.data.store.manifest import Manifest, Part
+from batchwire.data.store.parts import PartWriter
+from batchwire.data.store.target import Target
 from batchwire.schema import quote
 
 Mode: TypeAlias = Literal["create", "append", "overwrite"]

@@ -9,11 +9,11 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 
-from batchwire.data.array_field import is_dense
 from batchwire.data.cells import Cells, object_cells
+from batchwire.data.kinds.array import is_dense
+from batchwire.data.kinds.text import BYTES, JSON, TEXT, ObjectEncoder, parsed_cells
 from batchwire.data.samples import flatten
 from batchwire.data.source import Source, gather
-from batchwire.data.text_field import BYTES, JSON, TEXT, ObjectEncoder, parsed_cells
 from batchwire.dtypes import to_numpy
 from batchwire.errors import SchemaError
 from batchwire.jit import Ints, brief_kernel

@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from batchwire.data.manifest import Part
-from batchwire.data.target import Target
+from batchwire.data.store.manifest import Part
+from batchwire.data.store.target import Target
 
 BLOCK_BYTES = 16 << 20
 """Rows are held in memory until they make a record batch of this size."""

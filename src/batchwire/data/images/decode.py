@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwire.data import imagefile, tiles
 from batchwire.data.cells import IMAGE_CELL, JPEG, RAW, TILED, StoredImage
+from batchwire.data.images import imagefile, tiles
 from batchwire.errors import FormatError
 from batchwire.jit import Bytes, Ints, Records, brief_kernel
 from batchwire.memory import address_of, copy_rows

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from batchwire.data import layout
 from batchwire.data.cells import IMAGE_CELL, MAX_PIXELS, RAGGED_CELL, RAW, Cells
-from batchwire.data.text_field import parsed_cells
+from batchwire.data.kinds.text import parsed_cells
+from batchwire.data.store import layout
 from batchwire.errors import FormatError
 from batchwire.jit import Ints, Records, brief_kernel, routine
 from batchwire.memory import array_at, bytes_at

@@ -10,10 +10,10 @@ import numpy as np
 import PIL.Image
 import torch
 
-from batchwire.data import imagefile, tiles
-from batchwire.data.array_field import with_dtype
 from batchwire.data.cells import JPEG, MAX_CHANNELS, TILED, StoredImage, check_pixels
-from batchwire.data.decode import decode_image
+from batchwire.data.images import imagefile, tiles
+from batchwire.data.images.decode import decode_image
+from batchwire.data.kinds.array import with_dtype
 from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
 from batchwire.errors import FormatError, SchemaError
 from batchwire.schema import Spec, quote

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
-from batchwire.data import layout
-from batchwire.data.encoder import Block, Field, SampleEncoder, field_of
-from batchwire.data.feed import Feed, Numbered, Sample
-from batchwire.data.image_field import expected_bytes
-from batchwire.data.joining import check_specs
+from batchwire.data.kinds.encoder import Block, Field, SampleEncoder, field_of
+from batchwire.data.kinds.image import expected_bytes
 from batchwire.data.source import Source, gather
+from batchwire.data.store import layout
+from batchwire.data.store.joining import check_specs
+from batchwire.data.writing.feed import Feed, Numbered, Sample
 from batchwire.dtypes import to_numpy
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from batchwire.data.entries import field_entry, field_spec
-from batchwire.data.layout import arrow_schema
-from batchwire.data.text_field import is_nested_past
+from batchwire.data.kinds.text import is_nested_past
+from batchwire.data.store.entries import field_entry, field_spec
+from batchwire.data.store.layout import arrow_schema
 from batchwire.errors import FormatError
 from batchwire.schema import MAX_DEPTH, Key, Spec, as_key, key_name, quote
 

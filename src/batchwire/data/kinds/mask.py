@@ -7,10 +7,10 @@ import numpy as np
 import PIL.Image
 import torch
 
-from batchwire.data import imagefile
-from batchwire.data.array_field import with_dtype
 from batchwire.data.cells import RAW, StoredImage, check_pixels
-from batchwire.data.image_field import File
+from batchwire.data.images import imagefile
+from batchwire.data.kinds.array import with_dtype
+from batchwire.data.kinds.image import File
 from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name
 from batchwire.errors import SchemaError
 from batchwire.schema import Spec

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from batchwire.data.array_field import MAX_ELEMENTS
 from batchwire.data.cells import MAX_CHANNELS, MAX_PIXELS
-from batchwire.data.image_field import IMAGE_DTYPES
-from batchwire.data.mask_field import is_label_dtype
-from batchwire.data.ragged_field import BOX_DTYPES, Ragged
-from batchwire.data.text_field import OBJECTS
+from batchwire.data.kinds.array import MAX_ELEMENTS
+from batchwire.data.kinds.image import IMAGE_DTYPES
+from batchwire.data.kinds.mask import is_label_dtype
+from batchwire.data.kinds.ragged import BOX_DTYPES, Ragged
+from batchwire.data.kinds.text import OBJECTS
 from batchwire.dtypes import as_dtype, dtype_name
 from batchwire.errors import FormatError
 from batchwire.schema import MAX_DEPTH, Key, Spec

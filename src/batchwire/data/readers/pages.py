@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numba import types
 
-from batchwire.data import layout
+from batchwire.data.store import layout
 from batchwire.jit import Ints, kernel
 from batchwire.memory import array_at
 from batchwire.schema import Key

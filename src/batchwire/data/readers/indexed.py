@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from batchwire.data.cells import Cells
-from batchwire.data.encoder import Field, SampleEncoder, whole_keys
+from batchwire.data.kinds.encoder import Field, SampleEncoder, whole_keys
 from batchwire.data.samples import classes_of, flatten, tuple_names
 from batchwire.data.source import Source
 from batchwire.dtypes import to_numpy

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from batchwire.data import imagefile
 from batchwire.data.cells import Cells, image_cells
+from batchwire.data.images import imagefile
 from batchwire.data.source import Source
 from batchwire.errors import FormatError
 from batchwire.jit import Ints

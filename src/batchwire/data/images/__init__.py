@@ -1,0 +1,1 @@
+"""Image files and JPEG tiles, to and from pixels."""

@@ -1,0 +1,1 @@
+"""Each kind of field: its arguments, and how its values are checked and encoded."""

@@ -1,0 +1,1 @@
+"""The storage format, and how its files are committed."""

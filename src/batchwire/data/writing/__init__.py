@@ -1,0 +1,1 @@
+"""How `batchwire.write` turns samples into parts."""
