@@ -14,6 +14,7 @@ import sys
 import time
 
 from buffers_with.workloads import SUMMARIES, check
+from results import record
 
 LIBRARIES = ("batchwire", "torchrl", "cpprb", "stable_baselines3")
 # The peer that each workload is judged against (None is the fastest), and the ratio to reach.
@@ -75,6 +76,7 @@ def compare(libraries: list[str], size: int, rounds: int, seconds: float) -> Non
     print(f"{'':36}" + "".join(f"{library:>20}" for library in libraries) + "  target")
     for name, (judge, target) in TARGETS.items():
         times = {lib: statistics.median(run[name] for run in own) for lib, own in runs.items() if name in own[0]}
+        record(f"{name} {size}", times)
         ratios = {library: value / times["batchwire"] for library, value in times.items()}
         cells = [f"{1e6 * times[lib]:,.1f} ({ratios[lib]:.1f}x)" if lib in times else "-" for lib in libraries]
         judged = [ratio for lib, ratio in ratios.items() if lib != "batchwire" and judge in (None, lib)]
@@ -102,6 +104,7 @@ def main() -> None:
     for size in args.sizes:
         compare(present, size, args.rounds, args.seconds)
     frames = in_new_process("frames", args.frames, 0)
+    record("frames", {"batchwire": max(frames.values())})
     print(
         f"\nCompact storage of {args.frames:,} 4 x 84 x 84 observations, in episodes of 1,000 steps: "
         f"{frames['allocated']:,.0f} bytes a transition allocated, {frames['resident']:,.0f} resident. "
