@@ -26,7 +26,7 @@ def output_of(name: str, seed: int, logs: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("logs", type=Path)
-    parser.add_argument("--output", type=Path, default=ROOT / "docs" / "learning-curves.svg")
+    parser.add_argument("--output", type=Path, default=ROOT / "docs" / "assets" / "learning-curves.svg")
     args = parser.parse_args()
     args.logs.mkdir(parents=True, exist_ok=True)
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "curves", "font.size": 9})
