@@ -7,8 +7,10 @@ from lightning.fabric import Fabric
 from tensordict import TensorDict
 
 import batchwire as bw
+from batchwire import ffcv
 from batchwire import fields as F
 from batchwire import stages as S
+from batchwire.ffcv import transforms
 from tests.helpers import MEAN, STD, lazy_device, photo
 
 SIDE, MARGIN = 48, 8
@@ -167,3 +169,12 @@ def test_plain_arrays_are_recognised_or_declared():
 def test_bad_arguments_are_named(options, error, message):
     with pytest.raises(error, match=message):
         bw.preview(photos(), **options)
+
+
+@pytest.mark.parametrize("planar", [False, True])
+def test_an_ffcv_loader_is_drawn_as_its_dataset_is(planar, words):
+    pipeline = [transforms.NormalizeImage([120, 110, 100], [60, 50, 40], np.float32)]
+    loader = ffcv.Loader(photos(), 4, pipelines={"image": pipeline + [transforms.ToTorchImage()] * planar})
+    sheet, plain = (np.asarray(bw.preview(data, size=SIDE, classes=["a", "b", "c"])) for data in (loader, photos()))
+    np.testing.assert_array_equal(sheet, plain)
+    assert words.count("label: b (1)") == 2

@@ -114,8 +114,8 @@ def _described(value: Any, names: Sequence[str], key: Key) -> str:
         return f"{len(value):,} bytes"
     if not isinstance(value, np.ndarray):
         return _plain(value)
-    if value.ndim == 0 and value.dtype.kind in "iu" and 0 <= value < len(names):
-        return f"{_plain(names[int(value)])} ({value})"
+    if value.shape in ((), (1,)) and value.dtype.kind in "iu" and 0 <= (label := value.item()) < len(names):
+        return f"{_plain(names[label])} ({label})"
     if value.ndim == 1 and value.dtype.kind == "f" and (len(names) or key == ("label",)) and _is_mixture(value):
         likeliest = [int(label) for label in np.argsort(-value, kind="stable")[:2] if value[label] > 0]
         return ", ".join(f"{_short(label, names)} {value[label]:.0%}" for label in likeliest)

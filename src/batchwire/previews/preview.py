@@ -68,9 +68,10 @@ def preview(
         samples, specs = _read(source, _chosen(rows, _spread(source, count), len(source))), source.specs
     else:
         batch = data.peek() if batch is None else batch
+        plan = _plan_of(data) or plan  # An FFCV loader plans again if its operations have changed.
         chosen = _chosen(rows, list(range(min(count, len(batch)))), len(batch))
         samples, specs = samples_of(batch, chosen), plan.schema.specs
-    known = settled_kinds(samples, {key: spec.kind for key, spec in specs.items()}, _given_kinds(kinds))
+    known = settled_kinds(samples, specs, _given_kinds(kinds))
     cards = cards_of(samples, known, _names(source, classes), conversions(plan) if plan else {})
     sheet = sheet_of(cards, size, columns)
     if path is not None:

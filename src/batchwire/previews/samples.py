@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase, is_non_tensor, is_tensor_collection
 
 from batchwire.errors import SchemaError
-from batchwire.schema import Key, Kind, key_name, key_names, length_key
+from batchwire.schema import Key, Kind, Spec, key_name, key_names, length_key
 
 _SHAPES: dict[Kind, str] = {
     "image": "[C, H, W], [H, W, C] or [H, W]",
@@ -47,12 +47,12 @@ def samples_of(batch: TensorDictBase, rows: Sequence[int]) -> list[Sample]:
     return [Sample.of(row, batch[row]) for row in rows]
 
 
-def settled_kinds(samples: list[Sample], known: Mapping[Key, Kind], given: Mapping[Key, Kind]) -> dict[Key, Kind]:
+def settled_kinds(samples: list[Sample], specs: Mapping[Key, Spec], given: Mapping[Key, Kind]) -> dict[Key, Kind]:
     """Also cuts padded values to their lengths, and makes images `[C, H, W]` and masks `[H, W]`.
 
-    A `PerBatch` may have added keys or changed their shapes, so `known` holds only where the value fits it.
+    A `PerBatch` may have added keys or changed their shapes, so a spec holds only where the value fits it.
     """
-    first = samples[0].values
+    first, known = samples[0].values, {key: spec.kind for key, spec in specs.items()}
     for key, kind in given.items():
         if key not in first:
             raise SchemaError(f"kinds= names {key_name(key)}, but the keys are {key_names(first)}")
@@ -61,14 +61,14 @@ def settled_kinds(samples: list[Sample], known: Mapping[Key, Kind], given: Mappi
     kinds: dict[Key, Kind] = {key: known[key] for key in first if key in known and _fits(first[key], known[key])}
     kinds |= given
     guessing = "image" not in kinds.values()
-    planar = {key for key, kind in kinds.items() if kind == known.get(key) == "image" and first[key].ndim == 3}
+    channels = {key: specs[key].channels for key, kind in kinds.items() if kind == known.get(key) == "image"}
     for key in first:
         if key not in kinds or (guessing and key not in given and kinds[key] == "array"):
             kinds[key] = _guess(key, first)
     if not {"image", "mask"} & set(kinds.values()):
         raise SchemaError(f"there is nothing to draw: none of {key_names(first)} is an image or a mask")
     for sample in samples:
-        _tidy(sample.values, kinds, planar)
+        _tidy(sample.values, kinds, channels)
     return {key: kinds[key] for key in first}
 
 
@@ -109,16 +109,19 @@ def _looks_like_image(value: Any) -> bool:
     return channels in _CHANNELS and min(sides) >= _SMALLEST_GUESS
 
 
-def _planes(image: np.ndarray) -> np.ndarray:
+def _planes(image: np.ndarray, channels: int | None = None) -> np.ndarray:
+    """`channels` is what the plan has. An FFCV pipeline, or a `PerBatch`, may then have put them last."""
     if image.ndim == 2:
         return image[None]
-    return image.transpose(2, 0, 1) if image.shape[2] < image.shape[0] else image
+    outer, _, inner = image.shape
+    interleaved = inner < outer if channels is None else inner == channels != outer
+    return image.transpose(2, 0, 1) if interleaved else image
 
 
-def _tidy(values: dict[Key, Any], kinds: Mapping[Key, Kind], planar: set[Key]) -> None:
+def _tidy(values: dict[Key, Any], kinds: Mapping[Key, Kind], channels: Mapping[Key, int]) -> None:
     for key, kind in kinds.items():
-        if kind == "image" and key not in planar:
-            values[key] = _planes(values[key])
+        if kind == "image":
+            values[key] = _planes(values[key], channels.get(key))
         elif kind == "mask":
             values[key] = values[key].reshape(values[key].shape[-2:])
         elif kind in ("boxes", "ragged") and _is_length(values.get(length_key(key))):
