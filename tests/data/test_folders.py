@@ -175,3 +175,30 @@ def test_a_moved_folder_resumes_but_not_one_read_another_way(folder, tmp_path):
     assert torch.equal(loader.peek()["label"], torch.tensor([0, 1, 1, 1]))
     with pytest.raises(bw.BatchwireError, match="dataset"):
         bw.Loader(bw.open(folder, exif=False), 4).load_state_dict(state)
+
+
+def depth_map(seed):
+    values = np.random.default_rng(seed).integers(0, 2**16, (6, 8), np.uint16)
+    file = io.BytesIO()
+    PIL.Image.fromarray(values).save(file, "PNG")
+    return values, file.getvalue()
+
+
+@pytest.mark.parametrize("options", [{}, {"exif": False}, {"keys": "image"}])
+def test_a_folder_of_16_bit_files_keeps_every_bit_opened_or_packed(tmp_path, options):
+    values, files = zip(*map(depth_map, range(3)), strict=True)
+    opened = bw.open(fill(tmp_path / "depth", {f"a/{row}.png": file for row, file in enumerate(files)}), **options)
+    for dataset in (opened, pickle.loads(pickle.dumps(opened)), pack(tmp_path / "packed", opened)):
+        np.testing.assert_array_equal(dataset[:]["image"].numpy(), np.stack(values)[:, None], strict=True)
+    np.testing.assert_array_equal(bw.Loader(opened, 3).peek()["image"].numpy(), np.stack(values)[:, None], strict=True)
+
+
+def test_a_folder_of_mixed_depths_loses_bits_only_when_asked(tmp_path):
+    values, file = depth_map(0)
+    root = fill(tmp_path / "mixed", {"0.png": picture(0, "PNG"), "1.png": file})
+    with pytest.raises(bw.SchemaError, match=r'1\.png.*uint16.*dtype="uint8"'):
+        bw.open(root)[1]
+    eight_bits = {"image": bw.fields.Image(dtype="uint8")}
+    opened = bw.open(root, fields=eight_bits)
+    for dataset in (opened, pack(tmp_path / "a", opened), pack(tmp_path / "b", root, eight_bits)):
+        np.testing.assert_array_equal(dataset[1]["image"].numpy(), np.stack([values >> 8] * 3))

@@ -12,6 +12,7 @@ from tensordict import is_tensor_collection
 from batchwire.data import paths
 from batchwire.data.dataset import Dataset, source_of
 from batchwire.data.kinds.encoder import Field, declared
+from batchwire.data.kinds.image import Image
 from batchwire.data.readers.beton import BetonSource
 from batchwire.data.readers.folder import FolderSource
 from batchwire.data.readers.indexed import IndexedSource
@@ -53,6 +54,7 @@ def open(
         keys: The keys to open, in this order. By default, all.
         names: For a map-style dataset, as for `write`.
         fields: How to read some keys of a map-style dataset, a table, NumPy files or tar shards, as for `write`.
+            An image folder takes only `{"image": fields.Image(dtype="uint8")}`, which keeps 8 bits of 16-bit files.
         exif: Whether to turn image files upright, as their EXIF orientation says.
         on_error: `"skip"` reads every row now and leaves out those that fail, with a warning. `Dataset.skipped`
             lists them.
@@ -159,10 +161,11 @@ class _Opener:
     def _folder(self, folder: Path) -> Source:
         if (folder / MANIFEST).exists():
             return self._as_stored(PackedSource(folder))
-        source = FolderSource(folder, self.options.exif)
+        eight_bits = self.options.fields == {("image",): Image(dtype=torch.uint8)}
+        source = FolderSource(folder, self.options.exif, eight_bits)
         if not len(source):
             raise paths.no_dataset(folder)
-        if self.options.fields:
+        if self.options.fields and not eight_bits:
             raise TypeError("an image folder has fields of its own. To convert it, give fields= to batchwire.write")
         return self._narrowed(source)
 

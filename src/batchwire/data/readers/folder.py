@@ -1,5 +1,7 @@
 """The source for a folder of image files, with a subfolder for each class or with none."""
 
+import contextlib
+import itertools
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -9,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from batchwire.data.cells import Cells, image_cells
+from batchwire.data.cells import Cells, StoredImage, image_cells
 from batchwire.data.images import imagefile
 from batchwire.data.source import Source
-from batchwire.errors import FormatError
+from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
 from batchwire.memory import address_of
 from batchwire.schema import Key, Size, Spec, quote
@@ -20,7 +22,8 @@ from batchwire.schema import Key, Size, Spec, quote
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _PASSED_OVER = (".gif", ".jfif", ".jpe", ".heic", ".heif", ".avif", ".jxl", ".jp2")
 _IMAGE, _LABEL = ("image",), ("label",)
-_FILES_TO_SHOW_VARIETY = 256
+_FILES_TO_SHOW_VARIETY, _FILES_TO_TRY = 256, 100
+_RGB = Spec.of_images(3)
 
 
 class _Entry(NamedTuple):
@@ -34,13 +37,14 @@ class _Entry(NamedTuple):
 class FolderSource(Source):
     """Has the rows and labels of torchvision's `ImageFolder`, leaving out hidden files and folders.
 
-    What is known to be unreadable is a row too, so that it fails, or is skipped, as a damaged file does.
+    What is known to be unreadable is a row too, so that it fails, or is skipped, as a damaged file does. The first
+    image fixes the depth, as it does for the writer, unless `eight_bits` asks for the high bytes of deeper ones.
     """
 
-    def __init__(self, root: Path, exif: bool) -> None:
-        self._root, self._exif = root.absolute(), exif
+    def __init__(self, root: Path, exif: bool, eight_bits: bool = False) -> None:
+        self._root, self._exif, self._eight_bits = root.absolute(), exif, eight_bits
         classes, by_class, loose = _scan(self._root)
-        self.specs = {_IMAGE: Spec.of_images(3)}
+        self.specs = {_IMAGE: _RGB}
         if any(not entry.fault for entries in by_class for entry in entries):
             self.classes, self.specs[_LABEL] = classes, Spec("array", torch.int64, ())
             homeless = "it has no class. Move it into a class's folder, or away"
@@ -51,6 +55,19 @@ class FolderSource(Source):
         self._labels = np.repeat(np.arange(len(groups), dtype=np.int64), [len(entries) for entries in groups])
         entries = (entry for entries in groups for entry in entries)
         self._faults = {row: entry.fault for row, entry in enumerate(entries) if entry.fault}
+        self.specs[_IMAGE] = self._first_spec()
+
+    def _first_spec(self) -> Spec:
+        for row in itertools.islice((row for row in range(len(self)) if row not in self._faults), _FILES_TO_TRY):
+            with contextlib.suppress(FormatError, OSError):
+                return self._spec_of(self._sound_path(row).read_bytes())
+        return _RGB
+
+    def _spec_of(self, data: bytes) -> Spec:
+        if self._eight_bits or data.startswith(imagefile.JPEG_MAGIC):
+            return _RGB
+        header = imagefile.read_header(data)
+        return _RGB if header.dtype == torch.uint8 else Spec.of_images(header.channels, header.dtype)
 
     def _warn_of_empty(self, classes: list[str], by_class: list[list[_Entry]]) -> None:
         if empty := [name for name, entries in zip(classes, by_class, strict=True) if not entries]:
@@ -69,9 +86,20 @@ class FolderSource(Source):
 
     def _images(self, paths: list[Path]) -> Cells:
         try:
-            return image_cells([imagefile.read_file(path.read_bytes(), 3, self._exif) for path in paths])
+            return image_cells([self._image(path.read_bytes()) for path in paths])
         except OSError as error:
             raise FormatError(f"it cannot be read: {error.strerror}") from error
+
+    def _image(self, data: bytes) -> StoredImage:
+        found, first = self._spec_of(data), self.specs[_IMAGE]
+        if found != first:
+            raise SchemaError(
+                f"it is {found}, but the folder's first image is {first}. To read them all as 8-bit RGB, open the "
+                'folder with fields={"image": fields.Image(dtype="uint8")}'
+            )
+        if found.dtype == torch.uint8:
+            return imagefile.read_file(data, found.channels, self._exif)
+        return imagefile.read_deep_file(data, self._exif)
 
     def _label_cells(self, rows: Ints) -> Cells:
         return Cells(address_of(self._labels) + rows * self._labels.itemsize, self._labels)
@@ -100,7 +128,7 @@ class FolderSource(Source):
         return {**self.specs, _IMAGE: self.specs[_IMAGE].covering(sizes)}
 
     def sample(self, row: int) -> dict[Key, object]:
-        if not self._exif:  # The writer would turn a file.
+        if self._eight_bits or not self._exif:  # The writer would keep all of a file's bits, and turn it.
             return super().sample(row)
         with self.naming(row):
             values: dict[Key, object] = {_IMAGE: self._sound_path(row), _LABEL: self._labels[row]}
