@@ -226,3 +226,19 @@ def test_a_cut_file_is_refused_and_a_changed_byte_never_crashes(tmp_path, name):
             bw.open(path)[:]
         except bw.BatchwireError as error:
             assert name in str(error)  # noqa: PT017
+
+
+def test_a_tables_images_are_not_shrunk_away_from_their_boxes():
+    table = pa.table({"image": [encoded(photo(32, 32, 0), "PNG")], "boxes": [[[8.0, 8.0, 30.0, 30.0]]]})
+    dataset = bw.open(table, fields={"image": bw.fields.Image(max_side=16), "boxes": bw.fields.Boxes()})
+    with pytest.raises(bw.SchemaError, match="leave its boxes where they were"):
+        dataset[0]
+
+
+def test_the_class_names_of_one_column_do_not_pass_to_another():
+    features = b'{"info": {"features": {"split": {"_type": "ClassLabel", "names": ["train", "test"]}}}}'
+    table = pa.table({"split": [0, 1], "label": [1, 0], "digit": [1, 0]}, metadata={"huggingface": features})
+    assert bw.open(table).classes is None
+    named = bw.open(table, keys=["split", "digit"])
+    assert named.classes == bw.open(named, keys="split").classes == ["train", "test"]
+    assert bw.open(named, keys="digit").classes is None

@@ -223,3 +223,9 @@ def test_a_part_ends_with_the_row_that_fills_it(tmp_path):
 def test_a_wrong_argument_is_named(tmp_path, wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         pack(tmp_path, numbers(1), **wrong)
+
+
+def test_a_stored_image_is_refused_as_an_array_by_its_kind(tmp_path):
+    images = bw.open([{"image": np.zeros((6, 8, 3), np.uint8)}], fields={"image": bw.fields.Image()})
+    with pytest.raises(bw.SchemaError, match='"image": it is an image in the data'):
+        bw.write(tmp_path / "arrays", images, {"image": bw.fields.Array()}, progress=False)

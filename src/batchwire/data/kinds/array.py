@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from batchwire.data.cells import StoredImage
 from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name, to_numpy
 from batchwire.errors import SchemaError
 from batchwire.schema import MAX_DEPTH, Spec
@@ -86,6 +87,8 @@ def with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, t
         if not is_dense(value):
             raise SchemaError("only dense tensors with data can be stored")
         return to_numpy(value), value.dtype
+    if isinstance(value, StoredImage):  # It would pass for a tuple of numbers.
+        raise SchemaError("it is an image in the data that it comes from. Keep it in a fields.Image()")
     if isinstance(value, np.ma.MaskedArray):
         raise SchemaError("a masked array would lose its mask. Store data and mask under two keys")
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":

@@ -107,7 +107,7 @@ def array_column(array: np.ndarray) -> Column:
         return np.column_stack([first + stride * spans[:, 0], first + stride * (spans[:, 1] - 1) + spec.nbytes])
 
     if array.dtype.isnative and array[:1].flags.c_contiguous:
-        return Column(spec, lambda rows: Cells(_strided(first, stride, rows), array), extents=extents)
+        return Column(spec, lambda rows: Cells(strided(first, stride, rows), array), extents=extents)
     return Column(spec, lambda rows: copied_cells(array[rows]))
 
 
@@ -137,7 +137,8 @@ def object_column(spec: Spec, value: Callable[[int], object], missing: Ints = NO
 
 
 @brief_kernel
-def _strided(first: int, stride: int, rows: Ints) -> Ints:
+def strided(first: int, stride: int, rows: Ints) -> Ints:
+    """The addresses of rows that are evenly spaced."""
     addresses = np.empty(len(rows), np.int64)
     for i in range(len(rows)):
         addresses[i] = first + stride * rows[i]

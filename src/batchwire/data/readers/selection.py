@@ -30,8 +30,10 @@ class Selection(Source):
         self._ascending = rows is not None and bool((np.diff(rows) > 0).all())
         self.specs = {key: source.specs[key] for key in keys or source.specs}
         self.skipped, self.runs_python, self.window_bytes = source.skipped, source.runs_python, source.window_bytes
-        self.classes = None if ("label",) in source.specs.keys() - self.specs.keys() else source.classes
         self.label_names = {key: names for key, names in source.label_names.items() if key in self.specs}
+        named = [key for key, names in source.label_names.items() if names == source.classes]
+        labels = ("label",) if ("label",) in source.specs or not named else named[0]
+        self.classes = None if labels in source.specs.keys() - self.specs.keys() else source.classes
 
     def __len__(self) -> int:
         return len(self._source if self._rows is None else self._rows)

@@ -30,7 +30,7 @@ class _LeafSource(ColumnSource):
         super().__init__(sum(map(len, next(iter(found.values())).chunks)), columns, arguments)
         self.label_names = {key: leaf.classes for key, leaf in found.items() if leaf.classes}
         only = next(iter(self.label_names.values())) if len(self.label_names) == 1 else None
-        self.classes = self.label_names.get(("label",), only)
+        self.classes = self.label_names.get(("label",)) if ("label",) in found else only
         self._bytes = 0
 
     def stored_bytes(self) -> int:

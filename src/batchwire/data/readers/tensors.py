@@ -12,11 +12,12 @@ from tensordict.utils import is_non_tensor
 from batchwire.data.cells import Cells, object_cells
 from batchwire.data.kinds.array import is_dense
 from batchwire.data.kinds.text import BYTES, JSON, TEXT, ObjectEncoder, parsed_cells
+from batchwire.data.readers.columns import strided
 from batchwire.data.samples import flatten
 from batchwire.data.source import Source, gather
 from batchwire.dtypes import to_numpy
 from batchwire.errors import SchemaError
-from batchwire.jit import Ints, brief_kernel
+from batchwire.jit import Ints
 from batchwire.schema import Key, Spec, key_name
 
 _ROWS_TO_IDENTIFY = 64
@@ -49,7 +50,7 @@ class TensorSource(Source):
         leaf = self._leaves[key]
         if leaf.shape != (self._length, *self.specs[key].shape) or leaf.dtype != self.specs[key].dtype:
             raise SchemaError(f"{key_name(key)} changed shape or dtype after it was opened. Open it again")
-        return Cells(_addresses(leaf.data_ptr(), leaf.stride(0) * leaf.element_size(), rows), leaf)
+        return Cells(strided(leaf.data_ptr(), leaf.stride(0) * leaf.element_size(), rows), leaf)
 
     def identity(self) -> bytes:
         digest = hashlib.sha256()
@@ -84,11 +85,3 @@ def _readable(key: Key, leaf: object) -> torch.Tensor:
     if leaf.requires_grad or leaf.is_conj() or leaf.is_neg() or not leaf.is_cpu:
         leaf = leaf.detach().cpu().resolve_conj().resolve_neg()
     return leaf if not len(leaf) or leaf[0].is_contiguous() else leaf.contiguous()
-
-
-@brief_kernel
-def _addresses(first: int, stride: int, rows: Ints) -> Ints:
-    addresses = np.empty(len(rows), np.int64)
-    for i in range(len(rows)):
-        addresses[i] = first + stride * rows[i]
-    return addresses

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from batchwire.data.cells import Cells
 from batchwire.data.kinds.encoder import Field, SampleEncoder
-from batchwire.data.kinds.image import Image
+from batchwire.data.kinds.image import Image, ImageEncoder
 from batchwire.data.kinds.mask import Mask
+from batchwire.data.kinds.ragged import Boxes
 from batchwire.data.kinds.text import JSON, TEXT, parsed_cells
 from batchwire.data.readers.columns import NO_ROWS, Column
 from batchwire.data.readers.options import Options
@@ -37,11 +38,13 @@ def encoded_column(
         raise SchemaError(
             refusals[0] if refusals else f"{key_name(key)} has no value in any row. Leave it out with keys="
         )
+    if isinstance(own := encoder.encoders[key], ImageEncoder):  # It sees no other column.
+        own.has_boxes = any(isinstance(other, Boxes) for other in options.fields.values())
 
     def cells(rows: Ints) -> Cells:
         return encoder.cells(key, [encoder.capture({key: value(row)})[key] for row in rows.tolist()])
 
-    return Column(encoder.encoders[key].spec, cells, missing, value if field == Image() else None)
+    return Column(own.spec, cells, missing, value if field == Image() else None)
 
 
 def parse_text(data: bytes) -> str:
