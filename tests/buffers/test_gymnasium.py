@@ -132,3 +132,15 @@ def test_misuse_is_named():
     del envs.metadata["autoreset_mode"], envs.autoreset_mode
     with pytest.raises(bw.PlanError, match="Pass autoreset_mode="):
         Stepper(envs)
+
+
+def test_extras_are_copied_and_cannot_replace_the_observation():
+    stepper, hidden = Stepper(gymnasium.make_vec("CartPole-v1", 2)), torch.ones(2, 3)
+    before = stepper.reset(seed=0)
+    with pytest.raises(bw.SchemaError, match='"observation" comes from the environment'):
+        stepper.step([0, 1], observation=hidden)
+    step, _ = stepper.step([0, 1], hidden=hidden, next={"hidden": hidden})
+    hidden.zero_()
+    assert step["hidden"].all()
+    assert step["next", "hidden"].all()
+    assert torch.equal(step["observation"], before)

@@ -1,10 +1,11 @@
 import re
 import threading
+import warnings
 
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict, lazy_stack
+from tensordict import TensorDict, lazy_stack, tensorclass
 
 import batchwire as bw
 from batchwire.buffers import frames
@@ -309,3 +310,45 @@ def test_a_mapped_buffer_is_in_a_file_that_goes_away_with_it(tmp_path):
     del replay
     assert mapped_bytes() == 0
     assert not list((tmp_path / "new" / "folder").iterdir())
+
+
+def test_a_tensor_that_wraps_others_is_refused_and_not_read_at_a_null_address():
+    def wrapped(tensor):
+        return torch.masked.masked_tensor(tensor, torch.ones_like(tensor, dtype=torch.bool))
+
+    replay, values = bw.ReplayBuffer(8, 2), torch.ones(2)
+    with warnings.catch_warnings(action="ignore"):  # torch calls its masked tensors a prototype.
+        leaf, mask = wrapped(values), wrapped(torch.tensor([True, False]))
+    with pytest.raises(bw.SchemaError, match='"x" is not a dense tensor'):
+        replay.add({"x": leaf})
+    with pytest.raises(bw.SchemaError, match="mask is not a dense tensor"):
+        replay.add({"x": values}, mask)
+    replay.add({"x": torch.nn.Parameter(values)})
+    assert replay.transitions()[:]["x"].tolist() == [1, 1]
+
+
+def test_a_tensorclass_with_nested_keys_is_a_step():
+    @tensorclass
+    class Step:
+        next: TensorDict
+
+    replay = bw.ReplayBuffer(8, 2)
+    replay.add(Step(next=TensorDict({"reward": torch.arange(2)}, [2]), batch_size=[2]))
+    assert replay.transitions()[:]["next", "reward"].tolist() == [0, 1]
+
+
+def test_extend_refuses_time_first_even_where_the_sizes_fit():
+    replay, steps = bw.ReplayBuffer(8, 2), TensorDict({"x": torch.arange(4).view(2, 2)}, [2, 2], names=["time", "env"])
+    with pytest.raises(bw.SchemaError, match='named "time"'):
+        replay.extend(steps)
+    replay.extend(steps.transpose(0, 1))
+    assert replay.transitions()[:]["x"].tolist() == [0, 2, 1, 3]
+
+
+def test_the_mask_of_a_rollout_is_to_be_passed_and_not_only_excluded():
+    replay, rollout = bw.ReplayBuffer(8, 2), bw.RolloutBuffer(1, 2)
+    rollout.add({"x": [1, 2]}, [False, True])
+    with pytest.raises(bw.SchemaError, match="pass it as mask="):
+        replay.extend(rollout.data)
+    replay.extend(rollout.data.exclude(MASK), rollout.data[MASK])
+    assert replay.transitions()[:]["x"].tolist() == [2]

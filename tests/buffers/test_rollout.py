@@ -170,3 +170,22 @@ def test_gather_joins_the_environments_of_all_ranks_which_then_shuffle_alike(tmp
     assert len(orders_0[0]) == all_0[MASK].sum()
     torch.testing.assert_close(orders_0, orders_1)
     assert not torch.equal(*orders_0)
+
+
+def endless(**options):
+    """Two steps of two environments, with rewards of 1 and values of 0."""
+    replay, zeros = bw.ReplayBuffer(4, 2, **options), torch.zeros(2, 2, 1)
+    following = {"state_value": zeros, "reward": zeros + 1, "terminated": zeros > 0, "done": zeros > 0}
+    replay.extend(TensorDict({"state_value": zeros, "next": following}, [2, 2]))
+    return replay
+
+
+def test_the_trace_stays_within_each_environment_of_exported_transitions():
+    assert bw.gae(endless().transitions()[:], gamma=1, lmbda=1)["advantage"].flatten().tolist() == [2, 1, 2, 1]
+
+
+def test_gae_refuses_rewards_that_are_sums_already():
+    sequences = endless(n_step=2).sample(16, length=2)
+    with pytest.raises(bw.SchemaError, match="steps_to_next_obs"):
+        bw.gae(sequences)
+    assert "advantage" not in sequences

@@ -10,6 +10,8 @@ from tensordict import TensorDictBase, is_tensor_collection
 
 from batchwire.buffers.arguments import number, on_host
 from batchwire.buffers.columns import DONE, MASK, REWARD, TERMINATED, TRUNCATED
+from batchwire.buffers.offline import END
+from batchwire.buffers.windows import STEPS
 from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError
 from batchwire.jit import kernel, routine
@@ -46,9 +48,12 @@ def gae(td: _Steps, gamma: float = 0.99, lmbda: float = 0.95) -> _Steps:
     if not is_tensor_collection(td) or not td.batch_dims:
         raise SchemaError("gae takes a TensorDict whose last batch dimension is time, such as [num_envs, steps]")
     reader = _Reader(td)
+    if reader.has(STEPS) and (td.get(STEPS) > 1).any():
+        raise SchemaError(f"gae takes one-step rewards, but {key_name(STEPS)} is above 1. Sample with n_step=1")
     values = [reader.numbers(key) for key in (_VALUE, _NEXT_VALUE, REWARD)]
     ends = [reader.flags(key) for key in (DONE, TRUNCATED) if reader.has(key)] or [reader.flags(DONE)]
-    inputs = [*values, reader.flags(TERMINATED), ends[0], ends[-1]]
+    cuts = ends[-1] | reader.flags(END).reshape(ends[-1].shape) if reader.has(END) else ends[-1]
+    inputs = [*values, reader.flags(TERMINATED), ends[0], cuts]
     inputs.append(reader.flags(MASK) if reader.has(MASK) else torch.ones_like(ends[0]))
     if reader.value.is_cpu:
         arrays = [reader.as_lines(on_host(tensor).numpy()) for tensor in inputs]
@@ -78,7 +83,7 @@ class _Reader:
         self._device, self._alike = self.value.device, (sides, sides[:-1] if sides[-1] == 1 else sides)
 
     def has(self, key: Key) -> bool:
-        return key in self._leaves
+        return (key if len(key) > 1 else key[0]) in self._leaves
 
     def _leaf(self, key: Key) -> torch.Tensor:
         leaf = self._leaves.get(key if len(key) > 1 else key[0])

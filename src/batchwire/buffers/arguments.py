@@ -42,6 +42,15 @@ def as_tensor(name: str, value: Any) -> torch.Tensor:
         raise SchemaError(f"{name} must be a tensor or an array of numbers, not this {type(value).__name__}") from None
 
 
+def has_data(tensor: torch.Tensor) -> bool:
+    """False also for a subclass that wraps other tensors, such as a DTensor: its own address is null."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        return False
+    if type(tensor) is torch.Tensor or not tensor.numel():
+        return True
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
+
+
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor with its values in plain, contiguous CPU memory, for a kernel to read at its address."""
     if tensor.is_cpu and tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj()):
@@ -51,6 +60,8 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def as_mask(mask: Any, batch: tuple[int, ...]) -> torch.Tensor:
     tensor = as_tensor("mask", mask)
+    if type(tensor) is not torch.Tensor and not has_data(tensor):
+        raise SchemaError(f"mask is not a dense tensor with data, but a {type(tensor).__name__}. Give a plain tensor")
     if tensor.dtype != torch.bool or tensor.shape not in (batch, (*batch, 1)):
         raise SchemaError(f"mask must be bool {list(batch)}, not {dtype_name(tensor.dtype)} {list(tensor.shape)}")
     return tensor if tensor.shape == batch else tensor.squeeze(-1)

@@ -9,7 +9,7 @@ from tensordict import TensorDict, is_tensor_collection
 from tensordict.utils import is_non_tensor
 
 from batchwire.batch import CPU, nest
-from batchwire.buffers.arguments import as_tensor
+from batchwire.buffers.arguments import as_tensor, has_data
 from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError
 from batchwire.schema import Key, Spec, key_name, key_names
@@ -39,13 +39,16 @@ class Columns:
             raise SchemaError("the step has no keys")
         for own in reserved:
             if taken := [key for key in leaves if key[: len(own)] == own[: len(key)]]:
-                raise SchemaError(f"the buffer writes {key_name(own)} itself. Rename or exclude {key_names(taken)}")
+                fix = f"Rename or exclude {key_names(taken)}"
+                if taken == [MASK]:
+                    fix = "Exclude it and pass it as mask=, or the steps that it leaves out would be stored"
+                raise SchemaError(f"the buffer writes {key_name(own)} itself. {fix}")
         for key, leaf in leaves.items():
             if leaf.shape[: len(batch)] != batch:
                 raise SchemaError(f"{key_name(key)} has shape {list(leaf.shape)}, which must start with {list(batch)}")
         specs = {key: Spec("array", leaf.dtype, tuple(leaf.shape[len(batch) :])) for key, leaf in leaves.items()}
         inner = sorted({key[:depth] for key in leaves for depth in range(1, len(key))})
-        nodes = {key: tuple(steps[key].batch_size[len(batch) :]) for key in inner if is_tensor_collection(steps)}
+        nodes = {key: tuple(steps.get(key).batch_size[len(batch) :]) for key in inner if is_tensor_collection(steps)}
         return cls(specs, {key: dims for key, dims in nodes.items() if dims})
 
     def conform(self, steps: Any, batch: tuple[int, ...]) -> Tensors:
@@ -153,8 +156,10 @@ def leaves_of(node: Any, path: Key = ()) -> Tensors:
                 leaves |= leaves_of(value, key)
                 continue
             value = as_tensor(key_name(key), value)
-        if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
-            raise SchemaError(f"{key_name(key)} is not a dense tensor with data. Leave it out with td.exclude(...)")
+        if not has_data(value):
+            raise SchemaError(
+                f"{key_name(key)} is not a dense tensor with data. Make it one, or leave it out with td.exclude(...)"
+            )
         leaves[key] = value
     return leaves
 

@@ -137,6 +137,8 @@ class ReplayBuffer:
         batch = tuple(steps.batch_size)
         if batch[:-1] != (self.num_envs,) and not (len(batch) == 1 and self.num_envs == 1):
             raise SchemaError(f"extend takes the batch size [{self.num_envs}, T], with time last, not {list(batch)}")
+        if "time" in steps.names[:-1]:
+            raise SchemaError('extend takes time last, but the first dimension is named "time". Transpose the steps')
         if (cuts := steps.get(offline.END, None)) is not None:
             steps = steps.exclude(offline.END)
         self._store(steps, batch, mask, cuts, cut_first)

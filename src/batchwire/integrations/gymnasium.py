@@ -78,12 +78,16 @@ class Stepper:
 
         Args:
             action: A tensor on any device, or an array; for a Dict or Tuple space, a TensorDict, dict or tuple of them.
-            extras: More keys for the step, such as `action_log_prob`.
+            extras: More keys for the step, such as `action_log_prob`. They are copied.
         """
         before, count = self._started(), self.envs.num_envs
         actions = _copies(action, ("action",))
         # Built first, so that a key of the wrong shape raises while the environments are where they were.
-        step = TensorDict({**_tensors(before | actions), **extras}, [count], device=CPU)
+        step = TensorDict(_tensors(before | actions), [count], device=CPU)
+        if "observation" in extras:
+            raise SchemaError('"observation" comes from the environment. Give the extra key another name')
+        if extras:  # Copied, since a recurrent state is often reset in place before the step is added.
+            step.update(TensorDict(extras, [count], device=CPU).clone())
         sent = _arranged(self.envs.single_action_space, actions, ("action",))
         observation, reward, terminated, truncated, self.info = self.envs.step(sent)
 
