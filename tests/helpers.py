@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import pytest
+import tensordict
 import torch
 from tensordict import TensorDict
 
@@ -28,6 +30,10 @@ PHOTO_SIZES = [
     (96, 128),
     (31, 47),
 ]
+
+has_text_in_no_rows = pytest.mark.skipif(
+    tensordict.__version__.startswith("0.14."), reason="tensordict 0.14 cannot hold a stack of no Python values"
+)
 
 
 @functools.cache

@@ -23,7 +23,7 @@ class Point:
 def sample():
     inner = TensorDict({"y": torch.ones(2, 3)}, [2, 3])
     leaves = {"x": torch.ones(2), "inner": inner, "empty": TensorDict({}, [2]), "name": NonTensorStack("a", "b")}
-    return TensorDict(leaves, [2], device="cpu", names=["row"])
+    return TensorDict(leaves, [2], device="cpu").rename_("row")
 
 
 def test_apply_reaches_tensors_in_tensordicts_in_containers_and_keeps_their_shape():

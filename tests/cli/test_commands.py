@@ -146,7 +146,7 @@ def test_preview_writes_the_sheet_that_python_draws(cli, fails, folder):
     cli("preview", folder, "-o", "odd.png", "--rows", "4,-1", "--size", 64, "--columns", 1)
     assert np.array_equal(PIL.Image.open("odd.png"), bw.preview(folder, rows=[4, 5], size=64, columns=1))
     assert "nothing to draw" in fails("preview", folder, "--key", "label")
-    assert '"nowhere/sheet.png": No such file' in fails("preview", folder, "-o", "nowhere/sheet.png")
+    assert 'nowhere/sheet.png": No such file' in fails("preview", folder, "-o", "nowhere/sheet.png")
 
 
 @pytest.mark.parametrize(

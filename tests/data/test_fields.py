@@ -17,7 +17,7 @@ from torchvision import tv_tensors
 import batchwire as bw
 from batchwire.fields import Array, Boxes, Bytes, Image, Json, Mask, Ragged, Text
 from tests.data.test_arrays import DTYPES, bits
-from tests.helpers import chw, encoded, pack, photo
+from tests.helpers import chw, encoded, has_text_in_no_rows, pack, photo
 
 SIDES = st.tuples(st.integers(1, 9), st.integers(1, 9))
 LABEL_DTYPES = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
@@ -137,6 +137,7 @@ def test_json_lists_of_one_length_stay_one_value_a_row_and_are_the_callers(tmp_p
         assert list(ds[:]["x"]) == [[0, [0]], [1, [1]]]
 
 
+@has_text_in_no_rows
 def test_every_kind_comes_in_one_lazy_stack_and_in_no_rows(tmp_path):
     fields = {"mask": Mask(), "tokens": Ragged(pad_value=-1), "boxes": Boxes(length=2), "meta": Json()}
     samples = [{"mask": np.ones((n, 2), bool), "tokens": [7] * n, "boxes": [[0, 0, n, n]], "meta": [n]} for n in (1, 2)]

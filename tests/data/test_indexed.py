@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 
 import batchwire as bw
 from batchwire import stages as S
-from tests.helpers import chw, encoded, flat, pack, photo, rows_of
+from tests.helpers import chw, encoded, flat, has_text_in_no_rows, pack, photo, rows_of
 
 
 class Generated:
@@ -116,6 +116,7 @@ def test_what_cannot_be_indexed_is_refused(data):
         bw.open(data)
 
 
+@has_text_in_no_rows
 @pytest.mark.parametrize("kind", ["packed", "tensordict", "repacked", "rows"])
 def test_strings_come_back_from_any_source(tmp_path, kind):
     texts = ["", "a", "a", "naïve 大 🙂", "\0\n", "x" * 100_000] * 20

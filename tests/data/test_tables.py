@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import batchwire as bw
-from tests.helpers import chw, encoded, pack, photo
+from tests.helpers import chw, encoded, has_text_in_no_rows, pack, photo
 from tests.readers import assert_reads, assert_value
 
 ROWS = 11
@@ -212,6 +212,7 @@ def test_a_large_file_is_opened_in_bounded_memory(tmp_path, name):
 _POOLS = {}  # A pool must outlive whatever it allocated.
 
 
+@has_text_in_no_rows
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_cut_file_is_refused_and_a_changed_byte_never_crashes(tmp_path, name):
     path = save(TABLE.select(["int", "tokens", "text"]).slice(0, 4), tmp_path / name, 2)

@@ -12,6 +12,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack, te
 
 import batchwire as bw
 from tests.distributed.spmd import WIRES, assert_same, on_ranks
+from tests.helpers import has_text_in_no_rows
 
 
 @tensorclass
@@ -61,6 +62,7 @@ def test_a_tensorclass_keeps_its_class(rank, world_size):
     assert bw.td_all_reduce(step).task == "push"
 
 
+@has_text_in_no_rows
 @on_ranks(3, wires=WIRES)
 def test_strings_travel_without_pickle(rank, world_size):
     captions = [[], ["żółw", ""], ["x" * 100_000]]

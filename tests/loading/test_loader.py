@@ -149,3 +149,8 @@ if not os.fork():
 os.wait()
 """
     assert python("-c", script) == "10000\n"
+
+
+def test_an_error_names_its_key_once():
+    with pytest.raises(bw.SchemaError, match='sample 1, read "a": found float64'):
+        list(bw.Loader([{"a": 1}, {"a": 1.5}], 2))

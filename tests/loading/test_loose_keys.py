@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.fields import Bytes, Json, Ragged
-from tests.helpers import lazy_device, pack
+from tests.helpers import has_text_in_no_rows, lazy_device, pack
 
 
 @settings(max_examples=25)
@@ -55,6 +55,7 @@ def test_python_values_come_back_one_for_each_row(tmp_path):
         assert [row["bytes"] for row in batch] == [bytes(row) for row in range(5)]
 
 
+@has_text_in_no_rows
 def test_an_empty_batch_has_every_key():
     ds = bw.open([{"ids": np.arange(3), "name": "a"}], fields={"ids": Ragged()})
     with pytest.warns(UserWarning, match="size 0"):

@@ -70,7 +70,8 @@ def run_steps(steps: Iterable[tuple[str, Step]], chunk: Chunk, source: Source) -
 def located(cause: Exception, where: str) -> BatchwireError:
     error: BatchwireError
     if isinstance(cause, FormatError | SchemaError):
-        error = type(cause)(f"{where}: {cause}")
+        key, _, rest = str(cause).partition(": ")  # A source names the key, and so does the step that reads it alone.
+        error = type(cause)(f"{where}: {rest if where.endswith(f', read {key}') else cause}")
     else:
         error = StageError(f"{where}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
