@@ -51,7 +51,12 @@ def packed_photos():
 
 
 # The data that a page takes for granted.
-GIVEN = {"README.md": image_folder, "docs/loader.md": packed_photos, "docs/frameworks/fabric.md": packed_photos}
+GIVEN = {
+    "README.md": image_folder,
+    "docs/performance.md": image_folder,
+    "docs/loader.md": packed_photos,
+    "docs/frameworks/fabric.md": packed_photos,
+}
 IN_TESTS_OF_THEIR_OWN = {"docs/fields.md", "docs/format.md", "docs/frameworks/accelerate.md"}
 
 

@@ -62,6 +62,20 @@ def address_of(array: NDArray[Any]) -> int:
 
 
 @routine
+def borrowed(array: NDArray[Any]) -> NDArray[Any]:
+    """A view of a contiguous array that counts no references, which are atomic and slow down a loop of slices.
+
+    Give the array to `keep_until_here` after the last use of the view.
+    """
+    return numba.carray(_pointer(address_of(array)), array.shape, array.dtype)  # type: ignore[no-any-return]
+
+
+@routine
+def keep_until_here(arrays: tuple[NDArray[Any], ...]) -> None:
+    """numba frees an array after its last use, and this is one."""
+
+
+@routine
 def copy_bytes(target: Bytes, source: Bytes) -> None:
     """Copies as much as both arrays hold. Several times faster than numba's slice assignment."""
     _memcpy(address_of(target), address_of(source), min(len(target), len(source)))

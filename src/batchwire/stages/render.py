@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire.jit import Bytes, Floats, Ints, Record, Records, kernel, routine
-from batchwire.memory import CACHE_LINE, array_at, prefetch
+from batchwire.memory import CACHE_LINE, array_at, borrowed, keep_until_here, prefetch
 from batchwire.stages.formats import narrow
 from batchwire.stages.resample import resample
 from batchwire.stages.view import X, Y
@@ -69,8 +69,16 @@ def paint(down: Record, across: Record, finish: Finish, out: NDArray[Any]) -> No
         top, bottom, left, right = rectangles[index]
         if left == right:
             continue
+        colour = finish.hole if index == len(rectangles) - 1 else finish.padding
+        if channels == 3:  # The usual case, in a third as many short loops.
+            red, green, blue, step = colour[0], colour[1], colour[2], np.uint64(channel_step)
+            for y in range(top, bottom):
+                for x in range(left, right):
+                    at = np.uint64((y * width + x) * pixel_step)
+                    out[at], out[at + step], out[at + step + step] = red, green, blue
+            continue
         for channel in range(channels):
-            value = finish.hole[channel] if index == len(rectangles) - 1 else finish.padding[channel]
+            value = colour[channel]
             for y in range(top, bottom):
                 for x in range(left, right):
                     out[np.uint64(channel * channel_step + (y * width + x) * pixel_step)] = value
@@ -91,7 +99,8 @@ def render(views: Records, windows: Records, lines: Ints, finish: Finish, target
     channels, largest = len(finish.scale), 0
     for i in range(len(views)):
         largest = max(largest, views[i, Y]["size"] * views[i, X]["size"])
-    pixels = np.empty(largest * channels, np.uint8)  # One image at a time, so that it stays in the cache.
+    scratch = np.empty(largest * channels, np.uint8)  # One image at a time, so that it stays in the cache.
+    pixels, addresses = borrowed(scratch), borrowed(lines)
     scales, shifts = np.empty(_RUN, np.float32), np.empty(_RUN, np.float32)
     for j in range(_RUN):
         scales[j], shifts[j] = finish.scale[j % channels], finish.shift[j % channels]
@@ -99,13 +108,13 @@ def render(views: Records, windows: Records, lines: Ints, finish: Finish, target
         down, across, window = views[i, Y], views[i, X], windows[i]
         out = array_at(targets[i], down["size"] * across["size"] * channels, finish.padding.dtype)
         if i + 1 < len(views):
-            _prefetch_start(windows[i + 1], lines, channels)
+            _prefetch_start(windows[i + 1], addresses, channels)
         if window["height"]:
             resample(
                 down,
                 across,
                 window,
-                lines[window["line"] : window["line"] + window["height"]],
+                addresses[window["line"] : window["line"] + window["height"]],
                 channels,
                 pixels,
             )
@@ -114,3 +123,4 @@ def render(views: Records, windows: Records, lines: Ints, finish: Finish, target
         else:
             _convert_interleaved(pixels, scales, shifts, out)
         paint(down, across, finish, out)
+    keep_until_here((scratch, lines))

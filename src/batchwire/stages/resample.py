@@ -6,7 +6,7 @@ import numpy as np
 
 from batchwire.data.images.decode import WINDOW
 from batchwire.jit import Bytes, Floats, Ints, Record, Records, brief_kernel, routine
-from batchwire.memory import array_at, copy_bytes
+from batchwire.memory import array_at, borrowed, copy_bytes, keep_until_here
 from batchwire.stages import lanes
 from batchwire.stages.view import BILINEAR, X, Y, shown
 
@@ -174,18 +174,21 @@ def resample(down: Record, across: Record, window: Record, lines: Ints, channels
     height, width = down["end"] - down["begin"], (across["end"] - across["begin"]) * channels
     corner = down["begin"] * stride + across["begin"] * channels
     if down["span"] == down["scaled"] and across["span"] == across["scaled"]:
+        downward, forward = down["step"] > 0, across["step"] > 0
         for y in range(height):
-            line = array_at(lines[y if down["step"] > 0 else height - 1 - y], length, np.uint8)
-            if across["step"] > 0:
+            line = array_at(lines[y if downward else height - 1 - y], length, np.uint8)
+            if forward:
                 copy_bytes(out[corner + y * stride :], line)
             else:
                 _mirror(line, channels, out[corner + y * stride :])
         return
 
-    tops, down_weights = taps(down, window["top"], window["height"])
-    lefts, across_weights = taps(across, window["left"], window["width"])
+    tops, own_down = taps(down, window["top"], window["height"])
+    own_lefts, own_across = taps(across, window["left"], window["width"])
     pitch, out_pitch = length + _PIXEL, width + _PIXEL
-    rows, blended = np.zeros(_ROWS * pitch, np.float32), np.empty(_ROWS * out_pitch, np.float32)
+    scratch = np.zeros(_ROWS * (pitch + out_pitch), np.float32)
+    down_weights, across_weights, lefts = borrowed(own_down), borrowed(own_across), borrowed(own_lefts)
+    rows, blended = borrowed(scratch)[: _ROWS * pitch], borrowed(scratch)[_ROWS * pitch :]
     for y in range(0, height, _ROWS):
         for r in range(min(_ROWS, height - y)):
             _blend_lines(lines[tops[y + r] :], down_weights[y + r], length, rows[r * pitch :])
@@ -193,3 +196,4 @@ def resample(down: Record, across: Record, window: Record, lines: Ints, channels
         for r in range(min(_ROWS, height - y)):
             at = corner + (y + r) * stride
             _round(blended[r * out_pitch :], out[at : at + width])
+    keep_until_here((own_down, own_across, own_lefts, scratch))
