@@ -1,12 +1,15 @@
 """Times batchwire's buffers beside TorchRL, cpprb and Stable-Baselines3: python benchmarks/buffers.py
 
-Every run is a new process with one thread, and the libraries take turns. A transition has 17 observations and 6
-actions, the buffers are full, and samples are torch tensors. Each library is given steps in the form that it prefers.
+Each library has a process of its own with one thread. They take many short turns, since a shared machine's speed
+changes from one second to the next. A transition has 17 observations and 6 actions, the buffers are full, and samples
+are torch tensors. Each library is given steps in the form that it prefers.
 """
 
 import argparse
+import contextlib
 import importlib
 import importlib.util
+import itertools
 import json
 import statistics
 import subprocess
@@ -33,16 +36,20 @@ def seconds_per_call(call, seconds: float) -> float:
     return (time.perf_counter() - began) / calls
 
 
-def measure(library: str, size: int, seconds: float) -> dict[str, float]:
-    """A library may offer several ways to do a workload, and its fastest counts."""
+def serve(library: str, size: int, seconds: float) -> None:
+    """Times each workload that standard input names. Of a library's several ways to do one, the fastest counts."""
     import torch
 
     torch.set_num_threads(1)
-    figures = {}
-    for name, call in importlib.import_module(f"buffers_with.{library}").contenders(size):
-        check(name, call())
-        figures[name] = min(seconds_per_call(call, seconds), figures.get(name, float("inf")))
-    return figures
+    ways = {name: [] for name in TARGETS}
+    with contextlib.redirect_stdout(sys.stderr):
+        for name, call in importlib.import_module(f"buffers_with.{library}").contenders(size):
+            check(name, call())
+            ways[name].append(call)
+    print("ready", flush=True)
+    for line in sys.stdin:
+        times = [seconds_per_call(call, seconds) for call in ways[line.strip()]]
+        print(json.dumps(min(times, default=None)), flush=True)
 
 
 def measure_frames(size: int) -> dict[str, float]:
@@ -59,23 +66,33 @@ def measure_frames(size: int) -> dict[str, float]:
     return {"allocated": replay.nbytes / len(replay), "resident": resident / len(replay)}
 
 
-def in_new_process(job: str, size: int, seconds: float) -> dict[str, float]:
-    command = [sys.executable, __file__, "--job", job, "--sizes", str(size), "--seconds", str(seconds)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{job} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+def command(job: str, size: int, seconds: float) -> list[str]:
+    return [sys.executable, __file__, "--job", job, "--sizes", str(size), "--seconds", str(seconds)]
 
 
-def compare(libraries: list[str], size: int, rounds: int, seconds: float) -> None:
-    runs = {library: [] for library in libraries}
-    for _ in range(rounds):
-        for library in libraries:
-            runs[library].append(in_new_process(library, size, seconds))
+def in_turns(libraries: list[str], size: int, turns: int, seconds: float) -> dict[str, dict[str, float]]:
+    """For each workload, each library's median seconds per call."""
+    times = {name: {library: [] for library in libraries} for name in TARGETS}
+    with contextlib.ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        servers = {
+            lib: stack.enter_context(subprocess.Popen(command(lib, size, seconds), **pipes)) for lib in libraries
+        }
+        for library, server in servers.items():
+            if "ready\n" not in server.stdout:
+                raise SystemExit(f"{library} failed")
+        for _, name, library in itertools.product(range(turns), TARGETS, libraries):
+            print(name, file=servers[library].stdin, flush=True)
+            times[name][library].append(json.loads(servers[library].stdout.readline()))
+    return {name: {lib: statistics.median(own) for lib, own in row.items() if own[0]} for name, row in times.items()}
+
+
+def compare(libraries: list[str], size: int, turns: int, seconds: float) -> None:
+    medians = in_turns(libraries, size, turns, seconds)
     print(f"\n{size:,} transitions. Microseconds per call (and that time over batchwire's).")
     print(f"{'':36}" + "".join(f"{library:>20}" for library in libraries) + "  target")
     for name, (judge, target) in TARGETS.items():
-        times = {lib: statistics.median(run[name] for run in own) for lib, own in runs.items() if name in own[0]}
+        times = medians[name]
         record(f"{name} {size}", times)
         ratios = {library: value / times["batchwire"] for library, value in times.items()}
         cells = [f"{1e6 * times[lib]:,.1f} ({ratios[lib]:.1f}x)" if lib in times else "-" for lib in libraries]
@@ -89,21 +106,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="multiples of 8")
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each library; the median is shown")
-    parser.add_argument("--seconds", type=float, default=0.5, help="the least time to measure each workload in a run")
+    parser.add_argument("--turns", type=int, default=21, help="turns of each library; the median is shown")
+    parser.add_argument("--seconds", type=float, default=0.06, help="the least time of a turn")
     parser.add_argument("--frames", type=int, default=100_000, help="transitions of the compact buffer")
     parser.add_argument("--job", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.job == "frames":
+        print(json.dumps(measure_frames(args.sizes[0])))
+    elif args.job:
+        serve(args.job, args.sizes[0], args.seconds)
     if args.job:
-        size = args.sizes[0]
-        print(json.dumps(measure_frames(size) if args.job == "frames" else measure(args.job, size, args.seconds)))
         return
 
     present = [library for library in ("batchwire", *args.peers) if importlib.util.find_spec(library)]
     print(f"Not installed: {', '.join(sorted(set(args.peers) - set(present))) or 'none'}.")
     for size in args.sizes:
-        compare(present, size, args.rounds, args.seconds)
-    frames = in_new_process("frames", args.frames, 0)
+        compare(present, size, args.turns, args.seconds)
+    frames = json.loads(subprocess.check_output(command("frames", args.frames, 0)).splitlines()[-1])
     record("frames", {"batchwire": max(frames.values())})
     print(
         f"\nCompact storage of {args.frames:,} 4 x 84 x 84 observations, in episodes of 1,000 steps: "

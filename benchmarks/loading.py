@@ -26,9 +26,9 @@ LOADERS = {
     "batchwire": ("batchwire", "L1 L2 L2b L3 L4 L5 RA"),
     "ffcv": ("ffcv", "L1 L2 L2b L3 L4 L5"),
     "dali": ("nvidia.dali", "L1 L3"),
-    "spdl": ("spdl", "L1 L3"),
-    "litdata": ("litdata", "L1 L3"),
-    "dataloader": ("torchvision", "L1 L3 L4 L5 RA"),
+    "spdl": ("spdl", "L1"),
+    "litdata": ("litdata", "L1"),
+    "dataloader": ("torchvision", "L1 L4 L5 RA"),
     "indexing": ("tensordict", "L5"),
 }
 SAME_WORK = 0.04

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from loaders.workloads import CROP, MEAN, RESIZE, STD, arrays, jpeg_files
+from loaders.workloads import CROP, MEAN, STD, arrays, jpeg_files
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
@@ -39,8 +39,6 @@ def normalised(samples):
 
 
 def transform_for(name):
-    if name == "L3":
-        return v2.Compose([v2.Resize(RESIZE), v2.CenterCrop(CROP)])
     return v2.Compose([v2.RandomResizedCrop(CROP), v2.RandomHorizontalFlip(), *[v2.RandAugment()] * (name == "RA")])
 
 

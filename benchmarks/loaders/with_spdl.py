@@ -6,7 +6,7 @@ import random
 import spdl.io
 import torch
 from loaders.with_dataloader import normalise
-from loaders.workloads import CROP, RESIZE, jpeg_files
+from loaders.workloads import CROP, jpeg_files
 from spdl.pipeline import PipelineBuilder
 
 
@@ -29,11 +29,7 @@ def epochs(name, workload, target, threads):
 
     def decode(row):
         packets = spdl.io.demux_image(paths[row])
-        if name == "L3":
-            side = round(min(packets.width, packets.height) * CROP / RESIZE)
-            box, flip = f"{side}:{side}", ""
-        else:
-            box, flip = random_box(packets.width, packets.height), ",hflip" * random.getrandbits(1)
+        box, flip = random_box(packets.width, packets.height), ",hflip" * random.getrandbits(1)
         filters = f"crop={box},scale={CROP}:{CROP}:flags=bilinear{flip},format=rgb24"
         return spdl.io.decode_packets(packets, filter_desc=filters)
 
