@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import operator
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -65,11 +66,13 @@ def ordered_map(
 def pool(workers: int) -> Iterator[Executor]:
     """Threads start with the first task. Leaving the block drops waiting tasks, and waits for the threads to end."""
     dismissed, process = threading.Event(), os.getpid()
+    exiting = sys.is_finalizing  # By then the threads have ended, and this module's names may be gone.
     executor = ThreadPoolExecutor(workers, _THREAD_NAME, setattr, (_worker, "dismissal", dismissed))
     try:
         yield executor
     finally:
-        if os.getpid() == process:  # A forked child has none of the threads, but may have their locks, held.
+        # A forked child has none of the threads, but may have their locks, held.
+        if not exiting() and os.getpid() == process:
             dismissed.set()
             # The garbage collector can end an abandoned loop from a worker, which must not wait for itself.
             in_worker = threading.current_thread().name.startswith(_THREAD_NAME)

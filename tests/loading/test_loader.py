@@ -1,6 +1,8 @@
 import gc
 import itertools
 import pickle
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -11,7 +13,7 @@ from tensordict import TensorDict
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.loading import prefetch
-from tests.helpers import MEAN, STD, assert_same_batches, numbers, pack, python, rows_of, training_stages
+from tests.helpers import MEAN, ROOT, STD, assert_same_batches, numbers, pack, python, rows_of, training_stages
 
 
 def augmented(ds, batch_size, **options):
@@ -154,3 +156,17 @@ os.wait()
 def test_an_error_names_its_key_once():
     with pytest.raises(bw.SchemaError, match='sample 1, read "a": found float64'):
         list(bw.Loader([{"a": 1}, {"a": 1.5}], 2))
+
+
+def test_a_loop_that_outlives_the_modules_ends_quietly(tmp_path):
+    script = f"""
+import os, batchwire as bw
+from batchwire import threads
+from batchwire.data.readers import pages
+from tests.helpers import numbers, pack
+os.loop = iter(bw.Loader(pack({str(tmp_path)!r}, numbers(10_000)), 10, "quasi", num_workers=2))
+next(os.loop)
+os.modules = threads, pages
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert done.stderr == ""

@@ -63,6 +63,7 @@ class ReadAhead:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        exiting = sys.is_finalizing  # The source's modules may be gone by then.
         try:
             with pool(1) as self._thread:
                 try:
@@ -70,7 +71,8 @@ class ReadAhead:
                 finally:
                     self._ending = True
         finally:
-            self._release(list(self._held.values()))
+            if not exiting():
+                self._release(list(self._held.values()))
 
     def ahead_of(self, slices: Iterable[Slice]) -> Iterator[Slice]:
         """Holds each slice back until its window is announced, or workers would read it a page at a time."""

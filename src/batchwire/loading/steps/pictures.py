@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from batchwire.data.cells import IMAGE_CELL, RAW, UPRIGHT, Cells, raw_cells
+from batchwire.data.cells import IMAGE_CELL, RAW, TILED, UPRIGHT, Cells, raw_cells
 from batchwire.data.images.decode import decode
 from batchwire.data.images.tiles import TILE
 from batchwire.dtypes import carrier
@@ -26,7 +26,8 @@ from batchwire.stages.render import Finish, render
 from batchwire.stages.resample import windows_of
 from batchwire.stages.view import X, Y, whole_views
 
-_DECODED_BYTES = 32 << 20
+_MOSAIC_BYTES = 32 << 20
+_WHOLE_BYTES = 1 << 20  # Untouched JPEGs take a call each anyway, so they are drawn while they are still in the cache.
 
 
 def _edit(placed: Placed[Geometry], chunk: Chunk, views: Records) -> None:
@@ -218,19 +219,21 @@ def _room_for(views: Records, pixel_bytes: int) -> tuple[Records, np.ndarray]:
 
 def _parts(cells: Records, pixel_bytes: int) -> Iterator[slice]:
     """Cuts a chunk so that large photos are not all decoded at once."""
-    return itertools.starmap(slice, itertools.pairwise(_cuts(cells, pixel_bytes).tolist()))
+    cuts = _cuts(cells, pixel_bytes, _MOSAIC_BYTES, _WHOLE_BYTES)
+    return itertools.starmap(slice, itertools.pairwise(cuts.tolist()))
 
 
 @brief_kernel
-def _cuts(cells: Records, pixel_bytes: int) -> Ints:
-    cuts, count, held = np.empty(len(cells) + 1, np.int64), 1, 0
+def _cuts(cells: Records, pixel_bytes: int, mosaic_bytes: int, whole_bytes: int) -> Ints:
+    cuts, count, held = np.empty(len(cells) + 1, np.int64), 1, 0.0
     cuts[0] = 0
     for i in range(len(cells)):
         if cells[i]["encoding"] == RAW:
             continue
-        area = (cells[i]["height"] + TILE) * (cells[i]["width"] + TILE)
-        if held and held + area * pixel_bytes > _DECODED_BYTES:
-            cuts[count], count, held = i, count + 1, 0
-        held += area * pixel_bytes
+        nbytes = (cells[i]["height"] + TILE) * (cells[i]["width"] + TILE) * pixel_bytes
+        share = nbytes / (mosaic_bytes if cells[i]["encoding"] == TILED else whole_bytes)
+        if held and held + share > 1:
+            cuts[count], count, held = i, count + 1, 0.0
+        held += share
     cuts[count] = len(cells)
     return cuts[: count + 1]
