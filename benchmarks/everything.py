@@ -124,7 +124,7 @@ def draw(results: dict[str, dict[str, float]]) -> None:
     drawn = axes.barh([ROWS[name].title for name in bars], [ratio - 1 for _, ratio in bars.values()], left=1)
     axes.bar_label(drawn, [f"{ratio:.1f}x {NAMES.get(peer, peer)}" for peer, ratio in bars.values()], padding=3)
     axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(bars) - 0.4, -0.6))
-    axes.set_xlim(0.9, 3 * max(ratio for _, ratio in bars.values()))
+    axes.set_xlim(0.25, 3 * max(ratio for _, ratio in bars.values()))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(ASSETS / "benchmarks.svg", metadata={"Date": None, "Creator": None})
