@@ -65,7 +65,7 @@ def ordered_map(
 @contextlib.contextmanager
 def pool(workers: int) -> Iterator[Executor]:
     """Threads start with the first task. Leaving the block drops waiting tasks, and waits for the threads to end."""
-    dismissed, process = threading.Event(), os.getpid()
+    dismissed, process, owner = threading.Event(), os.getpid(), threading.get_ident()
     exiting = sys.is_finalizing  # By then the threads have ended, and this module's names may be gone.
     executor = ThreadPoolExecutor(workers, _THREAD_NAME, setattr, (_worker, "dismissal", dismissed))
     try:
@@ -74,9 +74,9 @@ def pool(workers: int) -> Iterator[Executor]:
         # A forked child has none of the threads, but may have their locks, held.
         if not exiting() and os.getpid() == process:
             dismissed.set()
-            # The garbage collector can end an abandoned loop from a worker, which must not wait for itself.
-            in_worker = threading.current_thread().name.startswith(_THREAD_NAME)
-            executor.shutdown(wait=not in_worker, cancel_futures=True)
+            # The garbage collector can end an abandoned loop in any thread, even one that is still starting and holds
+            # locks that the workers need to end. So only the thread that began it waits.
+            executor.shutdown(wait=threading.get_ident() == owner, cancel_futures=True)
 
 
 def dismissal() -> threading.Event:
