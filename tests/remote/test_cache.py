@@ -230,20 +230,25 @@ def test_a_child_forked_during_a_download_neither_hangs_nor_disturbs_it(store):
 
 
 def test_loops_and_datasets_leave_no_threads_descriptors_or_mappings(store):
-    def usage():
+    def held():
+        """Not counts, since what earlier tests left open may close at any moment."""
         eventually(downloads_have_ended)
         gc.collect()
-        return threading.active_count(), psutil.Process().num_fds(), len(mapped(store))
+        descriptors = {(file.fd, file.path) for file in psutil.Process().open_files()}
+        return set(threading.enumerate()), descriptors, mapped(store)
+
+    def gained():
+        return [len(now - then) for now, then in zip(held(), before, strict=True)]
 
     store.fill(40)
-    before = usage()
+    before = held()
     for shuffle in (False, True, "quasi") * 3:
         next(iter(bw.Loader(store.open(), 4, shuffle)))
     batches = iter(bw.Loader(store.open(), 320, shuffle=True, num_workers=0))
     next(batches)
-    assert usage()[1:] == (before[1] + 1, 40)
+    assert gained()[1:] == [1, 40]
     del batches
-    assert usage() == before
+    assert gained() == [0, 0, 0]
 
 
 def test_a_cached_part_is_in_memory_before_it_is_read(store):

@@ -4,7 +4,6 @@ import contextlib
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,7 +12,7 @@ from batchwire.data.source import Source
 from batchwire.jit import Ints
 from batchwire.loading.sharding import Slice
 from batchwire.schema import Key
-from batchwire.threads import pool
+from batchwire.threads import Workers
 
 _CALL_BYTES = 32 << 20  # A window is announced bit by bit, since a `break` waits for the call under way.
 
@@ -56,7 +55,7 @@ class ReadAhead:
     def __init__(self, source: Source, keys: Iterable[Key], windows: Iterable[Window], window_bytes: int) -> None:
         self._source, self._keys, self._windows = source, list(keys), iter(windows)
         self._calls = 1 + min(window_bytes // 2, source.stored_bytes() or window_bytes) // _CALL_BYTES
-        self._announced: deque[tuple[int, list[Ints], Future[None]]] = deque()
+        self._announced: deque[tuple[int, list[Ints], Callable[[], None]]] = deque()
         self._held: dict[int, Ints] = {}
         self._awaited = 0
         self._ending = False
@@ -65,7 +64,7 @@ class ReadAhead:
     def running(self) -> Iterator[None]:
         exiting = sys.is_finalizing  # The source's modules may be gone by then.
         try:
-            with pool(1) as self._thread:
+            with Workers(1) as self._thread:
                 try:
                     yield
                 finally:
@@ -80,7 +79,7 @@ class ReadAhead:
             while own.delivered >= self._awaited:  # The step that ends a window may begin the next.
                 if due := next((window for window in self._announced if window[0] > self._awaited), None):
                     self._awaited, _, told = due
-                    told.result()
+                    told()
                 elif not self._announce():
                     self._awaited = sys.maxsize
             yield own

@@ -17,7 +17,7 @@ from batchwire.data.remote.location import Location, Stopped
 from batchwire.data.remote.locks import Hold
 from batchwire.data.store.manifest import Part
 from batchwire.schema import quote
-from batchwire.threads import dismissal
+from batchwire.threads import is_dismissed
 
 _THREADS = 4
 _ROOM_SECONDS, _DISMISSAL_SECONDS = 0.2, 0.02
@@ -109,12 +109,12 @@ class Fetcher:
 
     def fetch(self, index: int) -> Hold:
         """Waits until the part is in the cache, where it stays for as long as the result is kept."""
-        part, dismissed = self._parts[index], dismissal()
+        part = self._parts[index]
         hold = self.cache.hold(part)
         if self.cache.has(part):
             return hold
         try:
-            self._wait_for(part, dismissed)
+            self._wait_for(part)
         except BaseException:
             del hold  # A traceback that is kept would keep it.
             raise
@@ -127,7 +127,7 @@ class Fetcher:
             )
         return hold
 
-    def _wait_for(self, part: Part, dismissed: threading.Event) -> None:
+    def _wait_for(self, part: Part) -> None:
         stop, outcome = threading.Event(), Future[bool]()
 
         def fill() -> None:
@@ -137,12 +137,12 @@ class Fetcher:
             except Exception as error:
                 outcome.set_exception(error)
 
-        if dismissed.is_set():
+        if is_dismissed():
             raise Stopped
         try:
             _start(fill)
             while not wait([outcome], _DISMISSAL_SECONDS).done:
-                if dismissed.is_set():
+                if is_dismissed():
                     raise Stopped
         finally:
             stop.set()
