@@ -1,6 +1,7 @@
 """Every spelling of a dtype, and how each torch dtype is held in NumPy."""
 
 import functools
+import math
 import re
 from typing import Any, TypeAlias
 
@@ -44,6 +45,26 @@ def carrier(dtype: torch.dtype) -> np.dtype[Any]:
     """NumPy's twin of `dtype`, or an unsigned integer of its width where there is none (bfloat16)."""
     name = dtype_name(dtype)
     return np.dtype(name if _IN_NUMPY.fullmatch(name) else f"u{dtype.itemsize}")
+
+
+def holds(dtype: torch.dtype, value: float) -> bool:
+    """A floating dtype may round the value, but not past its range."""
+    try:
+        held = torch.tensor(value, dtype=dtype, device="cpu").item()
+        if dtype.is_floating_point or dtype.is_complex:
+            return abs(value) <= torch.finfo(dtype).max or held == value or math.isnan(value)
+    except (OverflowError, RuntimeError, ValueError):
+        return False
+    return held == value
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    """Whether its values lie at its address. Those of a subclass that wraps others, such as a DTensor, do not."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        return False
+    if type(tensor) is torch.Tensor or not tensor.numel():
+        return True
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

@@ -23,3 +23,8 @@ class StageError(BatchwireError, RuntimeError):
 
 class MismatchError(BatchwireError, RuntimeError):
     """Ranks disagree on something that they must share."""
+
+
+def inert(text: str) -> str:
+    """For a message: with nothing in it that a terminal would act on."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -81,6 +81,17 @@ def copy_bytes(target: Bytes, source: Bytes) -> None:
     _memcpy(address_of(target), address_of(source), min(len(target), len(source)))
 
 
+@routine
+def stretch_of(starts: Ints, place: int) -> int:
+    """The last of the ascending `starts` that is at most `place`. It has no branch for a shuffle to upset."""
+    at, count = 0, len(starts)
+    while count > 1:
+        half = count // 2
+        at += half * int(starts[at + half] <= place)
+        count -= half
+    return at
+
+
 @brief_kernel
 def bytes_at(address: int, count: int) -> Bytes:
     """For Python code: a view that does not keep its memory alive."""

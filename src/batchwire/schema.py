@@ -1,5 +1,6 @@
 """Keys, and what each key of a sample holds."""
 
+import itertools
 import json
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import Literal, TypeAlias
 import torch
 
 from batchwire.dtypes import dtype_name
-from batchwire.errors import SchemaError
+from batchwire.errors import SchemaError, inert
 
 Key: TypeAlias = tuple[str, ...]
 """The path to a leaf. Inside the library a key is always a tuple."""
@@ -40,10 +41,24 @@ def as_keys(keys: KeyLike | Iterable[KeyLike]) -> list[Key]:
     return list(dict.fromkeys(map(as_key, [keys] if one else keys)))  # type: ignore[arg-type]
 
 
+def is_under(key: Key, outer: Key) -> bool:
+    """Or is it."""
+    return key[: len(outer)] == outer
+
+
+def clash(key: Key, others: Iterable[Key]) -> Key | None:
+    """One of `others` that cannot be in the same TensorDict."""
+    return next((other for other in others if is_under(key, other) or is_under(other, key)), None)
+
+
+def shared_depth(key: Key, other: Key) -> int:
+    """How near two keys are in the tree."""
+    return len(list(itertools.takewhile(bool, map(str.__eq__, key, other))))
+
+
 def quote(text: object) -> str:
-    """A user's text for a message: quoted, with nothing in it that a terminal would act on."""
-    quoted = json.dumps(str(text), ensure_ascii=False)
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in quoted)
+    """A user's text for a message."""
+    return inert(json.dumps(str(text), ensure_ascii=False))
 
 
 def key_name(key: Key) -> str:
@@ -64,7 +79,7 @@ def check_length_keys(keys: Collection[Key], padded: Iterable[Key]) -> None:
     """Refuses a key of the user's that the lengths of a padded key would replace."""
     for key in padded:
         lengths = length_key(key)
-        if any(other[: len(lengths)] == lengths for other in keys):
+        if clash(lengths, keys):
             raise SchemaError(
                 f"a batch holds the lengths of {key_name(key)} under {key_name(lengths)}, but the data has that key "
                 "too. Rename it, or leave it out"
@@ -150,6 +165,17 @@ class Spec:
     def nbytes(self) -> int:
         """The bytes of `dims`: a whole value if nothing varies, else one pixel, or one item of a ragged value."""
         return math.prod(self.dims) * self.dtype.itemsize
+
+    @property
+    def padding(self) -> str:
+        return f"padded to {self.pad_to or 'the longest'} with {self.pad_value}"
+
+    @property
+    def outline(self) -> str:
+        """All that rows must share to be one dataset."""
+        if self.is_padded:
+            return f"{self} {replace(self, pad_value=float(self.pad_value)).padding}"
+        return str(self.sized(None) if self.is_picture else self)
 
     def __str__(self) -> str:
         if self.is_object:

@@ -143,3 +143,12 @@ def test_pyarrow_alone_reads_a_dataset(tmp_path):
     table = pa.ipc.open_file(part).read_all()
     np.testing.assert_array_equal(table["x"].chunk(0).to_numpy_ndarray(), values)
     assert table["meta"].to_pylist() == [{"id": i, "even": i % 2 == 0} for i in range(4)]
+
+
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
+def test_a_tensor_that_wraps_others_is_refused_and_not_read_at_a_null_address(tmp_path):
+    wrapped = torch.masked.masked_tensor(torch.ones(2, 3), torch.ones(2, 3, dtype=torch.bool))
+    with pytest.raises(bw.SchemaError, match='"x" is not a dense tensor'):
+        bw.open(TensorDict({"x": wrapped}, [2]))
+    with pytest.raises(bw.SchemaError, match=r'sample 0: "x".*dense'):
+        bw.write(tmp_path, [{"x": wrapped}], progress=False)

@@ -121,7 +121,7 @@ def test_splits_and_other_class_names_are_not_mixed(tmp_path):
     with pytest.raises(TypeError, match='splits "train", "test"'):
         bw.open(build().train_test_split(2))
     other = Features({**FEATURES, "objects": {**FEATURES["objects"], "kind": List(ClassLabel(names=["b", "a"]))}})
-    with pytest.raises(bw.SchemaError, match='label 0 is "b" in dataset 1, but "a" in dataset 0'):
+    with pytest.raises(bw.SchemaError, match='label 0 means "a" in dataset 0 but "b" in dataset 1'):
         bw.open([build(), build(features=other)])
     build().to_parquet(tmp_path / "0.parquet")
     build(features=other).to_parquet(tmp_path / "1.parquet")

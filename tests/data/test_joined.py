@@ -71,7 +71,7 @@ def test_labels_keep_one_meaning(tmp_path):
 
     ds = bw.open([folder("a", "b"), folder("a", "b", "c")])
     assert (ds.classes, ds[:]["label"].tolist()) == (["a", "b", "c"], [0, 1, 0, 1, 2])
-    with pytest.raises(bw.SchemaError, match=r'label 1 is "c" in .*ac", but "b" in .*ab"'):
+    with pytest.raises(bw.SchemaError, match=r'label 1 means "b" in .*ab" but "c" in .*ac"'):
         bw.open([folder("a", "b"), folder("a", "c")])
     assert len(bw.open([folder("a", "b"), folder("a", "c")], keys="image")) == 4
     nameless = write_beton(tmp_path / "a.beton", {"image": "raw", "label": "int"}, [(photo(4, 4), 0)])

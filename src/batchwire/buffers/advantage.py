@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from tensordict import TensorDictBase, is_tensor_collection
 
-from batchwire.buffers.arguments import number, on_host
+from batchwire.arguments import number
 from batchwire.buffers.columns import DONE, MASK, REWARD, TERMINATED, TRUNCATED
 from batchwire.buffers.offline import END
+from batchwire.buffers.tensors import on_host
 from batchwire.buffers.windows import STEPS
 from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError

@@ -12,11 +12,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from batchwire.errors import FormatError
+from batchwire.files import lock, sync, sync_folder
 from batchwire.jit import Bytes
 from batchwire.schema import quote
-
-if sys.platform != "win32":
-    import fcntl
 
 HEADER = "batchwire-replay.json"
 _NAME_IN_FOLDER = "replay.zip"
@@ -39,17 +37,17 @@ def write(target: Path, header: dict[str, Any], sections: Mapping[str, list[Byte
     draft = target.with_name(f".{target.name}.{secrets.token_hex(8)}.draft")
     try:
         with draft.open("xb") as file:
-            _lock(file)
+            with contextlib.suppress(OSError):
+                lock(file.fileno(), wait=True)
             _fill(file, header, sections)
-            file.flush()
-            os.fsync(file.fileno())
+            sync(file)
             if sys.platform == "win32":
                 file.close()
             draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
     for path in (target, *made):
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
 
 
 def _fill(file: IO[bytes], header: dict[str, Any], sections: Mapping[str, list[Bytes]]) -> None:
@@ -71,35 +69,16 @@ def _is_ours(path: Path) -> bool:
     return start.startswith(b"PK") and start[_NAME_AT:] == HEADER.encode()
 
 
-def _lock(file: IO[bytes]) -> bool:
-    """Whether no other save is writing this file. The system drops the lock of a process that dies."""
-    if sys.platform != "win32":
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            return False
-    return True
-
-
 def _remove_drafts(target: Path) -> None:
-    """Those that killed saves left, each as large as the buffer."""
+    """Those that killed saves left, each as large as the buffer. Windows refuses to remove one that is open."""
     name = re.compile(rf"\.{re.escape(target.name)}\.[0-9a-f]{{16}}\.draft")
     for path in target.parent.iterdir():
         with contextlib.suppress(OSError):
             if name.fullmatch(path.name) and _is_ours(path):
                 with path.open("r+b") as file:
-                    abandoned = _lock(file)
+                    abandoned = lock(file.fileno(), wait=False) or sys.platform == "win32"
                 if abandoned:
                     path.unlink()
-
-
-def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Not every system can.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 class Reader:

@@ -9,10 +9,10 @@ from tensordict import TensorDict, is_tensor_collection
 from tensordict.utils import is_non_tensor
 
 from batchwire.batch import CPU, nest
-from batchwire.buffers.arguments import as_tensor, has_data
-from batchwire.dtypes import dtype_name
+from batchwire.buffers.tensors import as_tensor
+from batchwire.dtypes import dtype_name, has_data
 from batchwire.errors import SchemaError
-from batchwire.schema import Key, Spec, key_name, key_names
+from batchwire.schema import Key, Spec, clash, key_name, key_names
 
 REWARD, DONE, TERMINATED, TRUNCATED = (("next", name) for name in ("reward", "done", "terminated", "truncated"))
 FLAGS = (DONE, TERMINATED, TRUNCATED)
@@ -38,7 +38,7 @@ class Columns:
         if not leaves:
             raise SchemaError("the step has no keys")
         for own in reserved:
-            if taken := [key for key in leaves if key[: len(own)] == own[: len(key)]]:
+            if taken := [key for key in leaves if clash(key, [own])]:
                 fix = f"Rename or exclude {key_names(taken)}"
                 if taken == [MASK]:
                     fix = "Exclude it and pass it as mask=, or the steps that it leaves out would be stored"

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from batchwire.buffers.arguments import as_tensor, number, on_host
+from batchwire.arguments import number
 from batchwire.buffers.blocks import Block
+from batchwire.buffers.tensors import as_tensor, on_host
 from batchwire.errors import PlanError, SchemaError
 from batchwire.jit import Floats, Ints, brief_kernel, routine
 from batchwire.memory import address_of, prefetch

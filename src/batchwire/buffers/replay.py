@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from tensordict import TensorDict, is_tensor_collection
 
+from batchwire.arguments import integer
 from batchwire.buffers import archive, offline, state, windows
-from batchwire.buffers.arguments import as_mask, on_host, whole
 from batchwire.buffers.columns import Columns, one_step
 from batchwire.buffers.frames import pooled_keys
 from batchwire.buffers.priorities import Prioritized
 from batchwire.buffers.ring import Ring
 from batchwire.buffers.settings import Settings
+from batchwire.buffers.tensors import as_mask, on_host
 from batchwire.errors import BatchwireError, FormatError, PlanError, SchemaError
 from batchwire.jit import Bytes
 from batchwire.rng import stream_of
@@ -174,8 +175,8 @@ class ReplayBuffer:
         With `length`, each is the start of a sequence, which gives `[batch_size, length]`. Past the end of its episode
         or the newest step a sequence is zeros, and `("collector", "mask")` is False.
         """
-        size, own = whole("batch_size", batch_size), self._settings
-        batch = (size,) if length is None else (size, whole("length", length))
+        size, own = integer("batch_size", batch_size, 1), self._settings
+        batch = (size,) if length is None else (size, integer("length", length, 1))
         starts, weights = np.empty(size, np.int64), None
         with self._lock:
             ring = self._ring if self._ready and self._ring else self._filled_ring()
@@ -276,7 +277,7 @@ class ReplayBuffer:
 
     def _restore(self, header: Mapping[str, Any], sections: state.Sections) -> None:
         own, saved, ring = self._settings, Settings.from_json(header["settings"]), None
-        draws = whole("draws", header["draws"], 0)
+        draws = integer("draws", header["draws"], 0)
         if header["ring"] is not None:
             ring = state.restore(header["ring"], sections, own.num_envs, own.length, bool(own.priority), self._folder)
             own.check(ring.columns)

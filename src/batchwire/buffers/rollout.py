@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -10,9 +9,10 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from batchwire.arguments import integer
 from batchwire.batch import CPU
-from batchwire.buffers.arguments import as_mask, whole
 from batchwire.buffers.columns import FLAGS, MASK, Columns, Tensors, leaves_of, one_step
+from batchwire.buffers.tensors import as_mask
 from batchwire.collectives import td_all_gather
 from batchwire.errors import PlanError
 from batchwire.jit import Ints
@@ -40,9 +40,9 @@ class RolloutBuffer:
     def __init__(
         self, steps: int, num_envs: int = 1, device: torch.device | str | int | None = None, seed: int = 0
     ) -> None:
-        self._steps, self._num_envs = whole("steps", steps), whole("num_envs", num_envs)
+        self._steps, self._num_envs = integer("steps", steps, 1), integer("num_envs", num_envs, 1)
         self._device = CPU if device is None else torch.device(device)
-        self._seed, self._shuffles = whole("seed", seed, -math.inf), itertools.count()
+        self._seed, self._shuffles = integer("seed", seed), itertools.count()
         self._columns: Columns | None = None
         self.clear()
 
@@ -124,7 +124,7 @@ class RolloutBuffer:
             length: Gives `[size, length]`, for a recurrent policy. A sequence stays within one episode; past its end
                 it is zeros, and `("collector", "mask")` is False.
         """
-        size, epochs, data = whole("size", size), whole("epochs", epochs), self.data
+        size, epochs, data = integer("size", size, 1), integer("epochs", epochs, 1), self.data
         real = data[MASK].cpu().numpy()
         if not real.any():
             raise PlanError("every step of the rollout was masked out")
@@ -132,7 +132,7 @@ class RolloutBuffer:
             # Counted as if nothing were masked, so that all ranks take the same number of optimiser steps.
             items, most = np.flatnonzero(real), real.size
         else:
-            items = _sequences(real, self._ends(), whole("length", length))
+            items = _sequences(real, self._ends(), integer("length", length, 1))
             most = len(items)
         count = max(1, min(-(-most // size), len(items) // min(size, 2)))
         streams = [stream_of(self._seed, next(self._shuffles), "rollout") for _ in range(epochs)]

@@ -1,10 +1,9 @@
 """The options of a replay buffer that shape its samples, and are saved with it."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
-from batchwire.buffers.arguments import number, whole
+from batchwire.arguments import integer, number
 from batchwire.buffers.columns import MASK, REWARD, Columns
 from batchwire.buffers.offline import END
 from batchwire.buffers.priorities import Prioritized
@@ -26,11 +25,11 @@ class Settings:
     min_size: int
 
     def __post_init__(self) -> None:
-        self.num_envs = whole("num_envs", self.num_envs)
-        self.capacity = whole("capacity", self.capacity, self.num_envs) // self.num_envs * self.num_envs
-        self.n_step, self.gamma = whole("n_step", self.n_step), number("gamma", self.gamma)
-        self.seed, self.min_size = whole("seed", self.seed, -math.inf), whole("min_size", self.min_size)
-        self.frame_stack = None if self.frame_stack is None else whole("frame_stack", self.frame_stack)
+        self.num_envs = integer("num_envs", self.num_envs, 1)
+        self.capacity = integer("capacity", self.capacity, self.num_envs) // self.num_envs * self.num_envs
+        self.n_step, self.gamma = integer("n_step", self.n_step, 1), number("gamma", self.gamma)
+        self.seed, self.min_size = integer("seed", self.seed), integer("min_size", self.min_size, 1)
+        self.frame_stack = None if self.frame_stack is None else integer("frame_stack", self.frame_stack, 1)
         self.compact = bool(self.compact or self.frame_stack)
         if not isinstance(self.priority, Prioritized | None):
             raise PlanError(f"priority must be None or a Prioritized(alpha, beta), not {self.priority!r}")

@@ -10,10 +10,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from batchwire.buffers.arguments import on_host, whole
+from batchwire.arguments import integer
 from batchwire.buffers.columns import Columns
 from batchwire.buffers.priorities import LIMIT
 from batchwire.buffers.ring import Ring
+from batchwire.buffers.tensors import on_host
 from batchwire.dtypes import as_dtype, dtype_name
 from batchwire.errors import FormatError
 from batchwire.jit import Bytes
@@ -81,15 +82,15 @@ def _sections(ring: Ring, extents: list[int]) -> dict[str, list[Bytes]]:
 def restore(header: Any, source: Sections, num_envs: int, length: int, tree: bool, folder: Path | None) -> Ring:
     """Kernels check no bounds, so all that they will use as an index or a size is checked here."""
     columns = _columns(header)
-    pooled = {as_key(tuple(key)): whole("a stack's depth", depth) for key, depth, _ in header["pools"]}
-    extents = [whole("a number of frames", extent, 0) for _, _, extent in header["pools"]]
+    pooled = {as_key(tuple(key)): integer("a stack's depth", depth, 1) for key, depth, _ in header["pools"]}
+    extents = [integer("a number of frames", extent, 0) for _, _, extent in header["pools"]]
     for number, ((key, depth), extent) in enumerate(zip(pooled.items(), extents, strict=True)):
         spec = columns.specs[key]
         if key[0] == "next" or columns.specs["next", *key] != spec or not spec.nbytes or spec.nbytes % depth:
             raise FormatError("its frames do not fit its keys")
         if source.size(f"frames-{number}") != extent * spec.nbytes // depth:
             raise FormatError(f'"frames-{number}" is not the size that the header gives')
-    counts = [whole("a count of steps", count, 0) for count in header["counts"]]
+    counts = [integer("a count of steps", count, 0) for count in header["counts"]]
     if len(counts) != num_envs or max(counts) * num_envs >= 2**62:
         raise FormatError(f"it has no proper count of steps for each of {num_envs} environments")
 
@@ -110,7 +111,7 @@ def restore(header: Any, source: Sections, num_envs: int, length: int, tree: boo
 
 def _columns(header: Any) -> Columns:
     def sides(dims: Any) -> tuple[int, ...]:
-        return tuple(whole("a dimension", side, 0) for side in dims)
+        return tuple(integer("a dimension", side, 0) for side in dims)
 
     specs = {as_key(tuple(key)): Spec("array", as_dtype(dtype), sides(dims)) for key, dtype, dims in header["fields"]}
     return Columns(specs, {as_key(tuple(key)): sides(dims) for key, dims in header["nodes"]})

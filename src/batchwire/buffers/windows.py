@@ -9,6 +9,7 @@ import torch
 from batchwire.buffers.columns import MASK, REWARD, Tensors
 from batchwire.buffers.ring import Ring
 from batchwire.jit import Bytes, Floats, Ints, brief_kernel
+from batchwire.memory import stretch_of
 from batchwire.rng import below
 
 INDEX, STEPS, WEIGHT = ("index",), ("steps_to_next_obs",), ("priority_weight",)
@@ -93,11 +94,7 @@ def _draw(counts: Ints, length: int, stream: int, call: int, before: Ints, slots
         chosen = below(stream, call, i, total)
         env = int((chosen + 0.5) * share)  # Right if the environments are evenly filled, as they soon are.
         if not before[env] <= chosen < before[env + 1]:
-            env, span = 0, len(counts)
-            while span > 1:
-                half = span >> 1
-                env += half if before[env + half] <= chosen else 0
-                span -= half
+            env = stretch_of(before, chosen)
         slots[i] = env * length + chosen - before[env]
 
 

@@ -14,7 +14,7 @@ from batchwire import stages as S
 from batchwire.cli import sources, terminal
 from batchwire.cli.terminal import UsageError, counted
 from batchwire.data.dataset import Dataset, source_of
-from batchwire.errors import SchemaError
+from batchwire.errors import SchemaError, inert
 from batchwire.loading.arguments import as_device
 from batchwire.loading.loader import Loader
 from batchwire.loading.stats import Stats
@@ -48,7 +48,7 @@ def run(arguments: Namespace) -> None:
             ("rate", f"{samples / seconds:,.0f} samples/s"),
         ]
     )
-    print("\nIn the longest loop:", *map(terminal.inert, str(stats).split("\n")), sep="\n")
+    print("\nIn the longest loop:", *map(inert, str(stats).split("\n")), sep="\n")
 
 
 def _device(name: str | None) -> torch.device:

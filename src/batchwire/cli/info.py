@@ -77,5 +77,5 @@ def _details(spec: Spec, settings: dict[str, Any]) -> str:
     if spec.extent:
         details.insert(0, "from {}x{} to {}x{}".format(*spec.extent[0], *spec.extent[1]))
     if spec.is_padded:
-        details.append(f"padded to {spec.pad_to or 'the longest'} with {spec.pad_value}")
+        details.append(spec.padding)
     return ", ".join(details)

@@ -4,7 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 from batchwire.cli import values
-from batchwire.cli.terminal import inert
+from batchwire.errors import inert
 
 _SOURCES = """\
 A SOURCE is a packed dataset's folder or URL; a folder of images; a .npy, .npz,

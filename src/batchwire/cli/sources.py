@@ -13,7 +13,7 @@ from batchwire.data import opening
 from batchwire.data.dataset import Dataset
 from batchwire.data.kinds.encoder import Field
 from batchwire.data.readers.options import Options
-from batchwire.data.remote.location import Location, is_url
+from batchwire.data.remote.location import Location, is_remote, is_url
 from batchwire.errors import BatchwireError
 from batchwire.schema import quote
 
@@ -50,12 +50,12 @@ def reaching(paths: Sequence[str]) -> Iterator[None]:
 
 
 def check_storage_options(arguments: Namespace, paths: Sequence[str]) -> None:
-    if arguments.storage_options is not None and not any(map(_is_remote, paths)):
+    if arguments.storage_options is not None and not any(map(is_remote, paths)):
         raise UsageError("--storage-options is for URLs, such as s3://bucket/train")
 
 
 def storage_options_for(path: str, arguments: Namespace) -> dict[str, Any] | None:
-    return arguments.storage_options if _is_remote(path) else None
+    return arguments.storage_options if is_remote(path) else None
 
 
 def shown(path: str) -> str:
@@ -67,10 +67,6 @@ def local_file(flag: str, path: str) -> Path:
     if is_url(path):
         raise UsageError(f"{flag} takes the path of a local file, not a URL")
     return Path(path)
-
-
-def _is_remote(path: str) -> bool:
-    return is_url(path) and not path.startswith("file://")
 
 
 def _field(kind: str, exif: bool) -> Field:

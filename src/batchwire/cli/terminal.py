@@ -5,6 +5,8 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
+from batchwire.errors import inert
+
 _FLAGS = {
     'mode="overwrite"': "--overwrite",
     'mode="append"': "--append",
@@ -29,11 +31,6 @@ _ARGUMENT = re.compile("|".join([*map(re.escape, _FLAGS), r'"(?:\\.|[^"\\])*"'])
 
 class UsageError(Exception):
     """The arguments are at fault, rather than the data."""
-
-
-def inert(text: str) -> str:
-    """With nothing in it that a terminal would act on."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def one_line(message: object) -> str:

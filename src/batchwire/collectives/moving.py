@@ -9,7 +9,7 @@ from batchwire.collectives import geometry, gradients, tree, values
 from batchwire.collectives.geometry import Axis, Index, Joined
 from batchwire.collectives.layout import Layout, Node, Path, path_name
 from batchwire.collectives.meeting import Meeting, Steps
-from batchwire.dtypes import dtype_name
+from batchwire.dtypes import dtype_name, holds
 from batchwire.errors import SchemaError
 
 
@@ -159,7 +159,7 @@ class _Move:
 def _check_pad_value(joined: Joined, value: float) -> None:
     # Every rank knows every shape by now, so all raise or none does.
     for node in joined.layout.tensors:
-        if node.path in joined.padded and not _holds(node.dtype, value):
+        if node.path in joined.padded and not holds(node.dtype, value):
             raise SchemaError(
                 f"{path_name(node.path)} needs padding, but {dtype_name(node.dtype)} cannot hold "
                 f"pad_value={value}; choose another value, or gather this key in a call of its own"
@@ -169,11 +169,3 @@ def _check_pad_value(joined: Joined, value: float) -> None:
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source.to(target.device))
-
-
-def _holds(dtype: torch.dtype, value: float) -> bool:
-    if dtype == torch.bool:
-        return value in (0, 1)
-    if dtype.is_floating_point or dtype.is_complex:
-        return not np.isfinite(value) or abs(value) <= torch.finfo(dtype).max
-    return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value == int(value)

@@ -88,6 +88,11 @@ def check_pixels(height: int, width: int) -> None:
         raise FormatError("it has no pixels")
 
 
+def array_cells(array: np.ndarray) -> Cells:
+    """The rows of a contiguous array."""
+    return Cells(address_of(array) + array[:1].nbytes * np.arange(len(array)), array)
+
+
 def image_cells(images: Sequence[StoredImage]) -> Cells:
     return Cells(np.array([image.cell() for image in images], IMAGE_CELL), images)
 

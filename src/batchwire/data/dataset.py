@@ -8,14 +8,13 @@ import torch
 from tensordict import TensorDictBase, lazy_stack
 
 from batchwire.batch import Leaves, to_tensordict
-from batchwire.data.cells import RAW, Cells, StoredImage
+from batchwire.data.cells import RAGGED_CELL, RAW, Cells, StoredImage
 from batchwire.data.images.decode import decode_image
+from batchwire.data.loose import Padded
 from batchwire.data.source import Source, gather, value_at
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
 from batchwire.schema import Schema, Spec, check_length_keys, length_key
-
-_NO_CELLS = Cells(np.empty(0, np.int64), None)
 
 
 class Dataset(torch.utils.data.Dataset[TensorDictBase]):
@@ -63,15 +62,14 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         padded = [key for key, spec in specs.items() if spec.is_padded]
         check_length_keys(specs, padded)
         try:
-            cells = self._source.read(rows, specs) if len(rows) else dict.fromkeys(specs, _NO_CELLS)
+            cells = self._source.read(rows, specs) if len(rows) else {key: _no_cells(specs[key]) for key in specs}
             columns = {key: _column(cells[key], spec) for key, spec in specs.items()}
         except (SchemaError, FormatError):
             for row in rows.tolist():  # One by one, which names the one at fault.
                 self._sample(row)
             raise
         for key in padded:
-            columns[length_key(key)] = torch.tensor(list(map(len, columns[key])), dtype=torch.int64, device="cpu")
-            columns[key] = _padded(columns[key], specs[key])
+            columns[length_key(key)] = torch.from_numpy(cells[key].table["count"].copy())
         if any(spec.is_picture and isinstance(columns[key], list) for key, spec in specs.items()):
             return lazy_stack(
                 [to_tensordict({key: own[i] for key, own in columns.items()}, ()) for i in range(len(rows))]
@@ -81,7 +79,11 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
     def _sample(self, row: int) -> Leaves:
         specs, cells = self._source.specs, self._source.read_one(row, self._source.specs)
         with self._source.naming(row):
-            return {key: _decoded(value_at(cells[key], spec, 0)) for key, spec in specs.items()}
+            return {key: _decoded(value_at(cells[key], spec)) for key, spec in specs.items()}
+
+
+def _no_cells(spec: Spec) -> Cells:
+    return Cells(np.empty(0, RAGGED_CELL if spec.is_padded else np.int64), None)
 
 
 def _decoded(value: Any) -> Any:
@@ -92,23 +94,18 @@ def _decoded(value: Any) -> Any:
 
 
 def _column(cells: Cells, spec: Spec) -> Any:
-    """One tensor for arrays, and for pictures of one size. Otherwise a list."""
+    """One tensor for arrays, ragged keys and boxes, and for pictures of one size. Otherwise a list."""
     if spec.kind == "array":
         return gather(cells, spec)
+    if spec.is_padded:
+        padded = Padded(spec)
+        return padded.joined([padded.part(cells.table)] if len(cells.table) else [])
     values = [_decoded(value_at(cells, spec, at)) for at in range(len(cells.table))]
     if not spec.is_picture or len({value.shape for value in values}) > 1:
         return values
     if not values:
         return torch.empty((0, *(side or 0 for side in spec.shape)), dtype=spec.dtype, device="cpu")
     return torch.stack(values)
-
-
-def _padded(values: list[torch.Tensor], spec: Spec) -> torch.Tensor:
-    length = spec.pad_to or max(map(len, values), default=0)
-    out = torch.tensor(spec.pad_value, dtype=spec.dtype, device="cpu").expand(len(values), length, *spec.dims).clone()
-    for row, value in zip(out, values, strict=True):
-        row[: len(value)] = value
-    return out
 
 
 def source_of(dataset: Dataset) -> Source:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwire.data.cells import Cells, StoredImage, Typed
+from batchwire.data.cells import Cells, StoredImage, Typed, array_cells
 from batchwire.dtypes import carrier, to_torch
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
-from batchwire.memory import address_of, bytes_at, copy_rows
+from batchwire.memory import bytes_at, copy_rows
 from batchwire.schema import Key, Schema, Spec
 
 
@@ -90,18 +90,18 @@ class Source(ABC):
 
     def sample(self, row: int) -> dict[Key, object]:
         """A row in a form that the writer stores without loss, and under the same specs."""
-        values = {key: first_value(cells, self.specs[key]) for key, cells in self.read_one(row, self.specs).items()}
+        values = {key: value_at(cells, self.specs[key]) for key, cells in self.read_one(row, self.specs).items()}
         return {key: Typed(self.specs[key], value) for key, value in values.items()}
 
 
 def gather(cells: Cells, spec: Spec) -> torch.Tensor:
     """The cells of an array key as one new tensor."""
     out = np.empty((len(cells.table), *spec.dims), carrier(spec.dtype))
-    copy_rows(address_of(out) + spec.nbytes * np.arange(len(out)), cells.table, spec.nbytes)
+    copy_rows(array_cells(out).table, cells.table, spec.nbytes)
     return to_torch(out, spec.dtype)
 
 
-def value_at(cells: Cells, spec: Spec, at: int) -> Any:
+def value_at(cells: Cells, spec: Spec, at: int = 0) -> Any:
     """A copy of one row's value: a tensor without padding, a Python value, or an image as it is stored."""
     cell = cells.table[at]
     if spec.is_object:
@@ -116,5 +116,6 @@ def value_at(cells: Cells, spec: Spec, at: int) -> Any:
     return to_torch(out, spec.dtype)
 
 
-def first_value(cells: Cells, spec: Spec) -> object:
-    return value_at(cells, spec, 0)
+def spread_rows(length: int, count: int) -> Ints:
+    """Up to `count` rows, evenly from the first to the last."""
+    return np.linspace(0, length - 1, min(length, count), dtype=np.int64)

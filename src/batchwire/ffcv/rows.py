@@ -1,13 +1,10 @@
 """A stage that edits the samples of chosen rows."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from batchwire.data.dataset import as_rows
 from batchwire.dtypes import carrier
-from batchwire.errors import PlanError
 from batchwire.jit import Ints
 from batchwire.memory import bytes_at
 from batchwire.schema import Key, Spec
@@ -36,10 +33,3 @@ class EditRows(Kernel):
             shape = (*size, spec.channels) if spec.kind == "image" else spec.dims
             data = bytes_at(address, int(np.prod(shape)) * spec.dtype.itemsize)
             self.function(data.view(carrier(spec.dtype)).reshape(shape))
-
-
-def checked_rows(indices: Any, length: int) -> Ints:
-    try:
-        return as_rows(indices, length).reshape(-1)
-    except (TypeError, IndexError, ValueError) as error:
-        raise PlanError(f"indices: {error}") from None

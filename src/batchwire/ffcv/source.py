@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from batchwire.data.cells import Cells
+from batchwire.data.cells import Cells, array_cells
 from batchwire.data.readers.beton import BetonSource
 from batchwire.data.readers.beton_layout import read_layout
 from batchwire.data.readers.files import map_file
@@ -17,7 +17,6 @@ from batchwire.data.readers.selection import Selection
 from batchwire.data.source import Source
 from batchwire.errors import FormatError
 from batchwire.jit import Ints
-from batchwire.loading.steps.values import rows_as_cells
 from batchwire.memory import bytes_at
 from batchwire.schema import Key, Spec, key_name
 
@@ -52,7 +51,7 @@ class Shaped(Selection):
             if len(payload) > len(row):
                 raise FormatError(f"{key_name(key)} has {len(payload)} bytes, but the longest had {len(row)}")
             row[: len(payload)] = np.frombuffer(payload, np.uint8)
-        return rows_as_cells(padded)
+        return array_cells(padded)
 
 
 def _payloads(cells: Cells, spec: Spec) -> list[bytes | memoryview]:

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from batchwire.arguments import integer
 from batchwire.data.samples import classes_of
 from batchwire.data.writing.writer import write
 from batchwire.errors import SchemaError
 from batchwire.ffcv.fields.base import Field, native_field
-from batchwire.loading.arguments import integer
 from batchwire.schema import quote
 from batchwire.threads import ordered_map, thread_count
 

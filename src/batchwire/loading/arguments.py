@@ -1,7 +1,6 @@
 """Checks on the loader's own arguments."""
 
 import contextlib
-import numbers
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -35,12 +34,6 @@ def refuse_with_quasi(**arguments: object) -> None:
                 f'shuffle="quasi" reads runs of neighbouring rows, so it cannot follow {name}=. Leave one of them out. '
                 "To see some rows more often, repeat them in indices="
             )
-
-
-def integer(name: str, value: Any, least: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or (least is not None and value < least):
-        raise PlanError(f"{name} must be an integer{'' if least is None else f' of at least {least}'}, not {value!r}")
-    return int(value)
 
 
 def as_device(device: Any) -> torch.device:

@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDict
 from torch.utils.data import DataLoader
 
+from batchwire.arguments import integer
 from batchwire.data import opening
 from batchwire.data.dataset import source_of
 from batchwire.errors import PlanError
@@ -105,9 +106,9 @@ class Loader(DataLoader[TensorDict]):
             raise PlanError(f"stages must be a list, such as [{stages!r}]")
         opened = opening.open(dataset)
         self._source = source_of(opened)
-        batch_size = check.integer("batch_size", batch_size, 1)
+        batch_size = integer("batch_size", batch_size, 1)
         window_bytes = self._source.window_bytes if window_bytes is None else window_bytes
-        seed, window_bytes = check.integer("seed", seed), check.integer("window_bytes", window_bytes, 1)
+        seed, window_bytes = integer("seed", seed), integer("window_bytes", window_bytes, 1)
         if isinstance(shuffle, str) and shuffle == "quasi":
             check.refuse_with_quasi(weights=weights, order=order)
             rows: Order = QuasiOrder(self._source, seed, indices, window_bytes)

@@ -36,7 +36,7 @@ class Order:
         if shuffle not in (True, False, None):
             raise PlanError(f'shuffle must be True, False or "quasi", not {shuffle!r}')
         self.seed, self._shuffle, self._rows, self._function = seed, bool(shuffle), rows, function
-        self._indices = None if indices is None else _checked_rows("indices", indices, rows)
+        self._indices = None if indices is None else checked_rows("indices", indices, rows)
         if function is not None:
             if not callable(function) or shuffle or indices is not None or weights is not None:
                 raise PlanError("order must be a function order(epoch, rng), without shuffle, indices or weights")
@@ -78,7 +78,7 @@ class Order:
 
     def _call(self, function: OrderFunction, epoch: int) -> Ints:
         rng = np.random.default_rng(stream_of(self.seed, epoch, "order"))
-        return _checked_rows(f"order, for epoch {epoch}", function(epoch, rng), self._rows)
+        return checked_rows(f"order, for epoch {epoch}", function(epoch, rng), self._rows)
 
     def fingerprint(self) -> str:
         """Tells this order from others, the seed aside."""
@@ -94,7 +94,7 @@ def _digest(table: Any) -> str:
     return hashlib.sha256(table.data).hexdigest()[:16]
 
 
-def _checked_rows(name: str, given: Any, rows: int) -> Ints:
+def checked_rows(name: str, given: Any, rows: int) -> Ints:
     try:
         checked = as_rows(given, rows)
     except (TypeError, IndexError, ValueError) as error:

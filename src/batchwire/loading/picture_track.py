@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from batchwire.dtypes import dtype_name
+from batchwire.dtypes import dtype_name, holds
 from batchwire.errors import PlanError
 from batchwire.loading import fusion
 from batchwire.loading.fusion import Cast, Fill
@@ -148,11 +148,10 @@ class PictureTrack(Track):
         colour = (stage.mask_fill,) if is_mask else per_channel("fill", stage.fill, self.spec)
         if self.casts and not (self._is_usual and fusion.fusable(self.casts) == len(self.casts)):
             raise PlanError(f"is {self.spec}, which kernels do not write. Move {self.casts[-1].name} after this stage")
-        if not dtype.is_floating_point:
+        if not dtype.is_floating_point and not all(holds(dtype, value) for value in colour):
             low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-            if not all(low <= value <= high and value == int(value) for value in colour):
-                given = f"mask_fill is {stage.mask_fill}" if is_mask else f"the fill is {list(stage.fill)}"
-                raise PlanError(f"is {dtype_name(dtype)}, but {given}. Give whole numbers from {low} to {high}")
+            given = f"mask_fill is {stage.mask_fill}" if is_mask else f"the fill is {list(stage.fill)}"
+            raise PlanError(f"is {dtype_name(dtype)}, but {given}. Give whole numbers from {low} to {high}")
         return Fill(colour, len(self.casts), label)
 
     def _own_pixels(self) -> None:

@@ -13,12 +13,12 @@ from batchwire.errors import PlanError
 from batchwire.loading.fusion import Cast
 from batchwire.loading.picture_track import track_of
 from batchwire.loading.planner import Planner
-from batchwire.loading.scope import Scope, about, clash, expand, leaders_first
+from batchwire.loading.scope import Scope, about, expand, leaders_first
 from batchwire.loading.steps.base import Step
 from batchwire.loading.steps.batch import BatchStep, LateConversion, LateFloats
 from batchwire.loading.steps.values import INDEX, Count, Read
 from batchwire.loading.track import Track
-from batchwire.schema import Key, KeyLike, Schema, Spec, as_key, key_name, length_key
+from batchwire.schema import Key, KeyLike, Schema, Spec, as_key, clash, key_name, length_key
 from batchwire.stages.base import Stage
 from batchwire.stages.conversion import Convert
 

@@ -10,14 +10,14 @@ import torch
 from batchwire.data.samples import flatten
 from batchwire.errors import PlanError, SchemaError
 from batchwire.loading.picture_track import PictureTrack, as_image, track_of
-from batchwire.loading.scope import FOLLOWERS, Scope, about, clash
+from batchwire.loading.scope import FOLLOWERS, Scope, about
 from batchwire.loading.steps import exchange
 from batchwire.loading.steps.base import Chunk, Condition, Placed, Step, located, run_steps
 from batchwire.loading.steps.batch import BatchStep, LateConversion, Mix, RunPerBatch
 from batchwire.loading.steps.user import Call, Given, RunPerSample
 from batchwire.loading.steps.values import OneHot, Read, Share
 from batchwire.loading.track import Track
-from batchwire.schema import Key, Schema, Spec, key_name, key_names
+from batchwire.schema import Key, Schema, Spec, clash, key_name, key_names
 from batchwire.stages.base import Geometry, Retouching, Stage
 from batchwire.stages.combinators import Branching, RandomApply, Views
 from batchwire.stages.conversion import Conversion
@@ -66,7 +66,8 @@ class Planner:
             elif isinstance(stage, Mixing):
                 self._mix(placed, scope)
             else:
-                self._late_keys(stage, label, scope, needed=False)
+                if stage.keys is not None:
+                    self._late_keys(stage, label, scope)  # Checks them.
                 self.batch_steps.append(RunPerBatch(placed))
 
     def _check_place(self, stage: Any, label: str, scope: Scope, conditions: _Conditions) -> None:
@@ -108,9 +109,7 @@ class Planner:
             with about(placed.label, scope.prefix + key):
                 scope.tracks[key].convert(stage, stage.name)
 
-    def _late_keys(self, stage: Stage, label: str, scope: Scope, needed: bool = True) -> Sequence[Key]:
-        if stage.keys is None and not needed:
-            return []
+    def _late_keys(self, stage: Stage, label: str, scope: Scope) -> Sequence[Key]:
         if not (self.is_blind and stage.keys):
             return scope.targets(stage, label)
         for key in stage.keys:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from batchwire.batch import Leaves
+from batchwire.data.loose import Objects, Padded
 from batchwire.data.source import Source
 from batchwire.errors import BatchwireError
-from batchwire.loading.loose import Objects, Padded
 from batchwire.loading.order import Order, Rows
 from batchwire.loading.plan import Plan
 from batchwire.loading.pool import PinnedPool, Pool

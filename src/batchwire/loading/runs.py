@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from batchwire.jit import Ints, Records, brief_kernel
+from batchwire.memory import stretch_of
 from batchwire.rng import bits, permuted
 
 RUN = np.dtype([(name, np.int64) for name in ("start", "count", "first", "size", "offset", "stride")])
@@ -124,13 +125,9 @@ def _draws(stream: int, count: int) -> Ints:
 @brief_kernel
 def items_at(table: Records, places: Ints) -> Ints:
     """The items at places that count from the start of a window."""
-    items = np.empty(len(places), np.int64)
+    items, starts = np.empty(len(places), np.int64), table["start"]
     for i in range(len(places)):
-        place, at, count = table[0]["start"] + places[i], 0, len(table)
-        while count > 1:
-            half = count // 2
-            at += half * int(table[at + half]["start"] <= place)
-            count -= half
-        run = table[at]
+        place = starts[0] + places[i]
+        run = table[stretch_of(starts, place)]
         items[i] = run["first"] + (run["offset"] + (place - run["start"]) * run["stride"]) % run["size"]
     return items

@@ -1,14 +1,13 @@
 """The keys that a list of stages sees, and which of them a stage applies to."""
 
 import contextlib
-import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from batchwire.errors import PlanError
 from batchwire.loading.picture_track import PictureTrack
 from batchwire.loading.steps.base import Step
 from batchwire.loading.track import Track
-from batchwire.schema import Key, Schema, key_name, key_names
+from batchwire.schema import Key, Schema, is_under, key_name, key_names, shared_depth
 from batchwire.stages.base import Stage
 
 FOLLOWERS = ("mask", "boxes")
@@ -29,17 +28,12 @@ def expand(keys: Sequence[Key], known: Collection[Key], argument: str) -> list[K
         raise PlanError(f"{argument} is empty. Name a key, or leave it out")
     leaves: list[Key] = []
     for key in keys:
-        under = [leaf for leaf in known if leaf[: len(key)] == key]
+        under = [leaf for leaf in known if is_under(leaf, key)]
         if not under:
             hint = " (A tuple is one nested key; a list is several keys.)" if len(key) > 1 else ""
             raise PlanError(f"{argument} names the unknown key {key_name(key)}. The keys are {key_names(known)}.{hint}")
         leaves += under
     return list(dict.fromkeys(leaves))
-
-
-def clash(key: Key, others: Iterable[Key]) -> Key | None:
-    """One of `others` that cannot be in the same TensorDict."""
-    return next((other for other in others if other[: len(key)] == key[: len(other)]), None)
 
 
 def leaders_first(tracks: Iterable[Track]) -> list[Track]:
@@ -85,11 +79,8 @@ class Scope:
 
     def leader(self, follower: Key, targets: Sequence[Key]) -> Key | None:
         """The image that is nearest in the tree of keys, and the first of those."""
-
-        def shared(image: Key) -> int:
-            return len(list(itertools.takewhile(bool, map(str.__eq__, image, follower))))
-
-        return max((key for key in targets if self.tracks[key].spec.kind == "image"), key=shared, default=None)
+        images = (key for key in targets if self.tracks[key].spec.kind == "image")
+        return max(images, key=lambda image: shared_depth(image, follower), default=None)
 
     def settle(self, label: str) -> list[Step]:
         steps = []

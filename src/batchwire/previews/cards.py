@@ -1,6 +1,5 @@
 """What the sheet shows of one sample: which masks and boxes go on which image, and the words below."""
 
-import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ import numpy as np
 
 from batchwire.previews.levels import as_colours
 from batchwire.previews.samples import Sample
-from batchwire.schema import Key, Kind, quote
+from batchwire.schema import Key, Kind, quote, shared_depth
 from batchwire.stages.conversion import Affine
 
 Names: TypeAlias = Mapping[Key, Sequence[str]]
@@ -75,13 +74,9 @@ def _plain(text: object) -> str:
     return quote(str(text)[:_MOST_CHARACTERS])[1:-1].replace('\\"', '"')
 
 
-def _shared(key: Key, other: Key) -> int:
-    return len(list(itertools.takewhile(bool, map(str.__eq__, key, other))))
-
-
 def _nearest(panels: Iterable[Panel], key: Key) -> Panel:
     """In the tree of keys, as the loader pairs them."""
-    return max(panels, key=lambda panel: _shared(panel.key, key))
+    return max(panels, key=lambda panel: shared_depth(panel.key, key))
 
 
 def _add_mask(panels: list[Panel], key: Key, mask: np.ndarray) -> None:
@@ -102,7 +97,7 @@ def _labels_of(boxes: Key, samples: list[Sample], kinds: Mapping[Key, Kind]) -> 
 
     named = [key for key in kinds if _BOX_LABELS.search(key[-1])]
     fitting = [key for key in named if all(fits(values[key], len(values[boxes])) for _, values in samples)]
-    return max(fitting, key=lambda key: _shared(key, boxes), default=None)
+    return max(fitting, key=lambda key: shared_depth(key, boxes), default=None)
 
 
 def _short(label: int | None, names: Sequence[str]) -> str:

@@ -9,11 +9,11 @@ import numpy as np
 import PIL.Image
 from tensordict import is_tensor_collection
 
+from batchwire.arguments import integer
 from batchwire.data import opening
 from batchwire.data.dataset import Dataset, as_rows, source_of
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
-from batchwire.loading.arguments import integer
 from batchwire.loading.plan import Plan
 from batchwire.loading.report import PlanReport
 from batchwire.previews.cards import Names, cards_of

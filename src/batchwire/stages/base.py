@@ -71,10 +71,7 @@ class Stage:
         return number
 
     def _probability(self, p: Any) -> float:
-        number, *more = self._numbers("p", p)
-        if more or not 0 <= number <= 1:
-            raise self._refuse("p", "a probability, from 0 to 1", p)
-        return number
+        return self._number("p", p, 0, 1)
 
     def _range(self, name: str, value: Any, least: float = 0, most: float = math.inf) -> Range:
         bounds = self._numbers(name, value)

@@ -10,9 +10,8 @@ from batchwire.memory import array_at, copy_bytes
 from batchwire.stages import recolour
 from batchwire.stages.warp import warp
 
-NOTHING, WARP, BRIGHTNESS, CONTRAST, SATURATION, HUE, SHARPNESS, POSTERIZE, SOLARIZE, STRETCH, EQUALIZE, BLUR = range(
-    12
-)
+NOTHING, WARP, BRIGHTNESS, CONTRAST, SATURATION, HUE = range(6)
+SHARPNESS, POSTERIZE, SOLARIZE, STRETCH, EQUALIZE, BLUR = range(6, 12)
 
 OP = np.dtype(
     [(name, np.int64) for name in ("code", "bilinear", "radius_x", "radius_y")]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwire.data.cells import IMAGE_CELL, JPEG, RAW, TILED, StoredImage
+from batchwire.data.cells import IMAGE_CELL, JPEG, RAW, TILED, StoredImage, array_cells
 from batchwire.data.images import imagefile, tiles
 from batchwire.errors import FormatError
 from batchwire.jit import Bytes, Ints, Records, brief_kernel
@@ -43,8 +43,7 @@ def decode_image(image: StoredImage) -> Bytes:
     window = np.array([(0, 0, image.height, image.width, 0)], WINDOW)
     lines = decode(np.array([image.cell()], IMAGE_CELL), window, image.channels)
     pixels = np.empty((image.height, image.width, image.channels), np.uint8)
-    stride = image.width * image.channels
-    copy_rows(address_of(pixels) + stride * np.arange(image.height), lines.addresses, stride)
+    copy_rows(array_cells(pixels).table, lines.addresses, image.width * image.channels)
     return pixels
 
 

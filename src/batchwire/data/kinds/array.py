@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from batchwire.data.cells import StoredImage
-from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name, to_numpy
+from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name, has_data, to_numpy
 from batchwire.errors import SchemaError
 from batchwire.schema import MAX_DEPTH, Spec
 
@@ -77,14 +77,10 @@ class ArrayEncoder:
         return Spec("array", self._dtype, self._shape)
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
-
-
 def with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, torch.dtype]:
     """The value as an array of a carrier dtype, and the torch dtype that this stands for."""
     if isinstance(value, torch.Tensor):
-        if not is_dense(value):
+        if not has_data(value):
             raise SchemaError("only dense tensors with data can be stored")
         return to_numpy(value), value.dtype
     if isinstance(value, StoredImage):  # It would pass for a tuple of numbers.

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from batchwire.data.cells import Cells, Typed, image_cells, ragged_cells
+from batchwire.data.cells import Cells, Typed, array_cells, image_cells, ragged_cells
 from batchwire.data.kinds.array import Array, ArrayEncoder
 from batchwire.data.kinds.image import IMAGE_DTYPES, Image, ImageEncoder, is_image, torchvision_type
 from batchwire.data.kinds.mask import Mask, MaskEncoder
@@ -15,7 +15,6 @@ from batchwire.data.kinds.ragged import Boxes, BoxesEncoder, Ragged, RaggedEncod
 from batchwire.data.kinds.text import BYTES, JSON, TEXT, Bytes, Json, ObjectEncoder, Text, parsed_cells
 from batchwire.data.store import layout
 from batchwire.errors import SchemaError
-from batchwire.memory import address_of
 from batchwire.schema import Key, KeyLike, Size, Spec, as_key, check_length_keys, key_name, key_names
 
 Field: TypeAlias = Array | Boxes | Bytes | Image | Json | Mask | Ragged | Text
@@ -123,8 +122,7 @@ class SampleEncoder:
             return parsed_cells(spec, captured)
         if spec.is_padded:
             return ragged_cells(captured, spec.nbytes)
-        joined = np.frombuffer(b"".join(captured), np.uint8)
-        return Cells(address_of(joined) + spec.nbytes * np.arange(len(captured)), joined)
+        return array_cells(np.frombuffer(b"".join(captured), np.uint8).reshape(len(captured), spec.nbytes))
 
 
 def _inferred(value: Any) -> Field:

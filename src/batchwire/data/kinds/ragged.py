@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from batchwire.data.kinds.array import MAX_ELEMENTS, as_shape, with_dtype
-from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name, to_torch
+from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name, holds, to_torch
 from batchwire.errors import SchemaError
 from batchwire.schema import Spec
 
@@ -95,16 +95,7 @@ def _set_padding(field: Ragged | Boxes, dtype: DTypeLike | None, length: int | N
 
 
 def check_pad_value(value: float, dtype: torch.dtype) -> None:
-    """A float dtype may round it, but not past its range."""
-    try:
-        held = torch.tensor(value, dtype=dtype, device="cpu").item()
-        if dtype.is_floating_point or dtype.is_complex:
-            fits = abs(value) <= torch.finfo(dtype).max or held == value or math.isnan(value)
-        else:
-            fits = held == value
-    except (OverflowError, RuntimeError, ValueError):
-        fits = False
-    if not fits:
+    if not holds(dtype, value):
         raise SchemaError(f"{dtype_name(dtype)} cannot hold pad_value={value!r}. Choose another, or a wider dtype")
 
 

@@ -20,7 +20,7 @@ from batchwire.data.readers.arrow_numbers import number_column
 from batchwire.data.readers.columns import NO_ROWS, Column, object_column
 from batchwire.data.readers.options import Options
 from batchwire.data.readers.values import encoded_column, parse_json
-from batchwire.data.source import first_value
+from batchwire.data.source import value_at
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
 from batchwire.schema import MAX_DEPTH, Key, key_name, quote
@@ -82,7 +82,7 @@ def arrow_column(key: Key, leaf: Leaf, options: Options) -> Column:
 
 def _declared_numbers(key: Key, field: Field, numbers: Column, length: int, options: Options) -> Column:
     def value(row: int) -> object:
-        return np.asarray(first_value(numbers.cells(np.array([row])), numbers.spec))
+        return np.asarray(value_at(numbers.cells(np.array([row])), numbers.spec))
 
     column = encoded_column(key, field, value, length, options, numbers.missing)
     pad_to = column.spec.pad_to

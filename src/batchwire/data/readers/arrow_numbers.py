@@ -10,6 +10,7 @@ from batchwire.data.cells import RAGGED_CELL, Cells
 from batchwire.data.readers.arrow_types import is_list, number_dtype, plain
 from batchwire.data.readers.columns import NO_ROWS, Column, array_spec
 from batchwire.jit import Ints, Records, brief_kernel
+from batchwire.memory import stretch_of
 from batchwire.schema import Spec
 
 
@@ -97,7 +98,7 @@ def _address(numbers: pa.Array, width: int) -> int:
 def _even_cells(starts: Ints, firsts: Ints, rows: Ints, nbytes: int) -> Ints:
     addresses = np.empty(len(rows), np.int64)
     for i in range(len(rows)):
-        chunk = np.searchsorted(starts, rows[i], "right") - 1
+        chunk = stretch_of(starts, rows[i])
         addresses[i] = firsts[chunk] + (rows[i] - starts[chunk]) * nbytes
     return addresses
 
@@ -106,7 +107,7 @@ def _even_cells(starts: Ints, firsts: Ints, rows: Ints, nbytes: int) -> Ints:
 def _uneven_cells(starts: Ints, firsts: Ints, bounds: Ints, rows: Ints, nbytes: int) -> Records:
     cells = np.empty(len(rows), RAGGED_CELL)
     for i in range(len(rows)):
-        chunk = np.searchsorted(starts, rows[i], "right") - 1
+        chunk = stretch_of(starts, rows[i])
         at = rows[i] + chunk  # Each chunk has one more bound than it has rows.
         cells[i]["address"] = firsts[chunk] + bounds[at]
         cells[i]["count"] = (bounds[at + 1] - bounds[at]) // nbytes

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwire.data.cells import Cells, Typed, object_cells
+from batchwire.data.cells import Cells, Typed, array_cells, object_cells
 from batchwire.data.readers.pages import fetch_ranges
 from batchwire.data.readers.selection import picked, sampled_specs
-from batchwire.data.source import Source, first_value
+from batchwire.data.source import Source, value_at
 from batchwire.dtypes import as_dtype
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints, brief_kernel
@@ -74,7 +74,7 @@ class ColumnSource(Source):
     def sample(self, row: int) -> dict[Key, object]:
         files = {key: column.file for key, column in self._columns.items() if column.file}
         others = self.read_one(row, [key for key in self.specs if key not in files])
-        values = {key: first_value(cells, self.specs[key]) for key, cells in others.items()}
+        values = {key: value_at(cells, self.specs[key]) for key, cells in others.items()}
         with self.naming(row):
             for key, file in files.items():
                 self._require(key, np.array([row]))
@@ -113,8 +113,7 @@ def array_column(array: np.ndarray) -> Column:
 
 def copied_cells(values: np.ndarray) -> Cells:
     """The cells of rows in any order of bytes and axes."""
-    values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
-    return Cells(address_of(values) + values[:1].nbytes * np.arange(len(values)), values)
+    return array_cells(np.ascontiguousarray(values, values.dtype.newbyteorder("=")))
 
 
 def table_column(spec: Spec, table: np.ndarray, owner: object) -> Column:

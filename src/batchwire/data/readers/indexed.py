@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from batchwire.data.cells import Cells
 from batchwire.data.kinds.encoder import Field, SampleEncoder, whole_keys
+from batchwire.data.readers.selection import sampled_specs
 from batchwire.data.samples import classes_of, flatten, tuple_names
 from batchwire.data.source import Source
 from batchwire.dtypes import to_numpy
@@ -67,13 +68,7 @@ class IndexedSource(Source):
         return _identity(self._dataset)
 
     def measured_specs(self) -> dict[Key, Spec]:
-        """From a few samples. The loader refuses any other image that turns out to have another size."""
-        images = [key for key, spec in self.specs.items() if spec.is_picture]
-        sizes: dict[Key, list[tuple[int, int]]] = {key: [] for key in images}
-        for row in np.linspace(0, len(self) - 1, min(len(self), _ROWS_TO_SAMPLE), dtype=np.int64):
-            for key, cells in self.read_one(int(row), images).items():
-                sizes[key] += cells.table[["height", "width"]].tolist()
-        return {**self.specs, **{key: self.specs[key].covering(sizes[key]) for key in images}}
+        return sampled_specs(self, _ROWS_TO_SAMPLE)
 
 
 def _identity(dataset: Any) -> bytes:

@@ -9,9 +9,10 @@ import numpy as np
 
 from batchwire.data.cells import Cells
 from batchwire.data.source import Source
+from batchwire.data.store.joining import joined_classes
 from batchwire.errors import SchemaError
 from batchwire.jit import Ints
-from batchwire.schema import Key, Spec, key_name, key_names, quote
+from batchwire.schema import Key, Spec, key_name, key_names
 
 
 class JoinedSource(Source):
@@ -110,16 +111,11 @@ def _check_alike(specs: Mapping[Key, Spec], title: str, first: Mapping[Key, Spec
             "Choose those that they share with keys="
         )
     for key in specs:
-        if _outline(specs[key]) != _outline(first[key]):
+        if specs[key].outline != first[key].outline:
             raise SchemaError(
-                f"{key_name(key)} is {_outline(specs[key])} in {title}, but {_outline(first[key])} in {first_title}. "
+                f"{key_name(key)} is {specs[key].outline} in {title}, but {first[key].outline} in {first_title}. "
                 "Open or write them with the same fields=, or leave it out with keys="
             )
-
-
-def _outline(spec: Spec) -> str:
-    padding = f" padded to {spec.pad_to or 'the longest'} with {float(spec.pad_value)}" if spec.is_padded else ""
-    return f"{spec.sized(None) if spec.is_picture else spec}{padding}"
 
 
 def _merged(schemas: Sequence[Mapping[Key, Spec]]) -> dict[Key, Spec]:
@@ -144,14 +140,4 @@ def _agreed(classes: Sequence[list[str] | None], titles: Sequence[str]) -> list[
 
 
 def _longest(classes: Sequence[list[str] | None], titles: Sequence[str]) -> list[str] | None:
-    """The names that hold for all: each list must be the start of the longest."""
-    longest = max(classes, key=lambda names: len(names or ()))
-    for names, title in zip(classes, titles, strict=True):
-        for label, (own, other) in enumerate(zip(names or (), longest or (), strict=False)):
-            if own != other:
-                there = titles[classes.index(longest)]
-                raise SchemaError(
-                    f"label {label} is {quote(own)} in {title}, but {quote(other)} in {there}. "
-                    "Give them the same classes; in an image folder, an empty subfolder holds a class's place"
-                )
-    return longest
+    return joined_classes({f"in {title}": names for title, names in zip(titles, classes, strict=True)})

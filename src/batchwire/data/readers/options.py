@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from batchwire.data.kinds.encoder import Field
 from batchwire.errors import SchemaError
-from batchwire.schema import Key, key_name, key_names
+from batchwire.schema import Key, is_under, key_name, key_names
 
 
 class Options(NamedTuple):
@@ -28,7 +28,7 @@ class Options(NamedTuple):
 def _under(key: Key, found: Collection[Key]) -> list[Key]:
     if not found:
         raise SchemaError("it has no keys")
-    leaves = [leaf for leaf in found if leaf[: len(key)] == key]
+    leaves = [leaf for leaf in found if is_under(leaf, key)]
     if not leaves:
         raise SchemaError(f"keys= names {key_name(key)}, but the keys are {key_names(found)}")
     return leaves

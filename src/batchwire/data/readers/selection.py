@@ -9,7 +9,7 @@ import numpy as np
 
 from batchwire.data.cells import RAW, Cells, StoredImage
 from batchwire.data.images.decode import decode_image
-from batchwire.data.source import Source
+from batchwire.data.source import Source, spread_rows
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints, brief_kernel
 from batchwire.schema import Key, Spec
@@ -94,11 +94,11 @@ class Selection(Source):
         return np.column_stack([self._rows[spans[:, 0]], self._rows[spans[:, 1] - 1] + 1])
 
 
-def sampled_specs(source: Source) -> dict[Key, Spec]:
+def sampled_specs(source: Source, rows: int = _ROWS_TO_MEASURE) -> dict[Key, Spec]:
     """With the unknown image sizes taken from some rows. The loader refuses another row that turns out to differ."""
     keys = [key for key, spec in source.specs.items() if spec.is_picture and spec.varies and spec.extent is None]
     specs = dict(source.specs)
-    for row in np.linspace(0, len(source) - 1, min(len(source), _ROWS_TO_MEASURE) if keys else 0, dtype=np.int64):
+    for row in spread_rows(len(source), rows if keys else 0):
         for key, cells in source.read_one(int(row), keys).items():
             specs[key] = specs[key].covering(cells.table[["height", "width"]].tolist())
     return specs

@@ -17,7 +17,7 @@ from batchwire.data.readers.columns import ColumnSource
 from batchwire.data.readers.files import map_file, naming_file, sampled_digest
 from batchwire.data.readers.options import Options
 from batchwire.data.readers.selection import Selection
-from batchwire.data.source import Source
+from batchwire.data.source import Source, spread_rows
 from batchwire.errors import SchemaError
 from batchwire.schema import Key, key_name, key_names, quote
 
@@ -85,7 +85,7 @@ class _HeldTable(_LeafSource):
 
     def identity(self) -> bytes:
         digest = hashlib.sha256()
-        rows = np.linspace(0, len(self) - 1, min(len(self), _ROWS_TO_IDENTIFY), dtype=np.int64)
+        rows = spread_rows(len(self), _ROWS_TO_IDENTIFY)
         for leaf in self._leaves.values():
             column = pa.chunked_array(leaf.chunks)
             for row in rows.tolist():

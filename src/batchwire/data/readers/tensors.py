@@ -10,12 +10,11 @@ from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 
 from batchwire.data.cells import Cells, object_cells
-from batchwire.data.kinds.array import is_dense
 from batchwire.data.kinds.text import BYTES, JSON, TEXT, ObjectEncoder, parsed_cells
 from batchwire.data.readers.columns import strided
 from batchwire.data.samples import flatten
-from batchwire.data.source import Source, gather
-from batchwire.dtypes import to_numpy
+from batchwire.data.source import Source, gather, spread_rows
+from batchwire.dtypes import has_data, to_numpy
 from batchwire.errors import SchemaError
 from batchwire.jit import Ints
 from batchwire.schema import Key, Spec, key_name
@@ -54,7 +53,7 @@ class TensorSource(Source):
 
     def identity(self) -> bytes:
         digest = hashlib.sha256()
-        rows = np.linspace(0, len(self) - 1, min(len(self), _ROWS_TO_IDENTIFY), dtype=np.int64)
+        rows = spread_rows(len(self), _ROWS_TO_IDENTIFY)
         for key, cells in self.read(rows, self.specs).items():
             if key in self._objects:
                 digest.update(ascii(cells.table.tolist()).encode())
@@ -79,7 +78,7 @@ def _objects(key: Key, leaf: Any) -> tuple[Spec, np.ndarray]:
 
 
 def _readable(key: Key, leaf: object) -> torch.Tensor:
-    if not isinstance(leaf, torch.Tensor) or not is_dense(leaf):
+    if not isinstance(leaf, torch.Tensor) or not has_data(leaf):
         raise SchemaError(f"{key_name(key)} is not a dense tensor with data. Leave it out with td.exclude(...)")
     # A leaf that is fine as it is must stay the same object, so that a mapped one pickles as its file name.
     if leaf.requires_grad or leaf.is_conj() or leaf.is_neg() or not leaf.is_cpu:

@@ -17,6 +17,7 @@ from typing import BinaryIO, NamedTuple
 from batchwire.data.remote.location import Stopped
 from batchwire.data.remote.locks import Hold, Locks, locks_at
 from batchwire.data.store.manifest import Part
+from batchwire.files import sync
 from batchwire.schema import quote
 
 _DEFAULT_LIMIT = 64 << 30
@@ -130,8 +131,7 @@ class Cache:
                 file = draft.open("xb")  # From here on, its name counts for the whole part.
             with file:
                 download(file)
-                file.flush()
-                os.fsync(file.fileno())
+                sync(file)
             with self._counting(stop):  # Or whoever is counting could miss it under both names.
                 draft.replace(self.path(part))
         except OSError as error:

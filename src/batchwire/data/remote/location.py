@@ -35,6 +35,10 @@ def is_url(data: object) -> TypeGuard[str]:
     return isinstance(data, str) and _URL.match(data) is not None
 
 
+def is_remote(path: object) -> TypeGuard[str]:
+    return is_url(path) and not path.startswith("file://")
+
+
 class Location:
     """Its `str`, and the errors that it raises, hold no credentials. Any thread or forked child may use it."""
 

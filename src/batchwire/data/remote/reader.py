@@ -19,6 +19,7 @@ from batchwire.data.store.blocks import Blocks, Located, locate
 from batchwire.data.store.manifest import Manifest
 from batchwire.errors import FormatError
 from batchwire.jit import Ints, brief_kernel
+from batchwire.memory import stretch_of
 from batchwire.schema import Key, Spec, quote
 
 _UNANNOUNCED = 2
@@ -53,11 +54,7 @@ class _View:
 def _renumbered(starts: Ints, firsts: Ints, rows: Ints) -> Ints:
     own = np.empty(len(rows), np.int64)
     for i in range(len(rows)):
-        part, count = 0, len(firsts)
-        while count > 1:
-            half = count // 2
-            part += half * int(starts[part + half] <= rows[i])
-            count -= half
+        part = stretch_of(starts, rows[i])
         if firsts[part] < 0:
             return own[:0]
         own[i] = firsts[part] + rows[i] - starts[part]

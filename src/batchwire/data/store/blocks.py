@@ -12,7 +12,7 @@ from batchwire.data.kinds.text import parsed_cells
 from batchwire.data.store import layout
 from batchwire.errors import FormatError
 from batchwire.jit import Ints, Records, brief_kernel, routine
-from batchwire.memory import array_at, bytes_at
+from batchwire.memory import array_at, bytes_at, stretch_of
 from batchwire.schema import Key, Size, Spec, key_name
 
 _ANY_LENGTH, _ANY_SIZE = 2**63 - 1, (0, 0)
@@ -65,21 +65,11 @@ class Blocks:
         return parsed_cells(spec, (bytes_at(*span).data for span in spans.tolist()))
 
 
-@routine
-def _block_of(starts: Ints, row: int) -> int:
-    block, count = 0, len(starts) - 1
-    while count > 1:  # Free of branches on `row`, which a shuffle makes unpredictable.
-        half = count // 2
-        block += half * int(starts[block + half] <= row)
-        count -= half
-    return block
-
-
 @brief_kernel
 def _array_cells(starts: Ints, places: Ints, rows: Ints, nbytes: int) -> Ints:
     addresses = np.empty(len(rows), np.int64)
     for i in range(len(rows)):
-        block = _block_of(starts, rows[i])
+        block = stretch_of(starts, rows[i])
         addresses[i] = places[block, 0] + (rows[i] - starts[block]) * nbytes
     return addresses
 
@@ -97,7 +87,7 @@ def _span(place: Ints, count: int, at: int, item_bytes: int) -> tuple[int, int]:
 def _spans(starts: Ints, places: Ints, rows: Ints, item_bytes: int, longest: int) -> Records:
     spans = np.empty(len(rows), RAGGED_CELL)
     for i in range(len(rows)):
-        block = _block_of(starts, rows[i])
+        block = stretch_of(starts, rows[i])
         span, at, count = spans[i], rows[i] - starts[block], starts[block + 1] - starts[block]
         span["address"], span["count"] = _span(places[block], count, at, item_bytes)
         if span["count"] > longest:
@@ -109,7 +99,7 @@ def _spans(starts: Ints, places: Ints, rows: Ints, item_bytes: int, longest: int
 def _image_cells(starts: Ints, places: Ints, rows: Ints, pixel_bytes: int, only_raw: bool, size: Size) -> Records:
     cells = np.empty(len(rows), IMAGE_CELL)
     for i in range(len(rows)):
-        block = _block_of(starts, rows[i])
+        block = stretch_of(starts, rows[i])
         cell, at, count = cells[i], rows[i] - starts[block], starts[block + 1] - starts[block]
         cell["address"], cell["length"] = _span(places[block], count, at, 1)
         cell["height"] = array_at(places[block, 3], count, np.int32)[at]

@@ -26,7 +26,7 @@ def joined(manifests: Mapping[str, Manifest]) -> Manifest:
 
 def check_specs(here: str, specs: Mapping[Key, Spec], there: str, others: Mapping[Key, Spec]) -> None:
     for key in {**specs, **others}:
-        one, other = _described(specs.get(key)), _described(others.get(key))
+        one, other = (own[key].outline if key in own else "missing" for own in (specs, others))
         if one != other:
             raise SchemaError(
                 f"{key_name(key)} is {one} {here} but {other} {there}. "
@@ -48,11 +48,3 @@ def joined_classes(named: Mapping[str, list[str] | None]) -> list[str] | None:
                     "classes; an image folder may have an empty subfolder for a class that it lacks"
                 )
     return known[here]
-
-
-def _described(spec: Spec | None) -> str:
-    if spec is None:
-        return "missing"
-    if spec.is_padded:
-        return f"{spec}, padded to {spec.pad_to or 'the longest'} with {float(spec.pad_value)},"
-    return str(spec.sized(None) if spec.is_picture else spec)

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from batchwire.data.store.locks import Held, locked
 from batchwire.data.store.manifest import MANIFEST, PART_NAME, Manifest, Part
 from batchwire.data.store.target import Change, Target
 from batchwire.errors import FormatError
+from batchwire.files import Held, locked, sync, sync_folder
 from batchwire.schema import quote
 
 _LEASE = re.compile(r"\.write-([0-9a-f]+)")
@@ -47,7 +47,7 @@ class LocalTarget(Target):
             self._lease = stack.enter_context(locked(self._folder / f".write-{token}"))
             try:
                 self._tidy_dead()
-                _sync_folder(self._folder)  # After a power cut, no part is there without its lease.
+                sync_folder(self._folder)  # After a power cut, no part is there without its lease.
                 yield
             except BaseException:
                 with contextlib.suppress(OSError, FormatError):  # Then the lease stays, for a later write.
@@ -73,17 +73,17 @@ class LocalTarget(Target):
                 warnings.warn(f"{quote(self.name)} has no file locks. Let one process at a time write", stacklevel=2)
             with os.fdopen(self._lease.descriptor, "wb", closefd=False) as lease:
                 lease.write("".join(f"{file}\n" for file in before - after).encode())
-                _sync(lease)
+                sync(lease)
             draft = self._folder / f".write-{self._token}.json"
             with _new_file(draft) as opened:
                 opened.write(new.to_bytes())
             if old is not None:
                 with contextlib.suppress(OSError):
                     shutil.copymode(self._folder / MANIFEST, draft)
-            _sync_folder(self._folder)
+            sync_folder(self._folder)
             draft.replace(self._folder / MANIFEST)
             for folder in (self._folder, *(path.parent for path in self._made)):
-                _sync_folder(folder)
+                sync_folder(folder)
 
     def delete(self, files: list[str]) -> None:
         for file in files:
@@ -161,23 +161,9 @@ def _new_file(path: Path) -> Iterator[BinaryIO]:
     file = path.open("xb")
     try:
         yield file
-        _sync(file)
+        sync(file)
     except BaseException:
         with contextlib.suppress(OSError):  # A full disk fails the last flush too.
             file.close()
         raise
     file.close()
-
-
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Not every system can.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

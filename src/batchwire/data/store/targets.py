@@ -5,22 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from batchwire.data import opening
-from batchwire.data.dataset import Dataset
-from batchwire.data.remote.location import is_url
+from batchwire.data.remote.location import is_remote
 from batchwire.data.remote.target import RemoteTarget
 from batchwire.data.store.local import LocalTarget
 from batchwire.data.store.target import Target
 
 
 def target_of(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Target:
-    if is_url(path) and not path.startswith("file://"):
+    if is_remote(path):
         return RemoteTarget(path, storage_options)
     if storage_options is not None:
         raise TypeError("storage_options= is for URLs, other than file://")
     return LocalTarget(Path(os.fspath(path).removeprefix("file://")))
-
-
-def reopen(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Dataset:
-    """What `write` returns."""
-    return opening.open(path, storage_options=storage_options)

@@ -7,9 +7,10 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from batchwire.data import opening
 from batchwire.data.store.manifest import MANIFEST, Manifest, Part
 from batchwire.data.store.target import Target
-from batchwire.data.store.targets import reopen, target_of
+from batchwire.data.store.targets import target_of
 from batchwire.errors import FormatError
 from batchwire.schema import quote
 from batchwire.threads import ordered_map, thread_count
@@ -44,7 +45,7 @@ def verify(
         if (latest := target.manifest()) is None or set(manifest.parts) <= set(latest.parts):
             raise FormatError("\n".join(faults))
         manifest = latest  # It was overwritten meanwhile.
-    reopen(path, storage_options)  # A manifest with no checksum may still misdescribe its parts.
+    opening.open(path, storage_options=storage_options)  # A manifest with no checksum may still misdescribe its parts.
 
 
 def _faults(target: Target, manifest: Manifest, workers: int, progress: bool) -> list[str]:

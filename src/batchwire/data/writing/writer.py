@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from batchwire.collectives.channel import GroupLike
+from batchwire.data import opening
 from batchwire.data.dataset import Dataset
 from batchwire.data.kinds.encoder import Field, declared
 from batchwire.data.store.parts import PART_BYTES
-from batchwire.data.store.targets import reopen, target_of
+from batchwire.data.store.targets import target_of
 from batchwire.data.store.transaction import Mode
 from batchwire.data.writing.feed import Feed
 from batchwire.data.writing.job import Job
@@ -85,7 +86,7 @@ def write(
         if feed.indexed and not sharded:
             feed.select(team.rank, team.size, order)
         job.run(target, mode, feed, given, None if feed.indexed else order)
-    return reopen(path, storage_options)
+    return opening.open(path, storage_options=storage_options)
 
 
 def _check(mode: str, shuffle: object, part_size: int, sharded: bool, group: GroupLike) -> None:

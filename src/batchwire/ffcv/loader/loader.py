@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from batchwire.arguments import integer
 from batchwire.data import opening
 from batchwire.data.dataset import Dataset, as_rows, source_of
 from batchwire.errors import PlanError
 from batchwire.ffcv.fields.base import INSTEAD
 from batchwire.ffcv.source import Shaped
 from batchwire.ffcv.translation import Translation, loaded
-from batchwire.loading.arguments import integer
 from batchwire.loading.frameworks import Method, RowBatches, RowSampler, forwarded
 from batchwire.loading.loader import Loader as NativeLoader
 from batchwire.schema import KeyLike, as_key

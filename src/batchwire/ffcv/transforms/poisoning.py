@@ -9,7 +9,8 @@ import numpy as np
 from batchwire.errors import PlanError, SchemaError
 from batchwire.ffcv.chain import Chain
 from batchwire.ffcv.pipeline.operation import Operation
-from batchwire.ffcv.rows import EditRows, checked_rows
+from batchwire.ffcv.rows import EditRows
+from batchwire.loading.order import checked_rows
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class Poison(Operation):
         function = functools.partial(
             _poison, 1 - alpha[..., None], np.asarray(self.mask) * alpha[..., None], self.clamp
         )
-        chain.add_stage(EditRows("Poison", function, checked_rows(self.indices, chain.rows), chain.key))
+        chain.add_stage(EditRows("Poison", function, checked_rows("indices", self.indices, chain.rows), chain.key))
 
 
 def _poison(kept: np.ndarray, added: np.ndarray, clamp: tuple[float, float], image: np.ndarray) -> None:

@@ -10,7 +10,8 @@ from batchwire.data.kinds.array import with_dtype
 from batchwire.errors import PlanError
 from batchwire.ffcv.chain import Chain
 from batchwire.ffcv.pipeline.operation import Operation
-from batchwire.ffcv.rows import EditRows, checked_rows
+from batchwire.ffcv.rows import EditRows
+from batchwire.loading.order import checked_rows
 
 
 @dataclass(eq=False)
@@ -25,4 +26,6 @@ class ReplaceLabel(Operation):
         if dtype != chain.stored.dtype:
             raise PlanError(f"the field is {chain.stored}, which cannot hold new_label={self.new_label!r}")
         function = functools.partial(np.copyto, src=label)
-        chain.add_stage(EditRows("ReplaceLabel", function, checked_rows(self.indices, chain.rows), chain.key))
+        chain.add_stage(
+            EditRows("ReplaceLabel", function, checked_rows("indices", self.indices, chain.rows), chain.key)
+        )

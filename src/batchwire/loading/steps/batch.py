@@ -12,7 +12,7 @@ from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError
 from batchwire.loading.steps.base import Placed, names_of
 from batchwire.rng import generator
-from batchwire.schema import Key, Spec, as_key, key_name, key_names
+from batchwire.schema import Key, Spec, as_key, is_under, key_name, key_names
 from batchwire.stages.base import Stage
 from batchwire.stages.conversion import Conversion
 from batchwire.stages.mixing import Mixing, blend, one_hot
@@ -41,9 +41,9 @@ class BatchStep(Protocol):
 def _tensors(batch: TensorDictBase, keys: Sequence[Key]) -> dict[Key, torch.Tensor]:
     """Those at or under the keys. After a `PerBatch`, only the batch can tell."""
     leaves: dict[Key, Any] = {as_key(key): leaf for key, leaf in batch.items(True, True)}
-    if unknown := [key for key in keys if not any(leaf[: len(key)] == key for leaf in leaves)]:
+    if unknown := [key for key in keys if not any(is_under(leaf, key) for leaf in leaves)]:
         raise SchemaError(f"the batch has no tensor {key_name(unknown[0])}. It has {key_names(leaves)}")
-    return {name: leaf for name, leaf in leaves.items() if any(name[: len(key)] == key for key in keys)}
+    return {name: leaf for name, leaf in leaves.items() if any(is_under(name, key) for key in keys)}
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class LateFloats:
 
     def run(self, batch: TensorDictBase, moment: Moment) -> TensorDictBase:
         for key, leaf in list(batch.items(True, True)):
-            if leaf.is_floating_point() and not any(as_key(key)[: len(own)] == own for own in self.spared):
+            if leaf.is_floating_point() and not any(is_under(as_key(key), own) for own in self.spared):
                 batch.set(key, leaf.to(self.dtype))
         return batch
 

@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 import torch
 
-from batchwire.data.cells import RAGGED_CELL, Cells, StoredImage, image_cells
+from batchwire.data.cells import RAGGED_CELL, Cells, StoredImage, image_cells, object_cells
 from batchwire.data.source import value_at
 from batchwire.dtypes import as_dtype, carrier, to_numpy, to_torch
 from batchwire.errors import SchemaError
@@ -74,7 +74,7 @@ def checked(key: Key, value: object, spec: Spec, interleaved: bool) -> Any:
 
 def as_cells(values: Sequence[Any], spec: Spec) -> Cells:
     if spec.is_object:
-        return Cells(np.fromiter(values, object, len(values)), None)
+        return object_cells(values)
     if spec.is_picture:
         return image_cells([StoredImage.of_pixels(pixels.reshape(*pixels.shape[:2], -1)) for pixels in values])
     if spec.is_padded:

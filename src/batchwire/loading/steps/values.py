@@ -6,21 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from batchwire.data.cells import Cells
+from batchwire.data.cells import Cells, array_cells
 from batchwire.data.source import Source, gather
 from batchwire.errors import SchemaError
 from batchwire.loading.fusion import Cast
 from batchwire.loading.steps.base import Chunk
-from batchwire.memory import address_of, copy_of, copy_rows
+from batchwire.memory import copy_of, copy_rows
 from batchwire.schema import Key, Spec, key_name, key_names, length_key
 from batchwire.stages.mixing import one_hot
 
 INDEX = ("index",)
-
-
-def rows_as_cells(array: np.ndarray) -> Cells:
-    """Of a contiguous array."""
-    return Cells(address_of(array) + array[:1].nbytes * np.arange(len(array)), array)
 
 
 def own_copy(cells: Cells, spec: Spec) -> Cells:
@@ -45,7 +40,7 @@ class Read:
     def run(self, chunk: Chunk) -> None:
         chunk.cells = self.source.read(chunk.rows, self.specs)
         if self.with_index:
-            chunk.cells[INDEX] = rows_as_cells(chunk.rows)
+            chunk.cells[INDEX] = array_cells(chunk.rows)
 
     def __str__(self) -> str:
         return f"read {key_names(self.specs)}"
@@ -92,7 +87,7 @@ class Count:
         counts = chunk.cells[self.key].table["count"].copy()
         if self.most is not None and counts.max() > self.most:
             raise SchemaError(f"it has {counts.max()} items, but is padded to a length of {self.most}")
-        chunk.cells[length_key(self.key)] = rows_as_cells(counts)
+        chunk.cells[length_key(self.key)] = array_cells(counts)
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: count"
@@ -111,7 +106,7 @@ class OneHot:
         labels = gather(chunk.cells[self.key], self.stored)
         for cast in self.casts:
             labels = cast.affine(labels)
-        chunk.cells[self.key] = rows_as_cells(one_hot(labels, self.result.dims[0]).numpy())
+        chunk.cells[self.key] = array_cells(one_hot(labels, self.result.dims[0]).numpy())
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: one-hot"

@@ -1,4 +1,4 @@
-"""Locks between processes, which the system releases when their holder dies."""
+"""What a commit needs of a file system: syncs, and locks that the system releases when their holder dies."""
 
 import contextlib
 import errno
@@ -6,12 +6,26 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 if sys.platform != "win32":
     import fcntl
 
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+def sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Not every system can.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 class Held(NamedTuple):
@@ -26,7 +40,7 @@ def locked(path: Path, *, create: bool = True, wait: bool = True) -> Iterator[He
     while True:
         descriptor, exclusive = _open(path, create), False
         try:
-            exclusive = _lock(descriptor, wait)
+            exclusive = lock(descriptor, wait)
             if _is_at(descriptor, path):  # Else the holder before us removed it, and another may lock its successor.
                 yield Held(descriptor, exclusive)
                 return
@@ -45,7 +59,8 @@ def _open(path: Path, create: bool) -> int:
         return os.open(path, flags | os.O_RDONLY, 0o666)
 
 
-def _lock(descriptor: int, wait: bool) -> bool:
+def lock(descriptor: int, wait: bool) -> bool:
+    """False on a file system that has no locks."""
     if sys.platform == "win32":
         return False
     try:
