@@ -8,7 +8,7 @@ demo: $(VENV)/examples.installed
 	$(BIN)/python examples/supervised/digits.py
 
 test: $(VENV)/dev.installed
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

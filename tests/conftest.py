@@ -5,6 +5,8 @@ from pathlib import Path
 
 # Kernels check no bounds in use. The tests turn the checks on, unless asked not to.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
+# Tests share the cores, so idle torch threads should not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # botocore would otherwise ask the network for credentials that a test left out.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
