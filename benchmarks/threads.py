@@ -22,7 +22,7 @@ from results import record
 from batchwire.threads import usable_cores
 
 L1 = WORKLOADS["L1"]
-SAMPLING_RATE, SAMPLING_SECONDS = 500, 10
+SAMPLING_RATE, SAMPLING_SECONDS = 500, 30
 
 
 def rate(loader, seconds=2):

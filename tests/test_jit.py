@@ -1,7 +1,10 @@
 import shutil
 
+import numba
 import pytest
+from numba.core import codegen
 
+from batchwire import jit
 from tests.helpers import ROOT, python
 
 COUNTING = """
@@ -109,6 +112,27 @@ def test_eight_ranks_compiling_at_once_leave_one_sound_entry(tmp_path):
 
 def test_a_child_forked_during_a_compile_can_compile():
     assert python("-c", FORKING) == f"{DRAWS}\n"
+
+
+@jit.routine
+def _doubled(value):
+    if value < 0:
+        raise KeyError("negative")
+    return 2 * value
+
+
+def test_a_routine_has_no_machine_code_of_its_own_but_runs_and_raises_in_a_kernel(monkeypatch):
+    finalised, finalise = [], codegen.JITCodeLibrary._finalize_specific
+    monkeypatch.setattr(
+        codegen.JITCodeLibrary, "_finalize_specific", lambda own: finalised.append(own) or finalise(own)
+    )
+    caller = numba.njit(lambda value: _doubled(value) + 1)
+    assert caller(3) == 7
+    with pytest.raises(KeyError, match="negative"):
+        caller(-1)
+    assert finalised
+    assert not [library for library in finalised if isinstance(library, jit._ForLinking)]
+    assert "routine" in {library.name for library in caller.overloads[caller.signatures[0]].library._linking_libraries}
 
 
 def test_the_pixel_kernels_release_the_gil():

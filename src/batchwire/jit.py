@@ -13,12 +13,13 @@ import pickle
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
 from numba import extending
-from numba.core import caching, compiler_lock, serialize
+from numba.core import caching, codegen, compiler, compiler_lock, serialize
 from numpy.typing import NDArray
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -29,6 +30,7 @@ Record: TypeAlias = Any
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}  # That wrapper is one more copy to compile.
 
 if hasattr(os, "register_at_fork"):  # A child forked while a worker compiles would wait for that lock for ever.
     _lock = compiler_lock.global_compiler_lock
@@ -47,7 +49,7 @@ def brief_kernel(function: Function) -> Function:
 
 def routine(function: Function) -> Function:
     """A helper for kernels, compiled into each kernel that calls it."""
-    return cast(Function, extending.register_jitable(error_model="numpy", forceinline=True)(function))
+    return cast(Function, extending.register_jitable(forceinline=True, pipeline_class=_Routine, **_OPTIONS)(function))
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,13 +58,40 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compile(function: Function, nogil: bool) -> Function:
-    dispatcher = numba.njit(function, nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)
+    dispatcher = numba.njit(function, nogil=nogil, **_OPTIONS)
     # numba raises RuntimeError when no cache folder is writable. The kernel is then compiled per process.
     with contextlib.suppress(RuntimeError):
         cache = _Cache(function)
         cache._cache_file = _Entries(Path(cache.cache_path), f"{function.__module__}.{function.__name__}")
         dispatcher._cache = cache
     return cast(Function, dispatcher)
+
+
+class _Routine(compiler.Compiler):  # type: ignore[misc]
+    def __init__(self, typing: Any, target: Any, _: Any, *rest: Any) -> None:
+        super().__init__(typing, target, _ForLinking(target.codegen(), "routine"), *rest)
+
+
+class _ForLinking(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """Code that only ever runs inside a kernel, and is optimised there.
+
+    numba would also optimise it and make machine code of it by itself, again at each depth of calls. That is a quarter
+    of the time to compile.
+    """
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    @property
+    def codegen(self) -> object:
+        """There is no machine code to give an environment to. Only Python objects need one."""
+        return SimpleNamespace(set_env=lambda *_: None)
 
 
 @functools.cache

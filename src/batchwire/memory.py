@@ -7,10 +7,9 @@ array of known length at once, so that `NUMBA_BOUNDSCHECK=1` sees every access.
 
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numpy.typing import NDArray
 
@@ -21,15 +20,7 @@ _ROWS_AHEAD = 8
 
 
 @intrinsic
-def _pointer(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], cgutils.voidptr_t)
-
-    return types.voidptr(types.int64), generate
-
-
-@intrinsic
-def _memcpy(_: Any, target: Any, source: Any, count: Any) -> Any:
+def copy(_: Any, target: Any, source: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
         cgutils.raw_memcpy(builder, *pointers, args[2], 1)
@@ -51,34 +42,91 @@ def prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
-@routine
-def array_at(address: int, count: int, dtype: Any) -> NDArray[Any]:
-    return numba.carray(_pointer(address), count, dtype)  # type: ignore[no-any-return]
+@intrinsic
+def array_at(_: Any, address: Any, count: Any, dtype: Any) -> Any:
+    """A flat array that counts no references."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(signature.return_type)(context, builder)
+        size = args[1].type(context.get_abi_sizeof(array.data.type.pointee))
+        data = builder.inttoptr(args[0], array.data.type)
+        context.populate_array(array, data=data, shape=[args[1]], strides=[size], itemsize=size, meminfo=None)
+        return array._getvalue()
+
+    return types.Array(dtype.dtype, 1, "C")(types.int64, types.int64, dtype), generate
 
 
-@routine
 def address_of(array: NDArray[Any]) -> int:
-    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+    """For Python code and kernels alike."""
+    return array.ctypes.data
 
 
-@routine
-def borrowed(array: NDArray[Any]) -> NDArray[Any]:
-    """A view of a contiguous array that counts no references, which are atomic and slow down a loop of slices.
+@extending.type_callable(address_of)  # type: ignore[untyped-decorator]
+def _type_address_of(_: Any) -> Any:
+    return lambda array: types.int64
+
+
+@extending.lower_builtin(address_of, types.Array)  # type: ignore[untyped-decorator]
+def _lower_address_of(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.ptrtoint(context.make_array(*signature.args)(context, builder, *args).data, ir.IntType(64))
+
+
+@intrinsic
+def borrowed(_: Any, array: Any) -> Any:
+    """A view that counts no references, which are atomic and slow down a loop of slices.
 
     Give the array to `keep_until_here` after the last use of the view.
     """
-    return numba.carray(_pointer(address_of(array)), array.shape, array.dtype)  # type: ignore[no-any-return]
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        view = context.make_array(array)(context, builder, *args)
+        view.meminfo, view.parent = view.meminfo.type(None), view.parent.type(None)
+        return view._getvalue()
+
+    return array(array), generate
+
+
+@intrinsic
+def keep_until_here(_: Any, arrays: Any) -> Any:
+    """numba frees an array after its last use, and this is one."""
+    return types.void(arrays), lambda context, *_: context.get_dummy_value()
+
+
+@intrinsic
+def _stream_line(_: Any, target: Any, source: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        to, at = (builder.inttoptr(own, ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()) for own in args)
+        store = builder.store(builder.load(at, align=1), to, align=CACHE_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def finish_streaming(_: Any) -> Any:
+    """Only after this are other threads sure to see what `stream` wrote."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
 
 
 @routine
-def keep_until_here(arrays: tuple[NDArray[Any], ...]) -> None:
-    """numba frees an array after its last use, and this is one."""
+def stream(target: int, source: int, nbytes: int) -> None:
+    """Copies past the cache, if `target` starts a line. A plain store first reads its line from memory."""
+    at = 0
+    while target % CACHE_LINE == 0 and at + CACHE_LINE <= nbytes:
+        _stream_line(target + at, source + at)
+        at += CACHE_LINE
+    if at < nbytes:
+        copy(target + at, source + at, nbytes - at)
 
 
 @routine
 def copy_bytes(target: Bytes, source: Bytes) -> None:
     """Copies as much as both arrays hold. Several times faster than numba's slice assignment."""
-    _memcpy(address_of(target), address_of(source), min(len(target), len(source)))
+    copy(address_of(target), address_of(source), min(len(target), len(source)))
 
 
 @routine
@@ -95,7 +143,7 @@ def stretch_of(starts: Ints, place: int) -> int:
 @brief_kernel
 def bytes_at(address: int, count: int) -> Bytes:
     """For Python code: a view that does not keep its memory alive."""
-    return array_at(address, count, np.uint8)
+    return array_at(address, count, np.uint8)  # type: ignore[no-any-return]
 
 
 @brief_kernel
@@ -118,7 +166,7 @@ def copy_rows(targets: Ints, sources: Ints, nbytes: int) -> None:
         if i + _ROWS_AHEAD < len(sources):  # Shuffled rows are cache misses; overlap them.
             for offset in range(0, min(nbytes, 8 * CACHE_LINE), CACHE_LINE):
                 prefetch(sources[i + _ROWS_AHEAD] + offset)
-        _memcpy(targets[i], sources[i], nbytes)
+        copy(targets[i], sources[i], nbytes)
 
 
 @kernel
@@ -130,7 +178,7 @@ def copy_of(sources: Ints, nbytes: Ints) -> tuple[Ints, Bytes]:
     buffer, targets = np.empty(total, np.uint8), np.empty(len(sources), np.int64)
     at = address_of(buffer)
     for i in range(len(sources)):
-        _memcpy(at, sources[i], nbytes[i])
+        copy(at, sources[i], nbytes[i])
         targets[i] = at
         at += nbytes[i]
     return targets, buffer

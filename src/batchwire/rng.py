@@ -4,6 +4,7 @@ Nothing here has state, so a sample gets the same draws in any thread, on any ra
 Saved loader state relies on these functions staying as they are.
 """
 
+import functools
 import hashlib
 import math
 
@@ -16,6 +17,7 @@ _ROUNDS = 8
 _LEAST_SIDE = 16  # A Feistel network on a smaller square reaches some permutations more often than others.
 
 
+@functools.lru_cache(256)
 def stream_of(seed: int, epoch: int, purpose: str) -> int:
     """Names an independent stream. The parts are hashed, so seed 1 at epoch 0 is not seed 0 at epoch 1."""
     digest = hashlib.blake2b(f"{seed}/{epoch}/{purpose}".encode(), digest_size=8).digest()

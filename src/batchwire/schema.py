@@ -1,5 +1,6 @@
 """Keys, and what each key of a sample holds."""
 
+import functools
 import itertools
 import json
 import math
@@ -146,7 +147,7 @@ class Spec:
     def varies(self) -> bool:
         return None in self.shape
 
-    @property
+    @functools.cached_property
     def dims(self) -> tuple[int, ...]:
         """The shape without the sides that vary."""
         return tuple(side for side in self.shape if side is not None)
@@ -161,7 +162,7 @@ class Spec:
         """Of an image or a mask."""
         return self.dims[0] if self.kind == "image" else 1
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         """The bytes of `dims`: a whole value if nothing varies, else one pixel, or one item of a ragged value."""
         return math.prod(self.dims) * self.dtype.itemsize

@@ -90,6 +90,20 @@ def test_every_dtype_spelling_in_every_place_gives_one_result():
         assert_same_batches([load(*stages)], [expected])
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+def test_an_image_is_whole_wherever_in_a_cache_line_it_starts_and_ends(dtype, layout):
+    for shape in itertools.product((1, 7, 33), (1, 19), (1, 2, 3, 4)):
+        pixels = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (65, *shape), np.uint8))
+        stages, expected = [S.Pad((1, 0), fill=9, keys="x")], v2.Pad((1, 0), 9)(pixels.permute(0, 3, 1, 2))
+        if dtype != torch.uint8:  # Powers of two, with which any order of the arithmetic gives the same bits.
+            divisors = [2**channel for channel in range(shape[2])]
+            stages.append(S.Normalize(0, np.divide(divisors, 255), dtype))
+            expected = (expected / torch.tensor(divisors).view(-1, 1, 1)).to(dtype)
+        batch = bw.Loader(TensorDict({"x": pixels}, [65]), 65, stages=stages, memory_format=layout).peek()
+        assert torch.equal(batch["x"], expected), shape
+
+
 def test_a_fill_is_in_the_units_of_its_place_in_the_pipeline():
     hole = load(S.Cutout(5, 0))["image"] != load(S.Cutout(5, 1))["image"]
     before = load(S.Cutout(5, 255), S.Normalize(MEAN, STD))["image"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from batchwire.jit import Bytes, routine
-from batchwire.memory import array_at, copy_bytes
+from batchwire.memory import array_at
 
 _PRIVATE: dict[str, int] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
 
@@ -62,11 +62,6 @@ class Block:
             with contextlib.suppress(OSError):  # With small pages, each random row also misses the TLB.
                 memory.madvise(mmap.MADV_HUGEPAGE)
         return memory
-
-
-@routine
-def copy(target: int, source: int, nbytes: int) -> None:
-    copy_bytes(array_at(target, nbytes, np.uint8), array_at(source, nbytes, np.uint8))
 
 
 @routine

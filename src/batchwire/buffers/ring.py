@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from batchwire.batch import CPU
-from batchwire.buffers.blocks import Block, clear, copy
+from batchwire.buffers.blocks import Block, clear
 from batchwire.buffers.columns import Columns, Shortcut, Tensors
 from batchwire.buffers.frames import POOL, Pool, link
 from batchwire.buffers.priorities import Doubles, Tree, admit
 from batchwire.dtypes import as_dtype, carrier
 from batchwire.jit import Bytes, Ints, Records, brief_kernel, kernel
-from batchwire.memory import CACHE_LINE, address_of, array_at, prefetch
+from batchwire.memory import CACHE_LINE, address_of, array_at, copy, prefetch
 from batchwire.schema import Key
 
 # What the table says of each leaf in a row.

@@ -175,11 +175,11 @@ class PictureTrack(Track):
         if not self._is_usual or own.border != "constant":
             blends = own.resizes and spec.kind == "image"
             finish = fusion.plain_finish(padding, hole, spec, planar, as_bits=not blends)
-            arguments = self.key, self._input, own.edits, finish, spec, final, names
+            arguments = self.key, self._input, own.edits, finish, spec, final, names, (padding, hole)
             return RenderWide(*arguments) if blends else RenderNearest(*arguments, own.border)
         finish = fusion.converting_finish(padding, hole, casts, spec.channels, planar)
         result = replace(spec, dtype=fusion.compose(casts).dtype)
-        arguments = self.key, self._input, own.edits, finish, result, final, names
+        arguments = self.key, self._input, own.edits, finish, result, final, names, (padding, hole)
         if any(placed.stage.noise for placed in own.edits):
             return RenderWithNoise(
                 *arguments, *fusion.by_channel(fusion.compose(casts[hole.casts_before :]), spec.channels)

@@ -1,5 +1,6 @@
 """Runs a plan's steps ahead of the training loop, on chunks of samples."""
 
+import contextlib
 import math
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -29,8 +30,8 @@ from batchwire.threads import ordered_map
 
 # A chunk should be long enough that its Python, and its waits for the GIL, are lost in its kernels; and short enough
 # to share a batch out.
-_CHUNK_BYTES = 64 << 20
-_JOINED_BYTES = 8 << 20  # Small batches are joined only up to this, since all that are under way take memory.
+_CHUNK_BYTES = 128 << 20
+_JOINED_BYTES = 16 << 20  # Small batches are joined only up to this, since all that are under way take memory.
 _CHUNK_BATCHES = 8
 _PYTHON_SAMPLES = 32
 _PHOTO_BYTES = 500 * 375 * 3
@@ -117,7 +118,8 @@ class Prefetcher:
     def _chunks(self, slices: Iterable[Slice]) -> Iterator[list[_Piece]]:
         pieces: list[_Piece] = []
         for own in slices:
-            with torch.inference_mode(False):  # The mode now need not be the mode when the batch is due.
+            # The mode now need not be the mode when the batch is due.
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
                 leaves = {key: pool.take(own.size) for key, pool in self._pools.items()}
             addresses = {key: leaf.data_ptr() for key, leaf in leaves.items()}
             batch = _Batch(own, leaves, addresses, {key: [] for key in self._loose})

@@ -71,7 +71,7 @@ def render_nearest(views: Records, windows: Records, lines: Ints, finish: Finish
                 for x in range(len(columns)):
                     own[np.uint64(x * pixel_step)] = line[np.uint64(columns[x] * channels + channel)]
         if border == _CONSTANT:
-            paint(down, across, finish, out)
+            paint(down, across, finish.padding, finish.hole, finish.planar, out)
 
 
 @kernel
@@ -101,4 +101,4 @@ def render_wide(views: Records, windows: Records, lines: Ints, finish: Finish, t
                             total += across_weights[x, k] * row[np.uint64((lefts[x] + k) * channels + channel)]
                         at = np.uint64(channel * channel_step + (corner + x) * pixel_step)
                         out[at] = min(max(total + 0.5, 0.0), highest) if highest else total
-        paint(down, across, finish, out)
+        paint(down, across, finish.padding, finish.hole, finish.planar, out)

@@ -6,14 +6,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire.jit import Bytes, Floats, Ints, Record, Records, kernel, routine
-from batchwire.memory import CACHE_LINE, array_at, borrowed, keep_until_here, prefetch
+from batchwire.memory import (
+    CACHE_LINE,
+    address_of,
+    array_at,
+    borrowed,
+    copy,
+    finish_streaming,
+    keep_until_here,
+    prefetch,
+    stream,
+)
 from batchwire.stages.formats import narrow
 from batchwire.stages.resample import resample
 from batchwire.stages.view import X, Y
 
 MOST_CHANNELS = 4
-_RUN = 768  # a multiple of any number of channels, and of any vector's length
-_PREFETCH_BYTES = 4096
+_RUN = 192  # A multiple of any number of channels, and of a cache line.
+_SMALL_BYTES = 16 << 10
 
 
 class Finish(NamedTuple):
@@ -29,35 +39,12 @@ class Finish(NamedTuple):
 
 
 @routine
-def _convert_interleaved(pixels: Bytes, scales: Floats, shifts: Floats, out: NDArray[Any]) -> None:
-    for begin in range(0, len(out), _RUN):
-        source, target = pixels[begin:], out[begin : begin + _RUN]
-        for j in range(len(target)):
-            target[j] = narrow(np.float32(source[j]) * scales[j] + shifts[j], out)
-
-
-@routine
-def _convert_planar(pixels: Bytes, scale: Floats, shift: Floats, out: NDArray[Any]) -> None:
-    channels = len(scale)
-    area = len(out) // channels
-    if channels == 3:  # A constant stride lets LLVM vectorise the usual case.
-        red, green, blue = out[:area], out[area:], out[2 * area :]
-        a, b, c, d, e, f = scale[0], scale[1], scale[2], shift[0], shift[1], shift[2]
-        for j in range(area):
-            x, y, z = np.float32(pixels[3 * j]), np.float32(pixels[3 * j + 1]), np.float32(pixels[3 * j + 2])
-            red[j], green[j], blue[j] = narrow(x * a + d, out), narrow(y * b + e, out), narrow(z * c + f, out)
-        return
-    for channel in range(channels):
-        source, plane = pixels[channel:], out[channel * area :]
-        for j in range(area):
-            plane[j] = narrow(np.float32(source[np.uint64(j * channels)]) * scale[channel] + shift[channel], out)
-
-
-@routine
-def paint(down: Record, across: Record, finish: Finish, out: NDArray[Any]) -> None:
+def paint(
+    down: Record, across: Record, padding: NDArray[Any], hole: NDArray[Any], planar: bool, out: NDArray[Any]
+) -> None:
     """Fills the padding above, below, left and right, and then the hole."""
-    height, width, channels = down["size"], across["size"], len(finish.scale)
-    channel_step, pixel_step = (height * width, 1) if finish.planar else (1, channels)
+    height, width, channels = down["size"], across["size"], len(padding)
+    channel_step, pixel_step = (height * width, 1) if planar else (1, channels)
     rectangles = (
         (np.int64(0), down["begin"], np.int64(0), width),
         (down["end"], height, np.int64(0), width),
@@ -69,7 +56,7 @@ def paint(down: Record, across: Record, finish: Finish, out: NDArray[Any]) -> No
         top, bottom, left, right = rectangles[index]
         if left == right:
             continue
-        colour = finish.hole if index == len(rectangles) - 1 else finish.padding
+        colour = hole if index == len(rectangles) - 1 else padding
         if channels == 3:  # The usual case, in a third as many short loops.
             red, green, blue, step = colour[0], colour[1], colour[2], np.uint64(channel_step)
             for y in range(top, bottom):
@@ -85,42 +72,104 @@ def paint(down: Record, across: Record, finish: Finish, out: NDArray[Any]) -> No
 
 
 @routine
-def _prefetch_start(window: Record, lines: Ints, channels: int) -> None:
-    """A small image ends before the CPU's own prefetcher has caught on."""
-    length = window["width"] * channels
-    for line in lines[window["line"] : window["line"] + min(window["height"], _PREFETCH_BYTES // max(length, 1))]:
-        for offset in range(0, length, CACHE_LINE):
-            prefetch(line + offset)
+def _separate(pixels: Bytes, channels: int, area: int, planes: Bytes) -> None:
+    if channels == 3:  # A constant stride lets LLVM vectorise the usual case.
+        red, green, blue = planes, planes[area:], planes[2 * area :]
+        for j in range(area):
+            red[j], green[j], blue[j] = pixels[3 * j], pixels[3 * j + 1], pixels[3 * j + 2]
+        return
+    for j in range(area):
+        for channel in range(channels):
+            planes[np.uint64(channel * area + j)] = pixels[np.uint64(j * channels + channel)]
+
+
+@routine
+def _start_if_small(window: Record, lines: Ints, channels: int) -> int:
+    """Or 0. A small image ends before the CPU's own prefetcher has caught on."""
+    if not window["height"]:
+        return 0
+    first, last = lines[window["line"]], lines[window["line"] + window["height"] - 1]
+    return first if 0 <= last - first <= _SMALL_BYTES - window["width"] * channels else 0
+
+
+@routine
+def _convert(
+    pixels: Bytes, scales: Floats, shifts: Floats, run: NDArray[Any], target: int, final: bool, ahead: int
+) -> None:
+    """Converts, writes out and prefetches by short turns, so that the arithmetic hides the waits for memory."""
+    size, begin = run.itemsize, 0
+    end = -target % CACHE_LINE // size  # Then each run is whole cache lines.
+    while begin < len(pixels):
+        own = pixels[begin:end]
+        if ahead:
+            for offset in range(0, _RUN, CACHE_LINE):
+                prefetch(ahead + begin + offset)
+        made = address_of(own)
+        if size > 1:
+            scale, shift, made = scales[begin % _RUN :], shifts[begin % _RUN :], address_of(run)
+            for j in range(len(own)):
+                run[j] = narrow(np.float32(own[j]) * scale[j] + shift[j], run)
+        if final:
+            stream(target + begin * size, made, len(own) * size)
+        else:
+            copy(target + begin * size, made, len(own) * size)
+        begin, end = end, end + _RUN
 
 
 @kernel
-def render(views: Records, windows: Records, lines: Ints, finish: Finish, targets: Ints) -> None:
-    """Writes image `i` at the address `targets[i]`, which must have room for the size of `views[i]`."""
-    channels, largest = len(finish.scale), 0
+def render(
+    views: Records, windows: Records, lines: Ints, finish: Finish, fills: Bytes, targets: Ints, final: bool
+) -> None:
+    """Writes image `i` at the address `targets[i]`, which must have room for the size of `views[i]`.
+
+    `fills` has the colours of the padding and of the hole, before they are converted. `final` says that no step reads
+    the result, which then goes past the cache.
+    """
+    channels, dtype, largest = len(finish.scale), finish.padding.dtype, 0
+    planes = channels if finish.planar else 1
     for i in range(len(views)):
-        largest = max(largest, views[i, Y]["size"] * views[i, X]["size"])
-    scratch = np.empty(largest * channels, np.uint8)  # One image at a time, so that it stays in the cache.
-    pixels, addresses = borrowed(scratch), borrowed(lines)
-    scales, shifts = np.empty(_RUN, np.float32), np.empty(_RUN, np.float32)
-    for j in range(_RUN):
-        scales[j], shifts[j] = finish.scale[j % channels], finish.shift[j % channels]
+        largest = max(largest, views[i, Y]["size"] * views[i, X]["size"] * channels)
+    # One image at a time, so that it stays in the cache. The rest is for its planes, and for a run of any dtype.
+    scratch, factors = np.empty(2 * largest + 4 * _RUN, np.uint8), np.empty((2 * planes, 2 * _RUN), np.float32)
+    for plane in range(planes):
+        for j in range(2 * _RUN):
+            channel = plane if finish.planar else j % channels
+            factors[plane, j], factors[planes + plane, j] = finish.scale[channel], finish.shift[channel]
+    run = array_at(address_of(scratch), _RUN, dtype)
+    pixels, separated = borrowed(scratch)[4 * _RUN :], borrowed(scratch)[4 * _RUN + largest :]
+    addresses, repeated, padding, hole = borrowed(lines), borrowed(factors), borrowed(fills)[0], borrowed(fills)[1]
     for i in range(len(views)):
         down, across, window = views[i, Y], views[i, X], windows[i]
-        out = array_at(targets[i], down["size"] * across["size"] * channels, finish.padding.dtype)
-        if i + 1 < len(views):
-            _prefetch_start(windows[i + 1], addresses, channels)
         if window["height"]:
             resample(
-                down,
-                across,
-                window,
-                addresses[window["line"] : window["line"] + window["height"]],
-                channels,
-                pixels,
+                down, across, window, addresses[window["line"] : window["line"] + window["height"]], channels, pixels
             )
-        if finish.planar and channels > 1:
-            _convert_planar(pixels, finish.scale, finish.shift, out)
-        else:
-            _convert_interleaved(pixels, scales, shifts, out)
-        paint(down, across, finish, out)
-    keep_until_here((scratch, lines))
+        paint(down, across, padding, hole, False, pixels)
+        source, count = pixels, down["size"] * across["size"] * channels // planes
+        if planes > 1:
+            _separate(pixels, channels, count, separated)
+            source = separated
+        ahead = _start_if_small(windows[i + 1], addresses, channels) if i + 1 < len(views) else 0
+        for plane in range(planes):
+            at = plane * count
+            target = targets[i] + at * run.itemsize
+            _convert(
+                source[at : at + count],
+                repeated[plane],
+                repeated[planes + plane],
+                run,
+                target,
+                final,
+                ahead and ahead + at,
+            )
+    finish_streaming()
+    keep_until_here((scratch, factors, lines, fills))
+
+
+@kernel
+def repaint(views: Records, finish: Finish, targets: Ints) -> None:
+    """For colours that were given after a conversion, and so may be those of no uint8 pixel."""
+    for i in range(len(views)):
+        down, across = views[i, Y], views[i, X]
+        out = array_at(targets[i], down["size"] * across["size"] * len(finish.scale), finish.padding.dtype)
+        paint(down, across, finish.padding, finish.hole, finish.planar, out)

@@ -1,5 +1,6 @@
 """Steps on images and masks, and on the boxes that follow them."""
 
+import functools
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,8 @@ from batchwire.data.images.decode import decode
 from batchwire.data.images.tiles import TILE
 from batchwire.dtypes import carrier
 from batchwire.errors import SchemaError
-from batchwire.jit import Floats, Ints, Records, brief_kernel
+from batchwire.jit import Bytes, Floats, Ints, Records, brief_kernel
+from batchwire.loading.fusion import Fill
 from batchwire.loading.steps.base import Chunk, Placed, names_of
 from batchwire.loading.steps.values import own_copy
 from batchwire.memory import address_of
@@ -22,11 +24,11 @@ from batchwire.schema import Key, Spec, key_name
 from batchwire.stages import boxes, general, ops
 from batchwire.stages.base import Geometry, Retouching
 from batchwire.stages.erasing import paint_noise
-from batchwire.stages.render import Finish, render
+from batchwire.stages.render import Finish, render, repaint
 from batchwire.stages.resample import windows_of
 from batchwire.stages.view import X, Y, whole_views
 
-_MOSAIC_BYTES = 32 << 20
+_MOSAIC_BYTES = 28 << 20  # With its padding under 32 MiB, above which malloc maps fresh pages each time.
 _WHOLE_BYTES = 1 << 20  # Untouched JPEGs take a call each anyway, so they are drawn while they are still in the cache.
 
 
@@ -65,6 +67,8 @@ class Render:
     final: bool
     """Whether it writes into the batch. If not, it leaves raw pixels, unconverted, for the next step."""
     names: Sequence[str]
+    fills: tuple[Fill, Fill]
+    """Of the padding and the hole."""
 
     def run(self, chunk: Chunk) -> None:
         given = chunk.cells[self.key]
@@ -86,7 +90,7 @@ class Render:
             chunk.cells[self.key] = room = Cells(*_room_for(views, pixel_bytes))
             targets = room.table["address"].copy()
         windows = self._windows(cells, views)
-        for part in _parts(cells, pixel_bytes):
+        for part in _parts(cells, windows, pixel_bytes):
             began = time.perf_counter()
             lines = decode(cells[part], windows[part], pixel_bytes)
             chunk.decoding += time.perf_counter() - began
@@ -97,10 +101,16 @@ class Render:
         return windows_of(views)
 
     def _draw(self, views: Records, windows: Records, lines: Ints, targets: Ints) -> None:
-        render(views, windows, lines, self.finish, targets)
+        render(views, windows, lines, self.finish, self._early_colours, targets, self.final)
+
+    @functools.cached_property
+    def _early_colours(self) -> Bytes:
+        colours = (0 if fill.casts_before else fill.colour for fill in self.fills)
+        return np.array([np.broadcast_to(colour, self.result.channels) for colour in colours], np.uint8)
 
     def _touch_up(self, chunk: Chunk, views: Records, targets: Ints) -> None:
-        pass
+        if any(fill.casts_before for fill in self.fills):
+            repaint(views, self.finish, targets)
 
     @property
     def drawing(self) -> str:
@@ -117,6 +127,8 @@ class RenderWithNoise(Render):
     shift: Floats
 
     def _touch_up(self, chunk: Chunk, views: Records, targets: Ints) -> None:
+        if self.fills[0].casts_before:
+            repaint(views, self.finish, targets)
         stream = next(placed for placed in self.edits if placed.stage.noise).stream(chunk.seed, chunk.epoch)
         paint_noise(views, self.finish, self.scale, self.shift, stream, chunk.positions, targets)
 
@@ -217,21 +229,23 @@ def _room_for(views: Records, pixel_bytes: int) -> tuple[Records, np.ndarray]:
     return cells, pixels
 
 
-def _parts(cells: Records, pixel_bytes: int) -> Iterator[slice]:
+def _parts(cells: Records, windows: Records, pixel_bytes: int) -> Iterator[slice]:
     """Cuts a chunk so that large photos are not all decoded at once."""
-    cuts = _cuts(cells, pixel_bytes, _MOSAIC_BYTES, _WHOLE_BYTES)
+    cuts = _cuts(cells, windows, pixel_bytes, _MOSAIC_BYTES, _WHOLE_BYTES)
     return itertools.starmap(slice, itertools.pairwise(cuts.tolist()))
 
 
 @brief_kernel
-def _cuts(cells: Records, pixel_bytes: int, mosaic_bytes: int, whole_bytes: int) -> Ints:
+def _cuts(cells: Records, windows: Records, pixel_bytes: int, mosaic_bytes: int, whole_bytes: int) -> Ints:
     cuts, count, held = np.empty(len(cells) + 1, np.int64), 1, 0.0
     cuts[0] = 0
     for i in range(len(cells)):
         if cells[i]["encoding"] == RAW:
             continue
-        nbytes = (cells[i]["height"] + TILE) * (cells[i]["width"] + TILE) * pixel_bytes
-        share = nbytes / (mosaic_bytes if cells[i]["encoding"] == TILED else whole_bytes)
+        if cells[i]["encoding"] == TILED:
+            share = (windows[i]["height"] + TILE) * (windows[i]["width"] + TILE) * pixel_bytes / mosaic_bytes
+        else:
+            share = cells[i]["height"] * cells[i]["width"] * pixel_bytes / whole_bytes
         if held and held + share > 1:
             cuts[count], count, held = i, count + 1, 0.0
         held += share
