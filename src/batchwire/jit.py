@@ -75,12 +75,9 @@ class _Routine(compiler.Compiler):  # type: ignore[misc]
 class _ForLinking(codegen.JITCodeLibrary):  # type: ignore[misc]
     """Code that only ever runs inside a kernel, and is optimised there.
 
-    numba would also optimise it and make machine code of it by itself, again at each depth of calls. That is a quarter
-    of the time to compile.
+    numba would also optimise it and make machine code of it by itself, again at each depth of calls. That is a fifth
+    of the time to compile. Its passes over single functions stay, since they remove the counting of references.
     """
-
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
         pass
