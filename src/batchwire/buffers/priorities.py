@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from batchwire.arguments import number
 from batchwire.buffers.blocks import Block
 from batchwire.buffers.tensors import as_tensor, on_host
+from batchwire.dtypes import has_data
 from batchwire.errors import PlanError, SchemaError
 from batchwire.jit import Floats, Ints, brief_kernel, routine
-from batchwire.memory import address_of, prefetch
+from batchwire.memory import address_of, array_at, prefetch
 from batchwire.rng import uniform
 
 Doubles: TypeAlias = NDArray[np.float64]
@@ -24,6 +25,7 @@ Doubles: TypeAlias = NDArray[np.float64]
 _ROOT = 7
 _CROWN = 8 + 8 + 64 + 512  # A batch touches most nodes before this one, so they are simply all recomputed.
 _CEILING = 0  # This spare node holds the highest leaf there has been, which new transitions get.
+_ERRORS: dict[torch.dtype, NDArray[Any]] = {torch.float32: np.empty(0, np.float32), torch.float64: np.empty(0)}
 LIMIT = 1e280
 """No sum of leaves below this overflows."""
 
@@ -85,11 +87,13 @@ class Tree:
         if not self.sums[_ROOT]:
             raise PlanError("every priority is 0, so nothing can be drawn. Give Prioritized an eps above 0")
         weights = np.empty(len(slots), np.float32)
-        _draw(self.sums, self.lows, stream, call, beta, slots, np.empty(len(slots)), weights)
+        _draw(self.sums, self.lows, stream, call, beta, slots, weights)
         return weights
 
     def update(self, index: Any, td_error: Any, priority: Prioritized, counts: Ints, length: int) -> None:
         indices, errors = as_tensor("index", index), as_tensor("td_error", td_error)
+        if not (has_data(indices) and has_data(errors)):
+            raise SchemaError("index and td_error must be dense tensors with data")
         if indices.dtype != torch.int64:
             raise SchemaError(f'index must be the int64 "index" of a sample, not {indices.dtype}')
         if errors.shape not in (indices.shape, (*indices.shape, 1)) or errors.is_complex():
@@ -97,13 +101,16 @@ class Tree:
                 f"td_error must have one real number for each index, as {list(indices.shape)}, "
                 f"not {errors.dtype} {list(errors.shape)}"
             )
-        places = on_host(indices).numpy().reshape(-1)
-        errors = on_host(errors)
-        values = (errors.numpy().astype(np.float64) if errors.dtype == torch.float32 else _doubles(errors)).reshape(-1)
-        nodes = np.empty(len(places), np.int64)
-        at = _update(self.sums, self.lows, places, values, priority.alpha, priority.eps, counts, length, nodes)
+        # The kernel takes them by address, which is quicker than making arrays.
+        indices, errors = on_host(indices), on_host(errors)
+        if errors.dtype not in _ERRORS:
+            errors = errors.double()
+        at = _update(
+            self.sums, self.lows, indices.data_ptr(), errors.data_ptr(), _ERRORS[errors.dtype], indices.numel(),
+            priority.alpha, priority.eps, counts, length,
+        )  # fmt: skip
         if at >= 0:
-            place = int(places[at])
+            place = int(indices.reshape(-1)[at])
             if place < 0 or place // len(counts) >= counts[place % len(counts)]:
                 raise SchemaError(f"index {place}, at position {at}, is not from a sample of this buffer")
             bad = errors.reshape(-1)[at].item()
@@ -114,19 +121,16 @@ class Tree:
         _rebuild(self.sums, self.lows, np.arange(len(self.lows), len(self.sums), 8))
 
 
-def _doubles(tensor: torch.Tensor) -> Doubles:
-    return tensor.to(torch.float64, copy=True).numpy()
-
-
 @routine
 def _refresh_parent(sums: Doubles, lows: Doubles, node: int) -> int:
     base = node & ~7
-    total, low = 0.0, np.inf
-    for child in range(base, base + 8):
-        at = np.uint64(child)
-        total += sums[at]
-        value = sums[at] if base >= len(lows) else lows[at]
-        low = value if 0.0 < value < low else low
+    total, low, first = 0.0, np.inf, np.uint64(base)
+    for child in range(8):
+        total += sums[first + np.uint64(child)]
+    below = array_at((address_of(sums) if base >= len(lows) else address_of(lows)) + 8 * base, 8, np.float64)
+    for child in range(8):
+        value = below[child] if below[child] > 0.0 else np.inf
+        low = value if value < low else low
     parent = (base >> 3) + 6
     sums[parent], lows[parent] = total, low
     return parent
@@ -159,22 +163,24 @@ def _rebuild(sums: Doubles, lows: Doubles, nodes: Ints) -> None:
 def _update(
     sums: Doubles,
     lows: Doubles,
-    index: Ints,
-    values: Doubles,
+    index_at: int,
+    errors_at: int,
+    like: NDArray[Any],
+    size: int,
     alpha: float,
     eps: float,
     counts: Ints,
     length: int,
-    nodes: Ints,
 ) -> int:
     """Returns -1, or else the position of a bad index or value, having changed no priority."""
-    count = 0
+    index, errors = array_at(index_at, size, np.int64), array_at(errors_at, size, like.dtype)
+    nodes, values, count = np.empty(size, np.int64), np.empty(size), 0
     for i in range(len(index)):
         if index[i] == -1:  # Padding.
             continue
         step, env = divmod(index[i], len(counts))
-        value = (abs(values[i]) + eps) ** alpha
-        if step < 0 or step >= counts[env] or not (math.isfinite(values[i]) and value < LIMIT):
+        value = (abs(errors[i]) + eps) ** alpha
+        if step < 0 or step >= counts[env] or not (math.isfinite(errors[i]) and value < LIMIT):
             return i
         if step >= counts[env] - length:
             nodes[count], values[count] = len(lows) + env * length + step % length, value
@@ -189,22 +195,22 @@ def _update(
 
 
 @brief_kernel
-def _draw(
-    sums: Doubles, lows: Doubles, stream: int, call: int, beta: float, nodes: Ints, masses: Doubles, weights: Floats
-) -> None:
+def _draw(sums: Doubles, lows: Doubles, stream: int, call: int, beta: float, nodes: Ints, weights: Floats) -> None:
+    masses, before = np.empty(len(nodes)), np.empty(8)
     for i in range(len(nodes)):
         nodes[i], masses[i] = _ROOT, uniform(stream, call, i) * sums[_ROOT]
     while nodes[0] < len(lows):
         for i in range(len(nodes)):
             base, mass = 8 * (nodes[i] - 6), masses[i]
-            chosen, before, running = base, 0.0, 0.0
-            for child in range(base, base + 8):
-                value = sums[np.uint64(child)]
-                # However the sums round, an empty child is never chosen.
-                reached = (value > 0.0) & (running <= mass)
-                chosen, before = (child if reached else chosen), (running if reached else before)
-                running += value
-            nodes[i], masses[i] = chosen, mass - before
+            passed, running = 0, 0.0
+            for child in range(8):  # It counts rather than branches, since no CPU predicts a random draw.
+                before[child] = running
+                passed += running <= mass
+                running += sums[np.uint64(base + child)]
+            chosen = base + passed - 1
+            while sums[chosen] == 0.0 and chosen > base:  # However the sums round, an empty child is never chosen.
+                chosen -= 1
+            nodes[i], masses[i] = chosen, mass - before[chosen - base]
             prefetch(address_of(sums) + 64 * (chosen - 6))
     for i in range(len(nodes)):
         weights[i] = (lows[_ROOT] / sums[nodes[i]]) ** beta
