@@ -6,6 +6,7 @@ import numpy as np
 
 from batchwire.data.cells import IMAGE_CELL, JPEG, RAW, TILED, StoredImage, array_cells
 from batchwire.data.images import imagefile, tiles
+from batchwire.data.images.upper import decode_upper
 from batchwire.errors import FormatError
 from batchwire.jit import Bytes, Ints, Records, brief_kernel
 from batchwire.memory import address_of, copy_rows
@@ -26,12 +27,13 @@ def decode(cells: Records, windows: Records, channels: int) -> Lines:
     lines, whole, pending = _sort_out(cells, windows, channels)
     owners = []
     for i in whole:
-        image = imagefile.decode_jpeg(StoredImage.of_cell(cells[i], channels))
-        top, left, height, _, line = windows[i].item()
+        image, (top, left, height, _, line) = StoredImage.of_cell(cells[i], channels), windows[i].item()
+        if (pixels := decode_upper(image, top + height)) is None:
+            pixels = imagefile.decode_jpeg(image).data
         stride = image.width * channels
-        corner = address_of(image.data) + top * stride + left * channels
+        corner = address_of(pixels) + top * stride + left * channels
         lines[line : line + height] = np.arange(corner, corner + height * stride, stride)
-        owners.append(image.data)
+        owners.append(pixels)
     while len(pending):
         pixels, pending = tiles.decode_tiles(cells, windows, channels, pending, lines)
         owners.append(pixels)

@@ -27,7 +27,7 @@ _MOSAIC_COLUMNS = 250
 _MOSAIC_TILES = (MAX_SIDE // TILE - 1) * _MOSAIC_COLUMNS // 2
 """So many fit in a JPEG's height, even if half of the mosaic is padding."""
 _GREY_TILE = (0x28, 0xA2, 0x8A, 0x00)  # six empty blocks, in the standard Huffman codes
-_RST0, _EOI, _SOF0, _SOS = 0xD0, 0xD9, 0xC0, 0xDA
+_RST0, _EOI, SOF0, SOS = 0xD0, 0xD9, 0xC0, 0xDA
 _SCAN = 64
 
 
@@ -88,19 +88,19 @@ def _read_header(data: Bytes) -> tuple[int, int]:
     """Where the image's size is written, and where its first tile starts; zeros if there is no header."""
     at, size_at = 2, 0
     while at + 4 <= len(data) and data[at] == 0xFF:
-        end = at + 2 + _uint16(data, at + 2)
+        end = at + 2 + uint16_at(data, at + 2)
         if end > len(data):
             break
-        if data[at + 1] == _SOF0 and end >= at + 9:
+        if data[at + 1] == SOF0 and end >= at + 9:
             size_at = at + 5
-        if data[at + 1] == _SOS and size_at:
+        if data[at + 1] == SOS and size_at:
             return size_at, end
         at = end
     return 0, 0
 
 
 @routine
-def _uint16(data: Bytes, at: int) -> int:
+def uint16_at(data: Bytes, at: int) -> int:
     return int(np.int64(data[at]) * 256 + np.int64(data[at + 1]))
 
 
@@ -178,7 +178,7 @@ def _splice(
             others[n_others] = i
             n_others += 1
             continue
-        if _uint16(data, size_at) != cell["height"] or _uint16(data, size_at + 2) != cell["width"]:
+        if uint16_at(data, size_at) != cell["height"] or uint16_at(data, size_at + 2) != cell["width"]:
             raise FormatError("the stored JPEG is damaged: its size is not the recorded one")
         chosen[n_chosen] = i
         n_chosen += 1
