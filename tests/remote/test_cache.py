@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import errno
 import gc
@@ -31,6 +32,13 @@ from tests.remote.store import (
 )
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="looks at /proc")
+
+
+def descriptors():
+    """Of every kind: psutil's `open_files` leaves out sockets, pipes and deleted files."""
+    for link in list(Path("/proc/self/fd").iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            yield link.name, link.readlink()
 
 
 def mapped(store):
@@ -234,8 +242,7 @@ def test_loops_and_datasets_leave_no_threads_descriptors_or_mappings(store):
         """Not counts, since what earlier tests left open may close at any moment."""
         eventually(downloads_have_ended)
         gc.collect()
-        descriptors = {(file.fd, file.path) for file in psutil.Process().open_files()}
-        return set(threading.enumerate()), descriptors, mapped(store)
+        return set(threading.enumerate()), set(descriptors()), mapped(store)
 
     def gained():
         return [len(now - then) for now, then in zip(held(), before, strict=True)]
