@@ -1,0 +1,68 @@
+"""A replay buffer that the release pickled goes on sampling and adding as it did."""
+
+import pickle
+
+import pytest
+import torch
+from tensordict import TensorDict
+
+import batchwire as bw
+from tests.released.pins import arrays_of, assert_pinned_arrays, pinned_file
+
+ENVS = 2
+OPTIONS = {
+    "plain": dict,
+    "prioritised": lambda: {"priority": bw.Prioritized(0.7, 0.5)},
+    "n-step": lambda: {"n_step": 3, "gamma": 0.5},
+    "frame-stacked": lambda: {"frame_stack": 3},
+    "all": lambda: {"priority": bw.Prioritized(), "n_step": 2, "frame_stack": 3, "device": "cpu", "min_size": 4},
+}
+
+
+def step(time):
+    clock = time + 50 * torch.arange(ENVS)[:, None]
+    frames = (clock + torch.arange(4))[:, :, None].expand(ENVS, 4, 20).to(torch.uint8)
+    terminated, truncated = clock % 7 == 6, clock % 11 == 10
+    following = {"observation": frames[:, 1:], "reward": clock.float(), "terminated": terminated}
+    following |= {"truncated": truncated, "done": terminated | truncated}
+    return TensorDict({"observation": frames[:, :3], "action": clock[:, 0], "next": following}, [ENVS])
+
+
+def play(replay, times):
+    for time in times:
+        replay.add(step(time), torch.tensor([True, time % 6 != 5]))
+        if time % 9 == 8:
+            replay.cut()
+        if replay.priority and time > 2:
+            batch = replay.sample(3)
+            replay.update_priority(batch["index"], batch["action"] % 4 + 0.5)
+
+
+def sampled(replay, title):
+    """The flags of a sequence are left out: the release's did not stop a trace at its last real step."""
+    sequences = replay.sample(6, length=3).exclude(("next", "done"), ("next", "truncated"))
+    return {title: replay.sample(16), f"{title}, sequences": sequences, f"{title}, stored": replay.transitions()[:]}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_pickled_buffer_of_the_release_goes_on_as_it_did(name):
+    def write(path):
+        replay = bw.ReplayBuffer(24, ENVS, seed=5, **OPTIONS[name]())
+        play(replay, range(15))
+        path.write_bytes(pickle.dumps(replay))
+
+    replay = pickle.loads(pinned_file(f"replay-pickles-1/{name}.pickle", write).read_bytes())
+    batches = sampled(replay, "loaded")
+    play(replay, range(15, 20))
+    batches |= sampled(replay, "after more steps")
+    assert_pinned_arrays(f"replay-pickles-1/{name}", arrays_of(batches), lambda key, _: 1e-6 * ("weight" in key))
+
+
+def test_a_pickled_empty_buffer_of_the_release_keeps_its_options():
+    def write(path):
+        path.write_bytes(pickle.dumps(bw.ReplayBuffer(24, ENVS, seed=5, **OPTIONS["all"]())))
+
+    replay = pickle.loads(pinned_file("replay-pickles-1/empty.pickle", write).read_bytes())
+    play(replay, range(8))
+    arrays = arrays_of(sampled(replay, "filled"))
+    assert_pinned_arrays("replay-pickles-1/empty", arrays, lambda key, _: 1e-6 * ("weight" in key))
