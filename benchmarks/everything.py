@@ -84,6 +84,7 @@ def commands(photos: Path, scratch: Path) -> dict[str, list]:
         "training": ["end_to_end.py"],
         "collectives": ["collectives.py"],
         "buffers": ["buffers.py"],
+        "memory": ["memory.py"],
     }
 
 

@@ -178,7 +178,7 @@ def test_damaged_tiles_give_pixels_inside_their_buffer_or_a_format_error():
                 data = damaged(data, rng, [rng.choice(markers) + rng.randrange(9) for _ in range(6)])
             if rng.random() < 0.15:
                 data = data[: rng.randrange(len(data))]
-            cells.append((fence.place(data, rng.random() < 0.8), len(data), *size, TILED, 1))
+            cells.append((fence.place(data, rng.random() < 0.8), len(data), *size, TILED, 1, 0))
             windows.append(window_in(*size, rng))
         windows = np.array(windows, WINDOW)
         try:
@@ -195,7 +195,7 @@ def test_damaged_tiles_give_pixels_inside_their_buffer_or_a_format_error():
 def test_more_tiles_than_one_jpeg_holds_are_spliced_into_several():
     pixels = np.broadcast_to(np.arange(1024, dtype=np.uint16)[:, None] // 4, (1024, 2016)).astype(np.uint8)
     data = tiles.encode_tiled(PIL.Image.fromarray(pixels), 90)
-    cells = np.array([(data.ctypes.data, len(data), 1024, 2016, TILED, 1)] * 65, IMAGE_CELL)  # 66,560 lines
+    cells = np.array([(data.ctypes.data, len(data), 1024, 2016, TILED, 1, 0)] * 65, IMAGE_CELL)  # 66,560 lines
     lines = decode(cells, np.array([(0, 0, 1024, 2016, 0)] * 65, WINDOW), 1)
     ends = np.array([ctypes.c_uint8.from_address(address + 2015).value for address in lines.addresses.tolist()])
     assert np.abs(ends.reshape(65, 1024) - pixels[:, -1]).max() <= 2

@@ -15,6 +15,8 @@ from batchwire.schema import Spec
 
 # How an image's bytes are to be read. These numbers are part of the storage format.
 RAW, JPEG, TILED = 0, 1, 2
+UNCHECKED_JPEG = 256
+"""A JPEG from outside, which is refused if it has lost part of its picture. It is never stored: a packed one passed."""
 UPRIGHT = 1
 """The EXIF orientation that needs no turning."""
 
@@ -23,8 +25,10 @@ MAX_PIXELS = 2**28
 MAX_CHANNELS = 4096
 
 IMAGE_CELL = np.dtype(
-    [(name, np.int64) for name in ("address", "length", "height", "width", "encoding", "orientation")]
+    [(name, np.int64) for name in ("address", "length", "height", "width", "encoding", "orientation", "origin")]
 )
+"""`origin` counts only for an `UNCHECKED_JPEG`. If it is not 0, it is the address of `encoding` in a table that the
+source keeps, which becomes `JPEG` once the picture has proved whole."""
 RAGGED_CELL = np.dtype([("address", np.int64), ("count", np.int64)])
 """`count` items of `Spec.nbytes` each, one after another."""
 
@@ -60,7 +64,7 @@ class StoredImage(NamedTuple):
     @classmethod
     def of_cell(cls, cell: np.void, channels: int, dtype: torch.dtype = torch.uint8) -> "StoredImage":
         """A view, valid while the cell's owner lives."""
-        address, length, height, width, encoding, orientation = cell.item()
+        address, length, height, width, encoding, orientation, _ = cell.item()
         return cls(bytes_at(address, length), height, width, channels, encoding, orientation, dtype)
 
     def raw_pixels(self) -> np.ndarray:
@@ -70,7 +74,7 @@ class StoredImage(NamedTuple):
         return self.data.view(carrier(self.dtype)).reshape(self.height, self.width, self.channels)
 
     def cell(self) -> tuple[int, ...]:
-        return address_of(self.data), len(self.data), self.height, self.width, self.encoding, self.orientation
+        return address_of(self.data), len(self.data), self.height, self.width, self.encoding, self.orientation, 0
 
 
 @dataclass(frozen=True)

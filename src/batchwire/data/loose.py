@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchwire.data import costs
 from batchwire.dtypes import to_numpy, to_torch
 from batchwire.jit import Bytes, Records, kernel
 from batchwire.memory import array_at, copy_bytes
@@ -14,6 +15,13 @@ from batchwire.schema import Spec
 
 
 class Objects:
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+
+    def weight(self, table: np.ndarray, part: Any) -> int:
+        """The bytes of a part, which was made from this table."""
+        return costs.weight(table, self._spec)
+
     def part(self, table: np.ndarray) -> Any:
         """The values of some rows. A worker makes this while their cells are still valid."""
         return table.tolist()
@@ -24,8 +32,11 @@ class Objects:
 
 class Padded(Objects):
     def __init__(self, spec: Spec) -> None:
-        self._spec = spec
+        super().__init__(spec)
         self._blank = to_numpy(torch.tensor([spec.pad_value], dtype=spec.dtype, device="cpu"))
+
+    def weight(self, table: Records, part: np.ndarray) -> int:
+        return part.nbytes
 
     def part(self, table: Records) -> np.ndarray:
         out = self._room(len(table), int(table["count"].max()))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from batchwire.data.cells import Cells, StoredImage, Typed, array_cells
+from batchwire.data.damage import reworded
 from batchwire.dtypes import carrier, to_torch
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
@@ -86,7 +87,7 @@ class Source(ABC):
         try:
             yield
         except (FormatError, SchemaError) as error:
-            raise type(error)(f"{self.name(row)}: {error}") from error
+            raise reworded(error, f"{self.name(row)}: {error}") from error
 
     def sample(self, row: int) -> dict[Key, object]:
         """A row in a form that the writer stores without loss, and under the same specs."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from batchwire.data.cells import Cells, array_cells
+from batchwire.data.costs import read_through
 from batchwire.data.readers.beton import BetonSource
 from batchwire.data.readers.beton_layout import read_layout
 from batchwire.data.readers.files import map_file
@@ -19,8 +20,6 @@ from batchwire.errors import FormatError
 from batchwire.jit import Ints
 from batchwire.memory import bytes_at
 from batchwire.schema import Key, Spec, key_name
-
-_ROWS_TO_MEASURE = 1024
 
 
 def holds_bytes(spec: Spec) -> bool:
@@ -65,8 +64,8 @@ def _longest(source: Source, key: Key, path: object) -> int:
     if isinstance(source, BetonSource) and isinstance(path, str | os.PathLike) and Path(path).is_file():
         return int(read_layout(map_file(Path(path))).rows[key[0]]["size"].max(initial=0))  # It reads no value.
     spec, longest = source.specs[key], 0
-    for start in range(0, len(source), _ROWS_TO_MEASURE):
-        cells = source.read(np.arange(start, min(start + _ROWS_TO_MEASURE, len(source))), [key])[key]
+    for some in read_through(source, np.arange(len(source)), [key]):
+        cells = some[key]
         lengths = cells.table["count"].tolist() if spec.is_padded else map(len, _payloads(cells, spec))
         longest = max(longest, *lengths)
     return longest

@@ -1,9 +1,11 @@
 """Runs a plan's steps ahead of the training loop, on chunks of samples."""
 
 import contextlib
+import functools
+import itertools
 import math
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,22 +13,23 @@ import numpy as np
 import torch
 
 from batchwire.batch import Leaves
+from batchwire.data import costs
 from batchwire.data.loose import Objects, Padded
 from batchwire.data.source import Source
 from batchwire.errors import BatchwireError
 from batchwire.loading.order import Order, Rows
 from batchwire.loading.plan import Plan
 from batchwire.loading.pool import PinnedPool, Pool
+from batchwire.loading.portions import Portions, made_by
 from batchwire.loading.sharding import Slice
 from batchwire.loading.stats import Clock
-from batchwire.loading.steps.base import Chunk, run_steps
+from batchwire.loading.steps.base import Chunk
 from batchwire.loading.steps.batch import Moment
-from batchwire.loading.steps.pictures import Render
 from batchwire.loading.steps.user import RunPerSample
 from batchwire.loading.transfer import Ticket, uses_streams
 from batchwire.memory import progressions
 from batchwire.schema import Key, Spec
-from batchwire.threads import ordered_map
+from batchwire.threads import Workers
 
 # A chunk should be long enough that its Python, and its waits for the GIL, are lost in its kernels; and short enough
 # to share a batch out.
@@ -34,8 +37,11 @@ _CHUNK_BYTES = 128 << 20
 _JOINED_BYTES = 16 << 20  # Small batches are joined only up to this, since all that are under way take memory.
 _CHUNK_BATCHES = 8
 _PYTHON_SAMPLES = 32
-_PHOTO_BYTES = 500 * 375 * 3
-_RAGGED_ITEMS = 4096
+_PHOTO_BYTES = 500 * 375 * 3  # The work that a picture is taken to be. Its memory is bounded apart, by `Portions`.
+
+# Ragged keys and Python values may be of any size, so their batches are made ahead by what they turn out to weigh.
+_LOOSE_BYTES = 256 << 20
+_FEWEST_BATCHES_AHEAD = 2
 
 
 @dataclass
@@ -55,13 +61,44 @@ class _Piece(NamedTuple):
     end: int
 
 
-class _Filled(NamedTuple):
-    """What became of a chunk."""
+class _Harvest:
+    """What became of a chunk. Its portions are added in order, while their cells are still valid."""
 
-    pieces: deque[tuple[_Piece, dict[Key, Any]]]
-    """Those before any failure, each with its part of the keys that have no place in advance."""
-    failure: BatchwireError | None
-    seconds: dict[str, float]
+    def __init__(self, pieces: list[_Piece], loose: dict[Key, Objects]) -> None:
+        self._loose = loose
+        self._open = deque(pieces)
+        self._taken = 0
+        """Of the first open piece's samples."""
+        self.samples = 0
+        self.pieces: deque[_Piece] = deque()
+        """Those that are finished."""
+        self._parts: list[tuple[_Batch, Key, Any, int]] = []
+        """Values that have no place in advance, with their bytes."""
+        self.failure: BatchwireError | None = None
+        self.seconds: Mapping[str, float] = {}
+
+    def add(self, portion: Chunk) -> None:
+        at = 0
+        while self._open:
+            batch, begin, end = self._open[0]
+            count = min(end - begin - self._taken, len(portion.rows) - at)
+            for key, loose in self._loose.items() if count else ():
+                table = portion.cells[key].table[at : at + count]
+                part = loose.part(table)
+                self._parts.append((batch, key, part, loose.weight(table, part)))
+            at, self._taken = at + count, self._taken + count
+            if self._taken < end - begin:
+                break
+            self.pieces.append(self._open.popleft())
+            self._taken = 0
+        self.samples += at
+
+    def hand_over(self) -> int:
+        """Gives the parts to their batches, in the caller's thread and so in order. Returns their bytes."""
+        parts, self._parts = self._parts, []
+        for batch, key, part, _ in parts:
+            batch.parts[key].append(part)
+        return sum(weight for *_, weight in parts)
 
 
 class Prefetcher:
@@ -70,45 +107,58 @@ class Prefetcher:
     def __init__(self, source: Source, order: Order, plan: Plan, batch_size: int) -> None:
         self._source, self._order, self._plan = source, order, plan
         self._loose = {
-            key: Objects() if spec.is_object else Padded(spec)
+            key: Objects(spec) if spec.is_object else Padded(spec)
             for key, spec in plan.staged.items()
             if spec.is_object or spec.is_padded
         }
         self._nbytes = {key: spec.nbytes for key, spec in plan.staged.items() if key not in self._loose}
-        self._steps = [(step.drawing if isinstance(step, Render) else str(step), step) for step in plan.steps]
+        self._portions = Portions(plan.steps, source)
         pool = PinnedPool if uses_streams(plan.device) else Pool
         most = min(batch_size, len(order))
         self._pools = {key: pool(plan.staged[key], most, plan.channels_last) for key in self._nbytes}
-        touched = sum(self._nbytes.values()) + sum(map(_bytes_read, plan.sources.values()))
+        made = [spec for step in plan.steps for spec in made_by(step).values()]
+        touched = sum(map(_bytes_made, [*made, *plan.staged.values()]))
         batch_bytes, most_samples = max(touched, 1) * batch_size, math.inf
         if source.runs_python or any(isinstance(step, RunPerSample) for step in plan.steps):
             most_samples = _PYTHON_SAMPLES  # A chunk cannot be stopped, and a `break` waits for it.
         self._pieces_per_batch = math.ceil(max(batch_bytes / _CHUNK_BYTES, batch_size / most_samples))
         joined = min(_JOINED_BYTES / batch_bytes, most_samples / (3 * batch_size), _CHUNK_BATCHES)
-        self._pieces_per_chunk = max(int(joined), 1)
+        self._is_unmeasured = bool(costs.unmeasured({key: plan.staged[key] for key in self._loose}))
+        self._pieces_per_chunk = 1 if self._is_unmeasured else max(int(joined), 1)
 
     def batches(
         self, epoch: int, slices: Iterable[Slice], workers: int, clock: Clock
     ) -> Generator[tuple[Ticket, Leaves], None, None]:
         """Raises a sample's error when its batch is due."""
-        ahead = workers + max(min(workers, 4), self._pieces_per_batch)
-        rows = self._order.of(epoch)
+        most = workers + max(min(workers, 4), self._pieces_per_batch)
+        fewest = min(most, _FEWEST_BATCHES_AHEAD * self._pieces_per_batch) if self._is_unmeasured else most
+        ahead, weights = fewest, deque[int](maxlen=most)
+        fill, chunks = functools.partial(self._fill, epoch, self._order.of(epoch)), self._chunks(slices)
+        with Workers(workers) as threads:
+            start = threads.submit if workers else functools.partial
+            pending: deque[Callable[[], _Harvest]] = deque()
 
-        def fill(pieces: list[_Piece]) -> _Filled:
-            return self._fill(epoch, rows, pieces)
+            def top_up() -> None:
+                wanted = max((ahead if workers else 1) - len(pending), 0)
+                pending.extend(start(fill, pieces) for pieces in itertools.islice(chunks, wanted))
 
-        with ordered_map(fill, self._chunks(slices), workers, ahead) as chunks:
-            for pieces, failure, seconds in chunks:
-                for title, taken in seconds.items():
-                    clock.steps[title] += taken
-                while pieces:
-                    (batch, _, end), parts = pieces.popleft()
-                    for key, part in parts.items():
-                        batch.parts[key].append(part)
+            top_up()
+            while pending:
+                harvest = pending.popleft()()
+                weights.append(harvest.hand_over())
+                ahead = min(max(_LOOSE_BYTES // max(*weights, 1), fewest), most)
+                if workers:
+                    top_up()
+                for title, taken in harvest.seconds.items():
+                    if taken:
+                        clock.steps[title] += taken
+                while harvest.pieces:
+                    batch, _, end = harvest.pieces.popleft()
                     if end == batch.slice.size:
                         yield Ticket(batch.slice, Moment(self._order.seed, epoch, batch.slice.first)), self._take(batch)
-                if failure:
-                    raise failure
+                if harvest.failure:
+                    raise harvest.failure
+                top_up()
 
     def _take(self, batch: _Batch) -> Leaves:
         for key, loose in self._loose.items():
@@ -132,11 +182,13 @@ class Prefetcher:
         if pieces:
             yield pieces
 
-    def _fill(self, epoch: int, rows: Rows, pieces: list[_Piece]) -> _Filled:
+    def _fill(self, epoch: int, rows: Rows, pieces: list[_Piece]) -> _Harvest:
         counts = np.array([end - begin for _, begin, end in pieces])
         positions = progressions(np.array([batch.slice.first + begin for batch, begin, _ in pieces]), counts, 1)
+        harvest = _Harvest(pieces, self._loose)
         if not len(positions):
-            return _Filled(deque((piece, {}) for piece in pieces), None, {})
+            harvest.pieces += pieces
+            return harvest
         targets = {
             key: progressions(
                 np.array([batch.addresses[key] + begin * nbytes for batch, begin, _ in pieces]),
@@ -146,38 +198,31 @@ class Prefetcher:
             for key, nbytes in self._nbytes.items()
         }
         whole = Chunk(self._order.seed, epoch, positions, rows(positions), targets)
-        chunk, failure = self._run(whole)
-        done: deque[tuple[_Piece, dict[Key, Any]]] = deque()
-        begin = 0
-        for piece in pieces:
-            own = slice(begin, begin := begin + piece.end - piece.begin)
-            if own.stop > len(chunk.rows):
-                break
-            wanted = self._loose.items() if own.stop > own.start else ()
-            done.append((piece, {key: loose.part(chunk.cells[key].table[own]) for key, loose in wanted}))
-        return _Filled(done, failure, ({"decode images": chunk.decoding} if chunk.decoding else {}) | chunk.seconds)
+        harvest.seconds = whole.seconds
+        failure = self._attempt(whole, slice(None), harvest)
+        # Steps work on many samples at once. Samples are independent, so running each alone finds the one at fault.
+        if failure and len(positions) > 1:
+            finished = len(harvest.pieces)
+            alone = (self._attempt(whole, slice(i, i + 1), harvest) for i in range(harvest.samples, len(positions)))
+            named = next(filter(None, alone), None)
+            while named is None and len(harvest.pieces) > finished:
+                harvest.pieces.pop()
+            failure = named or failure
+        harvest.failure = failure
+        return harvest
 
-    def _run(self, whole: Chunk) -> tuple[Chunk, BatchwireError | None]:
-        """The samples up to the first faulty one, finished, and that one's error."""
-
-        def run(chunk: Chunk) -> BatchwireError | None:
-            return run_steps(self._steps, chunk, self._source)
-
-        if not (failure := run(whole)):
-            return whole, None
-        # Steps work on whole chunks. Samples are independent, so running each alone finds the one at fault.
-        for i in range(len(whole.rows) if len(whole.rows) > 1 else 0):
-            if own := run(whole.restarted(slice(i, i + 1))):
-                good = whole.restarted(slice(i))
-                if not i or not run(good):
-                    return good, own
-                break
-        return whole.restarted(slice(0)), failure
+    def _attempt(self, whole: Chunk, part: slice, harvest: _Harvest) -> BatchwireError | None:
+        try:
+            self._portions.run(whole.part(part), harvest.add)
+        except BatchwireError as failure:
+            return failure.with_traceback(None)
+        return None
 
 
-def _bytes_read(spec: Spec) -> int:
+def _bytes_made(spec: Spec) -> int:
+    """For one row, as far as the schema tells."""
     if spec.is_padded:
-        return spec.nbytes * (spec.pad_to or _RAGGED_ITEMS)
+        return spec.nbytes * (spec.pad_to or 1)
     if not spec.varies:
         return spec.nbytes
     return min(spec.nbytes * math.prod(spec.extent[1]), _PHOTO_BYTES) if spec.extent else _PHOTO_BYTES

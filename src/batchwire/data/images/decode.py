@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwire.data.cells import IMAGE_CELL, JPEG, RAW, TILED, StoredImage, array_cells
+from batchwire.data.cells import IMAGE_CELL, JPEG, RAW, TILED, UNCHECKED_JPEG, StoredImage, array_cells
 from batchwire.data.images import imagefile, tiles
 from batchwire.data.images.upper import decode_upper
 from batchwire.errors import FormatError
 from batchwire.jit import Bytes, Ints, Records, brief_kernel
-from batchwire.memory import address_of, copy_rows
+from batchwire.memory import address_of, bytes_at, copy_rows
 
 WINDOW = np.dtype([(name, np.int64) for name in ("top", "left", "height", "width", "line")])
 """A rectangle inside an image. `decode` sets `line`, the index of its top line in `Lines.addresses`."""
@@ -28,8 +28,12 @@ def decode(cells: Records, windows: Records, channels: int) -> Lines:
     owners = []
     for i in whole:
         image, (top, left, height, _, line) = StoredImage.of_cell(cells[i], channels), windows[i].item()
-        if (pixels := decode_upper(image, top + height)) is None:
+        # A gap shifts all that follows it, and shows only at the end, so an unchecked JPEG is decoded whole.
+        pixels = decode_upper(image, top + height) if image.encoding == JPEG else None
+        if pixels is None:
             pixels = imagefile.decode_jpeg(image).data
+        if image.encoding == UNCHECKED_JPEG and cells[i]["origin"]:
+            bytes_at(int(cells[i]["origin"]), 8).view(np.int64)[0] = JPEG
         stride = image.width * channels
         corner = address_of(pixels) + top * stride + left * channels
         lines[line : line + height] = np.arange(corner, corner + height * stride, stride)
@@ -72,7 +76,7 @@ def _sort_out(cells: Records, windows: Records, channels: int) -> tuple[Ints, In
             own = lines[window["line"] :]
             for y in range(window["height"]):
                 own[y] = corner + y * stride
-        elif cell["encoding"] == JPEG:
+        elif cell["encoding"] == JPEG or cell["encoding"] == UNCHECKED_JPEG:
             whole[n_whole] = i
             n_whole += 1
         elif cell["encoding"] == TILED and (channels == 1 or channels == 3):

@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import PIL.Image
+import PIL.ImageFile
 import simplejpeg
 import torch
 from PIL.BmpImagePlugin import BmpImageFile
@@ -21,7 +22,9 @@ from PIL.PpmImagePlugin import PpmImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
-from batchwire.data.cells import JPEG, RAW, UPRIGHT, StoredImage, check_pixels
+from batchwire.data.cells import RAW, UNCHECKED_JPEG, UPRIGHT, StoredImage, check_pixels
+from batchwire.data.damage import DamagedImageError
+from batchwire.data.images import integrity
 from batchwire.errors import FormatError
 from batchwire.jit import Bytes
 from batchwire.schema import Size
@@ -42,6 +45,7 @@ _READERS: dict[tuple[bytes, ...], type[ImageFile]] = {
     (b"II", b"MM"): TiffImageFile,
 }
 _UNREADABLE = (OSError, SyntaxError, EOFError, ValueError, struct.error, PIL.Image.DecompressionBombError)
+_WRONG_SIZE = "the stored JPEG is damaged: its size is not the recorded one"
 _INVERSE = {6: 8, 8: 6}  # Each other orientation undoes itself.
 
 
@@ -71,14 +75,61 @@ def _opened(file: Path | bytes | memoryview) -> Iterator[ImageFile]:
     except FormatError:
         raise
     except _UNREADABLE as error:
-        raise FormatError(f"not a readable image: {error}") from error
+        raise DamagedImageError(f"not a readable image: {error}") from error
+
+
+def _load(image: PIL.Image.Image) -> None:
+    """Decodes an image whose pixels are still in its file, unless some of them are lost.
+
+    `LOAD_TRUNCATED_IMAGES` makes Pillow overlook that. It is the whole program's, so it is neither obeyed nor changed.
+    """
+    if not isinstance(image, ImageFile) or not image.tile or image.fp is None or getattr(image.fp, "closed", False):
+        return
+    try:
+        loss = _loss(image, image.fp)
+        if loss is None:
+            with _reading_to_the_end(image):
+                image.load()
+    except _UNREADABLE as error:
+        raise DamagedImageError(f"not a readable image: {error}") from error
+    if loss is not None:
+        raise DamagedImageError(f"part of the picture is lost, as {loss}")
+
+
+def _loss(image: ImageFile, file: IO[bytes]) -> str | None:
+    if not isinstance(image, JpegImageFile | PngImageFile):
+        return None
+    file.seek(0)
+    data = memoryview(file.read())
+    if isinstance(image, JpegImageFile):
+        return integrity.jpeg_loss(data)
+    return integrity.png_loss(data, thorough=PIL.ImageFile.LOAD_TRUNCATED_IMAGES)
+
+
+@contextlib.contextmanager
+def _reading_to_the_end(image: Any) -> Iterator[None]:
+    """Decides what the decoder gets if it asks for more than the file has: a checked JPEG's end marker, or an error."""
+    ending = [integrity.END_OF_JPEG] if isinstance(image, JpegImageFile) else []
+    plugin_read = getattr(image, "load_read", None)
+
+    def read(count: int) -> bytes:
+        data: bytes = (plugin_read or image.fp.read)(count)
+        if not data and not ending:
+            raise OSError("the file is truncated")
+        return data or ending.pop()
+
+    image.load_read = read  # Pillow's hook for plugins.
+    try:
+        yield
+    finally:
+        del image.load_read
 
 
 def _orientation(image: PIL.Image.Image, exif: bool) -> int:
     """How to turn what Pillow loads. Ask before loading a TIFF."""
     tagged = UPRIGHT
     if exif and image.format == "PNG":
-        image.load()  # Its EXIF may follow its pixels, and damage to those must not be overlooked below.
+        _load(image)  # Its EXIF may follow its pixels, and damage to those must not be overlooked below.
     if exif != (image.format == "TIFF"):  # Pillow turns a TIFF itself.
         with contextlib.suppress(SyntaxError, struct.error):  # Viewers show a photo whose EXIF is garbled.
             tagged = image.getexif().get(Tag.Orientation, UPRIGHT)
@@ -128,6 +179,7 @@ def _has_clear_palette(image: PIL.Image.Image) -> bool:
 def to_pixels(image: PIL.Image.Image, channels: int) -> Bytes:
     """An 8-bit copy, as `[H, W, channels]`."""
     own = channels_of(image)
+    _load(image)
     if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255.
         image = PIL.Image.fromarray(high_bytes(np.asarray(image)))
     for mode in (MODES[own], MODES[channels]):
@@ -138,6 +190,7 @@ def to_pixels(image: PIL.Image.Image, channels: int) -> Bytes:
 def own_pixels(image: PIL.Image.Image) -> np.ndarray:
     """A copy, as `[H, W, C]`, with the channels and the depth that the image has."""
     channels = channels_of(image)
+    _load(image)
     return np.asarray(image, np.uint16)[:, :, None] if image.mode.startswith("I") else to_pixels(image, channels)
 
 
@@ -178,7 +231,7 @@ def read_file(data: bytes, channels: int, exif: bool = True) -> StoredImage:
         orientation = _orientation(image, exif)
         if image.format == "JPEG":
             size = _turned_size(image, orientation)
-            return StoredImage(np.frombuffer(data, np.uint8), *size, channels, JPEG, orientation)
+            return StoredImage(np.frombuffer(data, np.uint8), *size, channels, UNCHECKED_JPEG, orientation)
         _check_still(image)
         return StoredImage.of_pixels(_turned(to_pixels(image, channels), orientation))
 
@@ -207,6 +260,7 @@ def _deep_colour(data: bytes, raw: str) -> np.ndarray:
     def read(raw_mode: str) -> np.ndarray:
         with _opened(data) as image:
             image.tile = [image.tile[0]._replace(args=raw_mode)]
+            _load(image)
             return np.asarray(image)
 
     if raw == "LA;16B":
@@ -219,6 +273,7 @@ def labels_of(image: PIL.Image.Image) -> np.ndarray:
     if len(image.getbands()) != 1:
         raise FormatError(f"a mask has one channel, but this image is {image.mode}. Map its colours to classes first")
     check_pixels(image.height, image.width)
+    _load(image)
     return np.asarray(image)
 
 
@@ -230,19 +285,37 @@ def read_labels(data: bytes, exif: bool) -> np.ndarray:
 
 
 def decode_jpeg(image: StoredImage) -> StoredImage:
-    """The whole of an untiled JPEG, turned as its `orientation` says, with the pixels that Pillow gives."""
+    """The whole of an untiled JPEG, turned as its `orientation` says, with the pixels that Pillow gives.
+
+    An unchecked one is refused if part of its picture is lost. A packed one gives whatever Pillow makes of it.
+    """
     check_pixels(image.height, image.width)
-    pixels = None
-    if image.channels == 3 and image.orientation == UPRIGHT:
-        # simplejpeg is quicker, but refuses flaws that Pillow reads past, such as stray header bytes.
-        with contextlib.suppress(ValueError):
-            *size, colorspace, _ = simplejpeg.decode_jpeg_header(image.data)
-            if size == [image.height, image.width] and colorspace in ("YCbCr", "Gray", "RGB"):
-                pixels = simplejpeg.decode_jpeg(image.data)
+    if image.channels not in MODES or image.orientation not in range(1, 9):
+        raise FormatError(_WRONG_SIZE)
+    pixels = _flawless_pixels(image) if image.channels == 3 else None
     if pixels is None:
         with _opened(image.data.data) as opened:
-            known = image.channels in MODES and image.orientation in range(1, 9)
-            if not known or _turned_size(opened, image.orientation) != (image.height, image.width):
-                raise FormatError("the stored JPEG is damaged: its size is not the recorded one")
-            pixels = _turned(to_pixels(opened, image.channels), image.orientation)
-    return image._replace(data=np.ascontiguousarray(pixels).reshape(-1), encoding=RAW, orientation=UPRIGHT)
+            if _turned_size(opened, image.orientation) != (image.height, image.width):
+                raise FormatError(_WRONG_SIZE)
+            if image.encoding != UNCHECKED_JPEG:
+                _load_packed(opened, image.data.data)
+            pixels = to_pixels(opened, image.channels)
+    pixels = np.ascontiguousarray(_turned(pixels, image.orientation))
+    return image._replace(data=pixels.reshape(-1), encoding=RAW, orientation=UPRIGHT)
+
+
+def _flawless_pixels(image: StoredImage) -> Bytes | None:
+    """simplejpeg is quicker than Pillow, but refuses any flaw, even one as harmless as stray header bytes."""
+    wanted = [image.width, image.height] if image.orientation >= 5 else [image.height, image.width]
+    with contextlib.suppress(ValueError, KeyError):  # It has no name for 4:4:1 sampling.
+        *size, colorspace, _ = simplejpeg.decode_jpeg_header(image.data)
+        usual = size == wanted and colorspace in ("YCbCr", "Gray", "RGB")
+        if usual and (image.encoding != UNCHECKED_JPEG or integrity.last_scan(image.data.data) is not None):
+            return np.asarray(simplejpeg.decode_jpeg(image.data))
+    return None
+
+
+def _load_packed(image: ImageFile, data: memoryview) -> None:
+    """Leaves a packed JPEG to Pillow, unless it is whole but for its end marker, which Pillow would not forgive."""
+    if data[-2:] == integrity.END_OF_JPEG or integrity.jpeg_loss(data) is not None:
+        image.load()

@@ -10,7 +10,8 @@ import numpy as np
 import PIL.Image
 import torch
 
-from batchwire.data.cells import JPEG, MAX_CHANNELS, TILED, StoredImage, check_pixels
+from batchwire.data.cells import JPEG, MAX_CHANNELS, RAW, TILED, UNCHECKED_JPEG, StoredImage, check_pixels
+from batchwire.data.damage import DamagedImageError
 from batchwire.data.images import imagefile, tiles
 from batchwire.data.images.decode import decode_image
 from batchwire.data.kinds.array import with_dtype
@@ -92,7 +93,8 @@ class File(NamedTuple):
             yield
         except (FormatError, SchemaError) as error:
             fix = "" if imagefile.reader_of(self.data) else ". If it is no picture, pass fields.Bytes()"
-            raise SchemaError(f"{quote(self.path) if self.path else 'the bytes'}: {error}{fix}") from error
+            kind = DamagedImageError if isinstance(error, DamagedImageError) else SchemaError
+            raise kind(f"{quote(self.path) if self.path else 'the bytes'}: {error}{fix}") from error
 
 
 def is_image(value: object) -> bool:
@@ -100,12 +102,16 @@ def is_image(value: object) -> bool:
     return isinstance(value, PIL.Image.Image | Path | bytes | bytearray | StoredImage)
 
 
-def expected_bytes(captured: File | StoredImage) -> int:
-    """A file other than a JPEG is stored as pixels, which can be a thousand times its size."""
-    if isinstance(captured, File) and not captured.is_jpeg:
+def expected_bytes(captured: File | StoredImage, spec: Spec) -> int:
+    """What a value will take once it is encoded. What is stored as pixels can be a thousand times its file's size."""
+    pixel_bytes = spec.channels * spec.dtype.itemsize
+    if isinstance(captured, StoredImage):
+        is_kept = captured.encoding == RAW or captured.channels == spec.channels
+        return len(captured.data) if is_kept else captured.height * captured.width * pixel_bytes
+    if not captured.is_jpeg or spec.kind == "mask":
         with contextlib.suppress(FormatError):  # `encode` reports that.
             height, width = imagefile.declared_size(captured.data)
-            return 3 * height * width
+            return max(height * width * pixel_bytes, len(captured.data))
     return len(captured.data)
 
 
@@ -173,9 +179,12 @@ class ImageEncoder:
     def _encode(self, image: StoredImage, verify: bool) -> StoredImage:
         if image.dtype != self._dtype:
             image = StoredImage.of_pixels(imagefile.high_bytes(image.raw_pixels()))
+        if verify and image.encoding == JPEG:  # Damage that is packed already is not passed on either.
+            image = image._replace(encoding=UNCHECKED_JPEG)
         if not self._lossy and image.channels == self.channels:
-            if verify and image.encoding == JPEG:
+            if verify and image.encoding == UNCHECKED_JPEG:
                 imagefile.decode_jpeg(image)
+                return image._replace(encoding=JPEG)
             return image
         pixels = imagefile.to_pil(decode_image(image))
         if image.channels != self.channels:

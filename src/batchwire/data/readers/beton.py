@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from batchwire.data.cells import IMAGE_CELL, JPEG, RAW, UPRIGHT, Cells
+from batchwire.data.cells import IMAGE_CELL, RAW, UNCHECKED_JPEG, UPRIGHT, Cells
 from batchwire.data.kinds.text import BYTES, JSON
 from batchwire.data.readers.beton_layout import Field, Layout, Type, array_type, read_layout
 from batchwire.data.readers.columns import (
@@ -89,12 +89,13 @@ def _images(data: Bytes, layout: Layout, field: Field) -> Column:
     jpeg = (stored["mode"] == _JPEG_MODE) & (lengths * _MOST_PIXELS_PER_BYTE >= pixels)
     _require((raw | jpeg) & (pixels > 0), field)
     cells["address"], cells["length"] = address_of(data) + stored["pointer"], lengths
-    cells["encoding"] = np.where(raw, RAW, JPEG)
+    cells["encoding"] = np.where(raw, RAW, UNCHECKED_JPEG)
+    cells["origin"] = address_of(cells["encoding"]) + cells.itemsize * np.arange(len(cells))
     spec = Spec.of_images(3)
     if len(cells):
         ranks = pixels << 16 | cells["height"]  # By area and then by height, as `covering` orders them.
         spec = spec.covering(cells[["height", "width"]][[ranks.argmin(), ranks.argmax()]].tolist())
-    return scattered(table_column(spec, cells, data), cells["address"], cells["length"])
+    return scattered(table_column(spec, cells, (data, cells)), cells["address"], cells["length"])
 
 
 def _blobs(data: Bytes, layout: Layout, field: Field) -> Column:

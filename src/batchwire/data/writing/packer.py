@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
+from batchwire.data.damage import reworded
 from batchwire.data.kinds.encoder import Block, Field, SampleEncoder, field_of
 from batchwire.data.kinds.image import expected_bytes
 from batchwire.data.source import Source, gather
@@ -84,7 +85,7 @@ class Packer:
         try:
             return function(*arguments)
         except SchemaError as error:
-            named = SchemaError(f"{self._feed.name(row)}: {str(error).removeprefix(f'sample {row}: ')}")
+            named = reworded(error, f"{self._feed.name(row)}: {str(error).removeprefix(f'sample {row}: ')}")
             named.__cause__ = error.__cause__
             return named
 
@@ -97,7 +98,10 @@ class Packer:
                 self._refuse(values)
                 continue
             group.append((row, values))
-            nbytes += sum(len(one) if isinstance(one, bytes) else expected_bytes(one) for one in values.values())
+            nbytes += sum(
+                len(value) if isinstance(value, bytes) else expected_bytes(value, self.specs[key])
+                for key, value in values.items()
+            )
             if len(group) >= _GROUP_ROWS or nbytes >= _GROUP_BYTES:
                 yield group
                 group, nbytes = [], 0

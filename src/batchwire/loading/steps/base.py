@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from batchwire.data.cells import Cells
+from batchwire.data.damage import reworded
 from batchwire.data.source import Source
 from batchwire.errors import BatchwireError, FormatError, SchemaError, StageError
 from batchwire.jit import Ints
@@ -17,6 +18,8 @@ from batchwire.schema import Key, key_name
 from batchwire.stages.base import Stage
 
 _Stage = TypeVar("_Stage", bound=Stage, covariant=True)
+
+DECODING = "decode images"
 
 
 @dataclass
@@ -34,12 +37,20 @@ class Chunk:
     sizes: dict[tuple[str, Key], Ints] = field(default_factory=dict)
     """By a stage's label, the sizes at which it met an image that masks or boxes follow."""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """The time that each step has taken, decoding aside."""
-    decoding: float = 0.0
+    """The time that each step has taken, and under `DECODING` that of decoding. A chunk's parts share it."""
 
-    def restarted(self, part: slice) -> "Chunk":
-        targets = {key: addresses[part] for key, addresses in self.targets.items()}
-        return Chunk(self.seed, self.epoch, self.positions[part], self.rows[part], targets)
+    def part(self, part: slice) -> "Chunk":
+        """Some of the samples, as far as they have come. What steps do to the part's cells is not seen here."""
+        return Chunk(
+            self.seed,
+            self.epoch,
+            self.positions[part],
+            self.rows[part],
+            {key: addresses[part] for key, addresses in self.targets.items()},
+            {key: Cells(cells.table[part], cells.owner) for key, cells in self.cells.items()},
+            {met: sizes[part] for met, sizes in self.sizes.items()},
+            self.seconds,
+        )
 
 
 class Step(Protocol):
@@ -55,23 +66,27 @@ class Step(Protocol):
 def run_steps(steps: Iterable[tuple[str, Step]], chunk: Chunk, source: Source) -> BatchwireError | None:
     """Returns the error that stopped them, if any. Each step comes with the name that its time goes under."""
     for title, step in steps:
-        began, decoding = time.perf_counter(), chunk.decoding
+        began, decoded = time.perf_counter(), chunk.seconds[DECODING]
         try:
             step.run(chunk)
         except Exception as cause:
-            name = source.name(int(chunk.rows[0]))
-            if len(chunk.rows) > 1:
-                name = f"{name} or one of the {len(chunk.rows) - 1} after it"
-            return located(cause, f"{name}, {step}")
-        chunk.seconds[title] += time.perf_counter() - began - (chunk.decoding - decoding)
+            return failure_in(step, cause, chunk, source)
+        chunk.seconds[title] += time.perf_counter() - began - (chunk.seconds[DECODING] - decoded)
     return None
+
+
+def failure_in(step: Step, cause: Exception, chunk: Chunk, source: Source) -> BatchwireError:
+    name = source.name(int(chunk.rows[0]))
+    if len(chunk.rows) > 1:
+        name = f"{name} or one of the {len(chunk.rows) - 1} after it"
+    return located(cause, f"{name}, {step}")
 
 
 def located(cause: Exception, where: str) -> BatchwireError:
     error: BatchwireError
     if isinstance(cause, FormatError | SchemaError):
         key, _, rest = str(cause).partition(": ")  # A source names the key, and so does the step that reads it alone.
-        error = type(cause)(f"{where}: {rest if where.endswith(f', read {key}') else cause}")
+        error = reworded(cause, f"{where}: {rest if where.endswith(f', read {key}') else cause}")
     else:
         error = StageError(f"{where}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause

@@ -16,7 +16,7 @@ from batchwire.dtypes import carrier
 from batchwire.errors import SchemaError
 from batchwire.jit import Bytes, Floats, Ints, Records, brief_kernel
 from batchwire.loading.fusion import Fill
-from batchwire.loading.steps.base import Chunk, Placed, names_of
+from batchwire.loading.steps.base import DECODING, Chunk, Placed, names_of
 from batchwire.loading.steps.values import own_copy
 from batchwire.memory import address_of
 from batchwire.rng import uniforms
@@ -70,19 +70,15 @@ class Render:
     fills: tuple[Fill, Fill]
     """Of the padding and the hole."""
 
+    def room(self, chunk: Chunk) -> Ints:
+        """The bytes of pixels that a step which is not final will leave, for each sample."""
+        sizes = self._views(chunk)[1]["size"]
+        return np.asarray(sizes[:, Y] * sizes[:, X] * self._pixel_bytes)
+
     def run(self, chunk: Chunk) -> None:
-        given = chunk.cells[self.key]
-        pixel_bytes = self.result.channels * self.source.dtype.itemsize
-        cells = (
-            given.table
-            if self.source.is_picture
-            else raw_cells(given.table, self.source.dims[0], self.source.dims[1], pixel_bytes)
-        )
-        views = whole_views(cells)
-        for placed in self.edits:
-            if placed.leader is not None:
-                placed.line_up(chunk, self.key, views["size"])
-            _edit(placed, chunk, views)
+        pixel_bytes = self._pixel_bytes
+        given = chunk.cells[self.key]  # Its owner must outlive the drawing, though the chunk gets other cells.
+        cells, views = self._views(chunk)
         if self.final:
             _check_sizes(views, *self.result.size)
             targets = chunk.targets[self.key]
@@ -93,9 +89,27 @@ class Render:
         for part in _parts(cells, windows, pixel_bytes):
             began = time.perf_counter()
             lines = decode(cells[part], windows[part], pixel_bytes)
-            chunk.decoding += time.perf_counter() - began
+            chunk.seconds[DECODING] += time.perf_counter() - began
             self._draw(views[part], windows[part], lines.addresses, targets[part])
+            del lines  # Or two parts would be held while the next is decoded.
+        del given
         self._touch_up(chunk, views, targets)
+
+    @functools.cached_property
+    def _pixel_bytes(self) -> int:
+        return self.result.channels * self.source.dtype.itemsize
+
+    def _views(self, chunk: Chunk) -> tuple[Records, Records]:
+        """The cells as images, and how the edits cut each result from them."""
+        cells = chunk.cells[self.key].table
+        if not self.source.is_picture:
+            cells = raw_cells(cells, self.source.dims[0], self.source.dims[1], self._pixel_bytes)
+        views = whole_views(cells)
+        for placed in self.edits:
+            if placed.leader is not None:
+                placed.line_up(chunk, self.key, views["size"])
+            _edit(placed, chunk, views)
+        return cells, views
 
     def _windows(self, cells: Records, views: Records) -> Records:
         return windows_of(views)

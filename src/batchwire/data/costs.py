@@ -1,0 +1,82 @@
+"""The memory that rows take, for values whose size no schema tells, and reading within a limit on it."""
+
+import contextlib
+import marshal
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from batchwire.data.cells import Cells
+from batchwire.data.source import Source
+from batchwire.jit import Ints
+from batchwire.schema import Key, Spec
+
+PORTION_BYTES = 24 << 20
+"""What one step may leave for the next, give or take a row. Above 32 MiB, malloc maps fresh pages each time."""
+
+# A call for each row would slow small rows down. If large rows follow those, so many of them are held at once.
+_PICTURES_AT_ONCE, _VALUES_AT_ONCE = 8, 32
+_SMALL_SHARE = 64  # Rows are made together if that would take at most this fraction of a portion.
+
+
+def unmeasured(specs: Mapping[Key, Spec]) -> dict[Key, Spec]:
+    """The keys whose size shows only once they are read. A source that knows its pictures' sizes has them in place."""
+    return {
+        key: spec
+        for key, spec in specs.items()
+        if spec.is_object
+        or (spec.is_padded and not spec.pad_to)
+        or (spec.is_picture and spec.varies and spec.extent is None)
+    }
+
+
+def weight(table: np.ndarray, spec: Spec) -> int:
+    """The bytes of the values in a table of cells. Text counts by its characters, and JSON in a compact form."""
+    if spec.is_picture:
+        return sum(table["length"].tolist())
+    if spec.is_padded:
+        return int(sum(table["count"].tolist())) * spec.nbytes
+    if spec.kind == "json":
+        with contextlib.suppress(ValueError):  # A user's function may put any object under such a key.
+            return len(marshal.dumps(table.tolist()))
+        return 0
+    return sum(map(len, table)) if spec.is_object else len(table) * spec.nbytes
+
+
+class Meter:
+    """Weighs rows as they are made, and says how many to make next: one, unless the latest were small."""
+
+    def __init__(self, specs: Mapping[Key, Spec]) -> None:
+        self._specs = specs
+        self._most_rows = _PICTURES_AT_ONCE if any(spec.is_picture for spec in specs.values()) else _VALUES_AT_ONCE
+        self.held, self.next_rows = 0, 1
+
+    def add(self, cells: Mapping[Key, Cells], rows: int) -> None:
+        added = sum(weight(cells[key].table, spec) for key, spec in self._specs.items())
+        self.held += added
+        self.next_rows = min(max(PORTION_BYTES // _SMALL_SHARE * rows // max(added, 1), 1), self._most_rows)
+
+
+def joined(parts: Sequence[Mapping[Key, Cells]]) -> dict[Key, Cells]:
+    """The cells of several runs of rows as those of one."""
+    return {
+        key: Cells(
+            np.concatenate([part[key].table for part in parts], dtype=first.table.dtype),
+            [part[key].owner for part in parts],
+        )
+        for key, first in parts[0].items()
+    }
+
+
+def read_through(source: Source, rows: Ints, keys: Sequence[Key]) -> Iterator[dict[Key, Cells]]:
+    """The cells of these rows, in order and so few at a time that they take a bounded amount of memory."""
+    specs = {key: source.specs[key] for key in keys}
+    meter, at = Meter(specs), 0
+    fitting = max(PORTION_BYTES // max(sum(spec.nbytes for spec in specs.values()), 1), 1)
+    is_known = not unmeasured(specs)
+    while at < len(rows):
+        some = rows[at : at + (fitting if is_known else meter.next_rows)]
+        cells = source.read(some, keys)
+        meter.add(cells, len(some))
+        at += len(some)
+        yield cells
