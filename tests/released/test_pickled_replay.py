@@ -1,4 +1,4 @@
-"""A replay buffer that the release pickled goes on sampling and adding as it did."""
+"""A buffer that the release pickled goes on sampling and adding as it did."""
 
 import pickle
 
@@ -66,3 +66,16 @@ def test_a_pickled_empty_buffer_of_the_release_keeps_its_options():
     play(replay, range(8))
     arrays = arrays_of(sampled(replay, "filled"))
     assert_pinned_arrays("replay-pickles-1/empty", arrays, lambda key, _: 1e-6 * ("weight" in key))
+
+
+def test_a_pickled_rollout_buffer_of_the_release_goes_on_as_it_did():
+    def write(path):
+        rollout = bw.RolloutBuffer(4, ENVS, seed=5)
+        rollout.add(step(0), torch.tensor([True, False]))
+        path.write_bytes(pickle.dumps(rollout))
+
+    rollout = pickle.loads(pinned_file("replay-pickles-1/rollout.pickle", write).read_bytes())
+    for time in range(1, 4):
+        rollout.add(step(time))
+    batches = {"data": rollout.data, "dealt": torch.cat(list(rollout.minibatches(3, epochs=2)))}
+    assert_pinned_arrays("replay-pickles-1/rollout", arrays_of(batches), lambda key, _: 0)
