@@ -112,6 +112,8 @@ class Model:
             rows, length = [], batch.batch_size[1]
             for first in got["id",][:, 0]:
                 real = [{**self.transition(row["id",]), MASK: True} for row in self.rest_of_episode(first)[:length]]
+                if len(real) < length and ("next", "truncated") in real[-1] and not real[-1]["next", "done"]:
+                    real[-1] |= {("next", name): np.ones(1, bool) for name in ("done", "truncated")}
                 rows += real + [{key: np.zeros_like(value) for key, value in real[0].items()}] * (length - len(real))
         assert got.keys() == rows[0].keys()
         for key, values in got.items():

@@ -156,9 +156,9 @@ def test_a_full_disk_leaves_the_old_save_and_a_working_buffer(tmp_path):
     new.save(target)
     size = target.stat().st_size
     old.save(target)
-    mapped, steps = make(path=tmp_path), World(2).run(3)
 
     def fail():
+        mapped, steps = make(path=tmp_path), World(2).run(3)
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         for room in [*range(0, size, 397), size - 1]:
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, size))

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from tensordict import TensorDictBase, is_tensor_collection
 
 from batchwire.arguments import number
-from batchwire.buffers.columns import DONE, MASK, REWARD, TERMINATED, TRUNCATED
+from batchwire.buffers.columns import DONE, IS_INIT, MASK, REWARD, TERMINATED, TRAJECTORY_ID, TRUNCATED
 from batchwire.buffers.offline import END
 from batchwire.buffers.tensors import on_host
+from batchwire.buffers.trajectories import before_starts
 from batchwire.buffers.windows import STEPS
 from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError
@@ -30,8 +31,9 @@ def gae(td: _Steps, gamma: float = 0.99, lmbda: float = 0.95) -> _Steps:
     """Sets `"advantage"` and `"value_target"` in `td`, in the shape of `"state_value"`, and returns `td`.
 
     A step is bootstrapped from `("next", "state_value")` unless it terminated, so a truncated episode gets the value of
-    its true final observation. The trace stops at every episode's end. Steps where `("collector", "mask")` is False are
-    passed over, and get zeros. The results are float32, or float64 if the values are, and carry no gradient.
+    its true final observation. The trace stops at every episode's end, and before a step that has `"is_init"` or
+    another `("collector", "traj_ids")`. Steps where `("collector", "mask")` is False are passed over, and get zeros.
+    The results are float32, or float64 if the values are, and carry no gradient.
 
     Args:
         td: Steps whose last batch dimension is time, unless another is named `"time"`. They have `"state_value"`, and
@@ -54,6 +56,8 @@ def gae(td: _Steps, gamma: float = 0.99, lmbda: float = 0.95) -> _Steps:
     values = [reader.numbers(key) for key in (_VALUE, _NEXT_VALUE, REWARD)]
     ends = [reader.flags(key) for key in (DONE, TRUNCATED) if reader.has(key)] or [reader.flags(DONE)]
     cuts = ends[-1] | reader.flags(END).reshape(ends[-1].shape) if reader.has(END) else ends[-1]
+    if reader.has(IS_INIT) or reader.has(TRAJECTORY_ID):
+        cuts = cuts | reader.before_starts().reshape(cuts.shape)
     inputs = [*values, reader.flags(TERMINATED), ends[0], cuts]
     inputs.append(reader.flags(MASK) if reader.has(MASK) else torch.ones_like(ends[0]))
     if reader.value.is_cpu:
@@ -79,7 +83,7 @@ class _Reader:
         self.value = self._leaf(_VALUE)
         self._dtype = torch.float64 if self.value.dtype == torch.float64 else torch.float32
         names, sides = td.names, tuple(self.value.shape)
-        time = names.index("time") if "time" in names else td.batch_dims - 1
+        self._time = time = names.index("time") if "time" in names else td.batch_dims - 1
         self.shape = math.prod(sides[:time]), sides[time], math.prod(sides[time + 1 :])
         self._device, self._alike = self.value.device, (sides, sides[:-1] if sides[-1] == 1 else sides)
 
@@ -101,6 +105,13 @@ class _Reader:
         if leaf.dtype is not torch.bool:
             raise SchemaError(f"{key_name(key)} must be bool, not {dtype_name(leaf.dtype)}")
         return self._like_value(key, leaf)
+
+    def before_starts(self) -> torch.Tensor:
+        batch = self._td.batch_size
+        real = torch.ones(batch, dtype=torch.bool, device=self._device)
+        if self.has(MASK):
+            real = self.flags(MASK).unsqueeze(-1).flatten(len(batch)).any(-1)
+        return self._like_value(IS_INIT, before_starts(self._td, real, self._time))
 
     def _like_value(self, key: Key, leaf: torch.Tensor) -> torch.Tensor:
         if leaf.shape not in self._alike:

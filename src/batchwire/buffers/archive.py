@@ -7,7 +7,7 @@ import re
 import secrets
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,7 +28,8 @@ def locate(path: str | os.PathLike[str]) -> Path:
     return (given / _NAME_IN_FOLDER if given.is_dir() else given).resolve()
 
 
-def write(target: Path, header: dict[str, Any], sections: Mapping[str, list[Bytes]]) -> None:
+def write(target: Path, header: dict[str, Any], sections: Mapping[str, list[Bytes]], check: Callable[[], None]) -> None:
+    """`check` is called once the sections have been read, and keeps the old file by raising."""
     if target.exists() and not (target.is_file() and (_is_ours(target) or not target.stat().st_size)):
         raise FileExistsError(f"{quote(target)} exists and is not a saved buffer. Save under another name")
     made = [folder for folder in target.parents if not folder.exists()]
@@ -40,6 +41,7 @@ def write(target: Path, header: dict[str, Any], sections: Mapping[str, list[Byte
             with contextlib.suppress(OSError):
                 lock(file.fileno(), wait=True)
             _fill(file, header, sections)
+            check()
             sync(file)
             if sys.platform == "win32":
                 file.close()

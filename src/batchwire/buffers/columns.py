@@ -1,5 +1,6 @@
 """The schema of a buffer: what the first step held, and every later one must."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -18,6 +19,8 @@ REWARD, DONE, TERMINATED, TRUNCATED = (("next", name) for name in ("reward", "do
 FLAGS = (DONE, TERMINATED, TRUNCATED)
 MASK = ("collector", "mask")
 """False on padding. TorchRL's losses look for this key, and leave those steps out."""
+IS_INIT, TRAJECTORY_ID = ("is_init",), ("collector", "traj_ids")
+"""A step starts a trajectory where the first is true, or where the second differs from that of the step before."""
 
 Tensors = dict[Key, torch.Tensor]
 
@@ -76,6 +79,25 @@ class Columns:
         for key in flags:
             if not self.is_flag(key):
                 raise SchemaError(f"{purpose} need one bool a step in {key_name(key)}, not {self.specs[key]}")
+
+    @functools.cached_property
+    def rewards(self) -> list[Key]:
+        """The environment's reward, then any parts of it and those of groups of agents."""
+        return sorted((key for key in self._outcomes() if "reward" in key), key=lambda key: key != REWARD)
+
+    @functools.cached_property
+    def flags(self) -> list[Key]:
+        """The bool flags of the environment, and those of groups of agents."""
+        named = (key for key in self._outcomes() if ("next", key[-1]) in FLAGS)
+        return [key for key in named if self.specs[key].dtype == torch.bool]
+
+    @functools.cached_property
+    def group_flags(self) -> list[Key]:
+        return [key for key in self.flags if key not in FLAGS]
+
+    def _outcomes(self) -> list[Key]:
+        """The keys under "next", but for parts of an observation, which may be named anything."""
+        return [key for key in self.specs if key[0] == "next" and "observation" not in key]
 
     def is_flag(self, key: Key) -> bool:
         return key in FLAGS and self.specs[key].dtype == torch.bool and self.specs[key].nbytes == 1

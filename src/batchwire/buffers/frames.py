@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire.buffers.blocks import Block, clear
-from batchwire.buffers.columns import REWARD, Columns
+from batchwire.buffers.columns import IS_INIT, REWARD, Columns
 from batchwire.errors import FormatError, PlanError, SchemaError
 from batchwire.jit import Bytes, Ints, Record, kernel, routine
 from batchwire.memory import address_of, array_at, copy
@@ -41,7 +41,7 @@ def pooled_keys(columns: Columns, frame_stack: int | None) -> dict[Key, int]:
     return {
         key: depth if twins[key].nbytes > depth * _SMALL_BYTES else 1
         for key, depth in depths.items()
-        if twins[key].nbytes > _SMALL_BYTES
+        if twins[key].nbytes > _SMALL_BYTES and key != IS_INIT  # The ring looks for that key in its rows.
     }
 
 
@@ -107,6 +107,9 @@ class Pool:
     def read(self, firsts: Ints, lasts: Ints, targets: Ints) -> None:
         for half, slots in enumerate((firsts, lasts)):
             _read(targets[self._places[half]], slots, self.links, half, self._record["frames"], self._frame_bytes)
+
+    def read_twin(self, slots: Ints, target: int) -> None:
+        _read(target, slots, self.links, 1, self._record["frames"], self._frame_bytes)
 
     def _resize(self, size: int) -> None:
         users, spare = np.pad(self._users, (0, size - len(self._users))), np.empty(size, np.int32)

@@ -1,7 +1,7 @@
 """Between a replay buffer and a dataset, a piece at a time, so that neither need fit in memory."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ _PIECE_BYTES = 16 << 20
 class Transitions:
     """The transitions that a buffer held when this was made: each environment's in turn, oldest first."""
 
-    def __init__(self, ring: Ring, lock: contextlib.AbstractContextManager[Any]) -> None:
+    def __init__(self, ring: Ring, lock: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        """`lock()` gives the buffer's lock, which is another one after a fork."""
         self._ring, self._lock = ring, lock
         self._counts, self._stops = ring.counts.copy(), np.cumsum(ring.stored)
 
@@ -41,10 +42,11 @@ class Transitions:
         envs = self._stops.searchsorted(rows, "right")
         steps = self._counts[envs] - (self._stops[envs] - rows)
         slots = envs * ring.length + steps % ring.length
-        with self._lock:
+        with self._lock():
             if (steps < ring.counts[envs] - ring.length).any():
                 raise PlanError("the buffer has overwritten this transition. Add nothing while it is being exported")
             leaves = ring.read(slots, slots, chosen.shape)
+            ring.require_unchanged()
             ends = (ring.ends[slots] != 0) | (steps == self._counts[envs] - 1)
         return ring.columns.build({**leaves, END: torch.from_numpy(ends.reshape(chosen.shape))}, chosen.shape)
 

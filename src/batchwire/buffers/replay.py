@@ -2,6 +2,8 @@
 
 import os
 import threading
+import warnings
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,6 +17,7 @@ from batchwire.buffers import archive, offline, state, windows
 from batchwire.buffers.columns import Columns, one_step
 from batchwire.buffers.frames import pooled_keys
 from batchwire.buffers.priorities import Prioritized
+from batchwire.buffers.processes import SentByValue
 from batchwire.buffers.ring import Ring
 from batchwire.buffers.settings import Settings
 from batchwire.buffers.tensors import as_mask, on_host
@@ -26,17 +29,17 @@ Device = torch.device | str | int | None
 Folder = str | os.PathLike[str]
 
 
-class ReplayBuffer:
+class ReplayBuffer(SentByValue):
     """Keeps the newest transitions of each environment, and samples them. All the options combine.
 
     Steps have TorchRL's keys, and any others. The first one fixes the keys, shapes and dtypes. Bad input raises and
-    changes nothing. Any thread may call any method.
+    changes nothing. Any thread may call any method. Processes do not share a buffer: another process gets a copy.
 
     Args:
         capacity: Transitions over all environments, rounded down to a multiple of `num_envs`.
         num_envs: The environments that a step covers.
-        n_step: Above 1, `("next", "reward")` is the discounted sum of up to so many steps, the other `"next"` keys are
-            the last step's, and `"steps_to_next_obs"` counts the steps.
+        n_step: Above 1, each `"reward"` under `"next"` is the discounted sum of up to so many steps, the other `"next"`
+            keys are the last step's, and `"steps_to_next_obs"` counts the steps.
         gamma: The discount of that sum.
         priority: A `Prioritized` draws by priority, and adds `"priority_weight"`. `None` draws uniformly.
         device: Where samples are moved to. `None` is the CPU, where the transitions always stay.
@@ -71,11 +74,31 @@ class ReplayBuffer:
         self._device = None if device is None else torch.device(device)
         self._folder = None if path is None else Path(path).absolute()
         self._lock = threading.RLock()  # A signal handler may save while its thread holds the lock.
+        self._forked = False
         self._start(None, 0)
+        _buffers[id(self)] = self
 
     def _start(self, ring: Ring | None, draws: int) -> None:
         self._ring, self._draws, self._runs, self._ready = ring, draws, windows.Runs(), False
         self._stream = stream_of(self._settings.seed, 0, "replay")
+
+    def _note_fork(self) -> None:
+        """Runs in the child, where no thread is left to release the lock if one held it."""
+        self._lock, self._forked = threading.RLock(), True
+
+    def _object_to_forked_write(self) -> None:
+        fix = "Make the buffer in this process, or use copy.deepcopy(buffer) here, which is this process's own"
+        if self._folder is not None and self._ring:  # An empty buffer has no files yet.
+            raise PlanError(f"a forked process cannot change a buffer with path=, whose files are its parent's. {fix}")
+        warnings.warn(
+            f"This process was forked, so it changes a copy of the buffer that no other process sees. {fix}.",
+            stacklevel=3,
+        )
+        self._forked = False
+
+    def _require_unchanged(self) -> None:
+        if self._ring:
+            self._ring.require_unchanged()
 
     @property
     def capacity(self) -> int:
@@ -106,6 +129,8 @@ class ReplayBuffer:
 
         `mask` is bool `[num_envs]`, and False for the environments that took no real step.
         """
+        if self._forked:
+            self._object_to_forked_write()
         with self._lock:
             ring, batch = self._ring, (self._settings.num_envs,)
             if ring and (addresses := ring.shortcut.addresses(step)) and step.batch_size == batch:
@@ -116,6 +141,8 @@ class ReplayBuffer:
 
     def extend(self, steps: Any, mask: Any = None) -> None:
         """Adds steps of batch size `[num_envs, T]`, or `[T]` for one environment; or all rows of an opened dataset."""
+        if self._forked:
+            self._object_to_forked_write()
         if not offline.is_dataset(steps):
             with self._lock:
                 self._store_run(steps, mask)
@@ -164,6 +191,8 @@ class ReplayBuffer:
 
         `mask` is bool `[num_envs]`, and picks the environments. By default it is all of them.
         """
+        if self._forked:
+            self._object_to_forked_write()
         chosen = True if mask is None else on_host(as_mask(mask, (self.num_envs,))).numpy()
         with self._lock:
             if self._ring:
@@ -172,8 +201,9 @@ class ReplayBuffer:
     def sample(self, batch_size: int, length: int | None = None) -> TensorDict:
         """Draws `[batch_size]` transitions with replacement, with their `"index"`. The batch is the caller's to keep.
 
-        With `length`, each is the start of a sequence, which gives `[batch_size, length]`. Past the end of its episode
-        or the newest step a sequence is zeros, and `("collector", "mask")` is False.
+        With `length`, each is the start of a sequence, which gives `[batch_size, length]`. Past the end of its
+        trajectory or the newest step a sequence is zeros, and `("collector", "mask")` is False. The step before that
+        padding is done, and truncated unless its episode ended.
         """
         size, own = integer("batch_size", batch_size, 1), self._settings
         batch = (size,) if length is None else (size, integer("length", length, 1))
@@ -189,6 +219,8 @@ class ReplayBuffer:
             else:
                 windows.draw_uniform(ring, starts, self._stream, self._draws)
             leaves = windows.read_windows(ring, starts, weights, batch, own.n_step, own.gamma)
+            if self._forked:
+                ring.require_unchanged()
             self._draws += 1
         result = ring.columns.build(leaves, batch)
         return result if self._device is None else result.to(self._device)
@@ -209,6 +241,8 @@ class ReplayBuffer:
         """
         if self.priority is None:
             raise PlanError("this buffer draws uniformly. Make it with priority=Prioritized()")
+        if self._forked:
+            self._object_to_forked_write()
         with self._lock:
             if not self._ring or not self._ring.tree:
                 raise PlanError("the buffer is empty, so it has no priorities")
@@ -222,12 +256,12 @@ class ReplayBuffer:
         with self._lock:
             if not self._ring or not len(self):
                 raise PlanError("the buffer is empty, so it has no transitions")
-            return offline.Transitions(self._ring, self._lock)
+            return offline.Transitions(self._ring, lambda: self._lock)
 
     def save(self, path: Folder) -> None:
         """Writes one file, whole or not at all, and replaces nothing but a save. In a folder, it is `replay.zip`."""
         with self._lock:
-            archive.write(archive.locate(path), *self._describe())
+            archive.write(archive.locate(path), *self._describe(), check=self._require_unchanged)
 
     @classmethod
     def load(cls, path: Folder, *, device: Device = None, storage: Folder | Literal["auto"] | None = "auto") -> Self:
@@ -253,13 +287,14 @@ class ReplayBuffer:
         """A copy of the whole buffer as plain values and tensors, for `fabric.save` or `torch.save`."""
         with self._lock:
             header, sections = self._describe()
-            return {
-                **header,
-                "sections": {name: torch.from_numpy(np.concatenate(own)) for name, own in sections.items()},
-            }
+            copies = {name: torch.from_numpy(np.concatenate(arrays)) for name, arrays in sections.items()}
+            self._require_unchanged()
+            return {**header, "sections": copies}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes the contents, priorities, beta and generator of a buffer that had the same options."""
+        if self._forked:
+            self._object_to_forked_write()
         try:
             state.check_version(state_dict)
             self._settings.require_like(Settings.from_json(state_dict["settings"]))
@@ -293,3 +328,13 @@ class ReplayBuffer:
         saved, device, folder = pickled
         ReplayBuffer.__init__(self, **vars(Settings.from_json(saved["settings"])), device=device, path=folder)
         self.load_state_dict(saved)
+
+
+def _after_fork() -> None:
+    for buffer in _buffers.values():
+        buffer._note_fork()
+
+
+_buffers: weakref.WeakValueDictionary[int, ReplayBuffer] = weakref.WeakValueDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

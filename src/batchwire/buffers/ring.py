@@ -10,22 +10,23 @@ import torch
 
 from batchwire.batch import CPU
 from batchwire.buffers.blocks import Block, clear
-from batchwire.buffers.columns import Columns, Shortcut, Tensors
+from batchwire.buffers.columns import IS_INIT, TRAJECTORY_ID, Columns, Shortcut, Tensors
 from batchwire.buffers.frames import POOL, Pool, link
 from batchwire.buffers.priorities import Doubles, Tree, admit
+from batchwire.buffers.processes import Writes
 from batchwire.dtypes import as_dtype, carrier
-from batchwire.jit import Bytes, Ints, Records, brief_kernel, kernel
+from batchwire.jit import Bytes, Ints, Records, brief_kernel, kernel, routine
 from batchwire.memory import CACHE_LINE, address_of, array_at, copy, prefetch
 from batchwire.schema import Key
 
 # What the table says of each leaf in a row.
-_PLACE, _OFFSET, _NBYTES, _IS_NEXT, _IS_FLAG = range(5)
+_PLACE, _OFFSET, _NBYTES, _IS_NEXT, _IS_FLAG, _IS_INIT, _IS_ID = range(7)
 _ROWS_AHEAD = 16
 _NO_TREE = np.zeros(0)
 
 
 class Ring:
-    """`counts` has the steps that each environment has added, and `ends` whether a slot is its episode's last."""
+    """`counts` has the steps that each environment has added, and `ends` whether a slot is its trajectory's last."""
 
     def __init__(
         self, columns: Columns, num_envs: int, length: int, pooled: dict[Key, int], tree: bool, folder: Path | None
@@ -44,9 +45,10 @@ class Ring:
         entries, width = {}, 0
         for place, (key, spec) in enumerate(columns.specs.items()):
             if (key[1:] if key[0] == "next" else key) not in pooled:
-                entries[key] = (place, width, spec.nbytes, key[0] == "next", columns.is_flag(key))
+                roles = (key[0] == "next", columns.is_flag(key), key == IS_INIT, key == TRAJECTORY_ID)
+                entries[key] = (place, width, spec.nbytes, *roles)
                 width += spec.nbytes
-        self._table = np.array(list(entries.values()), np.int64).reshape(-1, 5)
+        self._table = np.array(list(entries.values()), np.int64).reshape(-1, 7)
         self._entries = {key: self._table[row : row + 1] for row, key in enumerate(entries)}
         self._forms = {key: (spec.dims, carrier(spec.dtype)) for key, spec in columns.specs.items()}
         self._carried = {
@@ -54,6 +56,7 @@ class Ring:
         }
         self._block = Block(slots * width, folder)
         self.rows = self._block.view().reshape(slots, width)
+        self._writes = None if folder is None else Writes()
 
     @property
     def stored(self) -> Ints:
@@ -67,6 +70,8 @@ class Ring:
     def append(self, addresses: list[int], steps: int, mask: int, cuts: int) -> None:
         """Takes the addresses of contiguous `[num_envs, steps]` leaves, and of two such bool arrays or 0."""
         sources = np.array(addresses, np.int64)
+        if self._writes:
+            self._writes.begin()
         # Pools make room for the worst case, so they get a long run of steps in pieces.
         piece = max(1, self.length // (128 * max(self.pooled.values()))) if self.pools else steps
         for start in range(0, steps, piece):
@@ -82,6 +87,15 @@ class Ring:
         envs = np.flatnonzero((self.counts > 0) & mask)
         self.ends[envs * self.length + (self.counts[envs] - 1) % self.length] = 1
 
+    def cut_before_starts(self) -> None:
+        """Ends a trajectory wherever the next stored step starts one. A save need not have those ends."""
+        _cut_before_starts(self._table, self.rows, self.ends, self.counts)
+
+    def require_unchanged(self) -> None:
+        """After a read: raises if another process has written to the rows."""
+        if self._writes:
+            self._writes.require_none_since_fork()
+
     def read(self, firsts: Ints, lasts: Ints, batch: tuple[int, ...]) -> Tensors:
         """New tensors, with the keys under "next" from the slots `lasts`, and the others from `firsts`."""
         # Through NumPy, which takes half the time of torch.empty.
@@ -95,11 +109,42 @@ class Ring:
         return leaves
 
     def read_key(self, key: Key, slots: Ints) -> torch.Tensor:
-        """One key that is not in a pool."""
+        """One key under "next"."""
         spec, flat = self.columns.specs[key], slots.reshape(-1)
         leaf = torch.empty(slots.shape + spec.dims, dtype=spec.dtype, device=CPU)
-        _read(np.full(len(self._forms), leaf.data_ptr(), np.int64), flat, flat, self._entries[key], self.rows)
+        if key in self._entries:
+            _read(np.full(len(self._forms), leaf.data_ptr(), np.int64), flat, flat, self._entries[key], self.rows)
+        else:
+            self.pools[list(self.pooled).index(key[1:])].read_twin(flat, leaf.data_ptr())
         return leaf
+
+
+@routine
+def _tells_starts(table: Ints) -> bool:
+    for leaf in range(len(table)):  # noqa: SIM110 (numba has no generator expressions)
+        if table[leaf, _IS_INIT] or table[leaf, _IS_ID]:
+            return True
+    return False
+
+
+@routine
+def _starts_trajectory(table: Ints, rows: Bytes, slot: int, previous: int) -> bool:
+    for leaf in range(len(table)):
+        if table[leaf, _IS_INIT] or table[leaf, _IS_ID]:
+            for byte in range(table[leaf, _OFFSET], table[leaf, _OFFSET] + table[leaf, _NBYTES]):
+                if rows[slot, byte] != (rows[previous, byte] if table[leaf, _IS_ID] else 0):
+                    return True
+    return False
+
+
+@kernel
+def _cut_before_starts(table: Ints, rows: Bytes, ends: Bytes, counts: Ints) -> None:
+    length = len(ends) // len(counts)
+    for env in range(len(counts) if _tells_starts(table) else 0):
+        for step in range(max(counts[env] - length, 0) + 1, counts[env]):
+            previous = env * length + (step - 1) % length
+            if _starts_trajectory(table, rows, env * length + step % length, previous):
+                ends[previous] = 1
 
 
 @brief_kernel
@@ -120,6 +165,7 @@ def _append(
 ) -> None:
     """One kernel does it all, so that an interrupt cannot leave half a transition."""
     length = len(ends) // len(counts)
+    looks_back = length > 1 and _tells_starts(table)
     real, last = array_at(mask, len(counts) * steps, np.uint8), array_at(cuts, len(counts) * steps, np.uint8)
     for env in range(len(counts)):
         for item in range(env * steps + start, env * steps + stop):
@@ -138,6 +184,10 @@ def _append(
                 copy(row + table[leaf, _OFFSET], sources[table[leaf, _PLACE]] + item * nbytes, nbytes)
                 if table[leaf, _IS_FLAG] and rows[slot, table[leaf, _OFFSET]]:
                     ends[slot] = 1
+            if looks_back and count:
+                previous = env * length + (count - 1) % length
+                if _starts_trajectory(table, rows, slot, previous):
+                    ends[previous] = 1
             if len(sums):
                 admit(sums, lows, slot)
             counts[env] = count + 1

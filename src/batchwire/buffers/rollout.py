@@ -12,14 +12,16 @@ from tensordict import TensorDict, TensorDictBase
 from batchwire.arguments import integer
 from batchwire.batch import CPU
 from batchwire.buffers.columns import FLAGS, MASK, Columns, Tensors, leaves_of, one_step
+from batchwire.buffers.processes import SentByValue
 from batchwire.buffers.tensors import as_mask
+from batchwire.buffers.trajectories import before_padding, before_starts, stop_traces
 from batchwire.collectives import td_all_gather
 from batchwire.errors import PlanError
 from batchwire.jit import Ints
 from batchwire.rng import stream_of
 
 
-class RolloutBuffer:
+class RolloutBuffer(SentByValue):
     """Collects `steps` steps of `num_envs` environments for an on-policy update, and deals them out in minibatches.
 
     The first step fixes the keys, shapes and dtypes. Bad input raises and changes nothing.
@@ -121,8 +123,9 @@ class RolloutBuffer:
         Args:
             size: Steps in a minibatch or, with `length`, sequences.
             epochs: Passes over the rollout, each in a new order.
-            length: Gives `[size, length]`, for a recurrent policy. A sequence stays within one episode; past its end
-                it is zeros, and `("collector", "mask")` is False.
+            length: Gives `[size, length]`, for a recurrent policy. A sequence stays within one trajectory; past its end
+                it is zeros, and `("collector", "mask")` is False. The step before that padding is done, and
+                truncated unless its episode ended.
         """
         size, epochs, data = integer("size", size, 1), integer("epochs", epochs, 1), self.data
         real = data[MASK].cpu().numpy()
@@ -133,7 +136,7 @@ class RolloutBuffer:
             items, most = np.flatnonzero(real), real.size
         else:
             items = _sequences(real, self._ends(), integer("length", length, 1))
-            most = len(items)
+            most, data = len(items), _with_traces_stopped(data, items.reshape(-1)[before_padding(items >= 0)])
         count = max(1, min(-(-most // size), len(items) // min(size, 2)))
         streams = [stream_of(self._seed, next(self._shuffles), "rollout") for _ in range(epochs)]
         orders = (np.random.default_rng(stream).permutation(len(items)) for stream in streams)
@@ -143,7 +146,16 @@ class RolloutBuffer:
         data = self.data
         Columns.of(data, tuple(data.batch_size), []).require_episodes("sequences")
         flags = [flag.reshape(data.batch_size) for key in FLAGS if (flag := data.get(key, None)) is not None]
-        return torch.stack(flags).any(0).cpu().numpy()
+        return torch.stack([*flags, before_starts(data, data[MASK], time=1)]).any(0).cpu().numpy()
+
+
+def _with_traces_stopped(data: TensorDict, places: Ints) -> TensorDict:
+    """The rollout with new flags, which end a trace at these flat places."""
+    columns, leaves = Columns.of(data, tuple(data.batch_size), []), leaves_of(data)
+    leaves |= {key: leaves[key].to(CPU, copy=True).contiguous() for key in columns.flags}
+    stop_traces(leaves, columns.flags, places)
+    device = data[MASK].device
+    return columns.build({key: leaf.to(device) for key, leaf in leaves.items()}, tuple(data.batch_size), device)
 
 
 def _sequences(real: np.ndarray, ends: np.ndarray, length: int) -> Ints:

@@ -47,8 +47,9 @@ class Settings:
 
     def check(self, columns: Columns) -> None:
         if self.n_step > 1:
-            if REWARD not in columns.specs or columns.specs[REWARD].dtype.is_complex:
-                raise SchemaError(f"n-step returns need real numbers in {key_name(REWARD)}")
+            for key in columns.rewards or [REWARD]:
+                if key not in columns.specs or columns.specs[key].dtype.is_complex:
+                    raise SchemaError(f"n-step returns need real numbers in {key_name(key)}")
             columns.require_episodes("n-step returns")
 
     def to_json(self) -> dict[str, Any]:

@@ -100,6 +100,7 @@ def restore(header: Any, source: Sections, num_envs: int, length: int, tree: boo
         if source.size(name) != sum(map(len, arrays)):
             raise FormatError(f'"{name}" is not the size that the header gives')
         source.read(name, arrays)
+    ring.cut_before_starts()
     for pool, extent in zip(ring.pools, extents, strict=True):
         pool.recount(np.concatenate(_filled(ring, pool.links)), extent)
     if ring.tree:

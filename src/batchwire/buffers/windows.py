@@ -1,4 +1,4 @@
-"""Samples as windows on the ring, which stop at an episode's end and at the newest step.
+"""Samples as windows on the ring, which stop at a trajectory's end and at the newest step.
 
 The "index" of step number `t` of environment `e` is `t * num_envs + e`, so it outlives its slot.
 """
@@ -6,8 +6,9 @@ The "index" of step number `t` of environment `e` is `t * num_envs + e`, so it o
 import numpy as np
 import torch
 
-from batchwire.buffers.columns import MASK, REWARD, Tensors
+from batchwire.buffers.columns import MASK, Tensors
 from batchwire.buffers.ring import Ring
+from batchwire.buffers.trajectories import before_padding, stop_traces
 from batchwire.jit import Bytes, Floats, Ints, brief_kernel
 from batchwire.memory import stretch_of
 from batchwire.rng import below
@@ -31,21 +32,35 @@ def read_windows(
         firsts, lasts = np.empty(index.size, np.int64), np.empty(index.size, np.int64)
         spans = np.empty((index.size, n_step), np.int64)
         _follow(starts, ring.counts, ring.ends, index.reshape(-1), firsts, lasts, spans)
+        if n_step > 1 and ring.columns.group_flags:
+            lasts = _stop_where_an_agent_ends(ring, spans)
     leaves = ring.read(firsts, lasts, batch)
     if n_step > 1:
-        shape = leaves[REWARD].shape
-        leaves[REWARD] = _discounted(ring.read_key(REWARD, spans), gamma).view(shape)
+        for key in ring.columns.rewards:
+            leaves[key] = _discounted(ring.read_key(key, spans), gamma).view(leaves[key].shape)
+        shape = leaves[ring.columns.rewards[0]].shape
         # In the reward's shape, so that `gamma ** steps` cannot broadcast against it by mistake.
         steps = np.count_nonzero(spans >= 0, axis=1).repeat(shape[len(batch) :].numel())
         leaves[STEPS] = torch.from_numpy(steps.reshape(shape))
     if len(batch) > 1:
         real = index >= 0
         leaves[MASK] = torch.from_numpy(real)
+        stop_traces(leaves, ring.columns.flags, before_padding(real))
         weights = None if weights is None else weights[:, None] * real
     if weights is not None:
         leaves[WEIGHT] = torch.from_numpy(weights)
     leaves[INDEX] = torch.from_numpy(index)
     return leaves
+
+
+def _stop_where_an_agent_ends(ring: Ring, spans: Ints) -> Ints:
+    """Shortens the windows in place, and returns the last slot of each. The other agents' episode goes on."""
+    ended = np.zeros(spans.shape, bool)
+    for key in ring.columns.group_flags:
+        ended |= ring.read_key(key, spans).numpy().reshape(*spans.shape, -1).any(2)
+    spans[:, 1:][np.logical_or.accumulate(ended[:, :-1], axis=1)] = -1
+    lasts: Ints = spans[np.arange(len(spans)), np.count_nonzero(spans >= 0, axis=1) - 1]
+    return lasts
 
 
 def _discounted(rewards: torch.Tensor, gamma: float) -> torch.Tensor:
