@@ -118,6 +118,9 @@ class Prefetcher:
         self._pools = {key: pool(plan.staged[key], most, plan.channels_last) for key in self._nbytes}
         made = [spec for step in plan.steps for spec in made_by(step).values()]
         touched = sum(map(_bytes_made, [*made, *plan.staged.values()]))
+        parts = source.fetched_parts()
+        if parts is not None:  # Rows that lie in many parts are copied whole, with all their keys.
+            touched = max(touched, int((parts[:, 1] // np.maximum(parts[:, 0], 1)).max(initial=0)))
         batch_bytes, most_samples = max(touched, 1) * batch_size, math.inf
         if source.runs_python or any(isinstance(step, RunPerSample) for step in plan.steps):
             most_samples = _PYTHON_SAMPLES  # A chunk cannot be stopped, and a `break` waits for it.
