@@ -67,6 +67,13 @@ def has_data(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
 
 
+def fits_storage(tensor: torch.Tensor) -> bool:
+    """Whether a dense tensor's storage still has all its values. `untyped_storage().resize_` can take them away."""
+    last = sum((side - 1) * stride for side, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    return not tensor.numel() or bool(needed <= tensor.untyped_storage().nbytes())
+
+
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """The tensor's bits as an array of its carrier dtype, sharing memory where that is possible."""
     plain = tensor.detach().cpu().resolve_conj().resolve_neg()

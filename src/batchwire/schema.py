@@ -103,9 +103,12 @@ class Spec:
     pad_to: int | None = field(default=None, repr=False)
     """The length that a batch pads a ragged key or boxes to. `None` is that of its longest."""
     pad_value: float = field(default=0, repr=False)
+    meaning: str | None = field(default=None, repr=False)
+    """What the numbers stand for, where that is known and the kind does not tell: `"timestamp[ms]"`, `"keypoints"`.
+    It is no part of the spec's text, which the fingerprints in saved loader states are made from."""
 
     def _compared(self) -> tuple[object, ...]:
-        """Not the extent. Padding with NaN equals padding with NaN."""
+        """Not the extent, nor the meaning. Padding with NaN equals padding with NaN."""
         return self.kind, self.dtype, self.shape, self.pad_to, None if math.isnan(self.pad_value) else self.pad_value
 
     def __eq__(self, other: object) -> bool:

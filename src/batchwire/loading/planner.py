@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchwire.data.kinds.meaning import COORDINATES, family_of
 from batchwire.data.samples import flatten
 from batchwire.errors import PlanError, SchemaError
 from batchwire.loading.picture_track import PictureTrack, as_image, track_of
@@ -17,7 +18,7 @@ from batchwire.loading.steps.batch import BatchStep, LateConversion, Mix, RunPer
 from batchwire.loading.steps.user import Call, Given, RunPerSample
 from batchwire.loading.steps.values import OneHot, Read, Share
 from batchwire.loading.track import Track
-from batchwire.schema import Key, Schema, Spec, clash, key_name, key_names
+from batchwire.schema import Key, Schema, Spec, clash, key_name, key_names, quote
 from batchwire.stages.base import Geometry, Retouching, Stage
 from batchwire.stages.combinators import Branching, RandomApply, Views
 from batchwire.stages.conversion import Conversion
@@ -86,6 +87,8 @@ class Planner:
 
     def _move_or_retouch(self, placed: Placed[Any], scope: Scope) -> None:
         stage, keys = placed.stage, scope.targets(placed.stage, placed.label)
+        if stage.moves:
+            scope.check_nothing_stays(stage, placed.label, keys)
         any_size = isinstance(stage, Geometry) and stage.fits_any_size
         kinds = ("boxes",) if any_size else FOLLOWERS
         leaders = {key: scope.leader(key, keys) for key in keys if scope.tracks[key].spec.kind in kinds}
@@ -136,7 +139,8 @@ class Planner:
                 results += [scope.schema.specs] * (high > low)
         for key, track in () if on_batches else scope.tracks.items():
             specs = [_seen_as(result[key], track.spec) for result in results]
-            track.spec = specs[0] if len(set(specs)) == 1 else track.spec.sized(None)
+            merged = specs[0] if len(set(specs)) == 1 else track.spec.sized(None)
+            track.spec = replace(merged, meaning=next((spec.meaning for spec in specs if spec.meaning), None))
 
     def _views(self, placed: Placed[Views], scope: Scope, place: str) -> None:
         keys = scope.targets(placed.stage, placed.label)
@@ -148,11 +152,11 @@ class Planner:
                 raise PlanError(
                     f"{placed.label}: the view {key_name((name,))} clashes with {key_name(other)}. Rename it"
                 )
-            view = Scope({}, (*scope.prefix, name))
+            view = Scope({}, (*scope.prefix, name), scope.left_behind(placed.stage, keys))
             for key in keys:
                 origin = scope.tracks[key]
                 view.tracks[key] = track = track_of(view.prefix + key, origin.unconverted, raw=True)
-                track.spec, track.casts = origin.spec, list(origin.casts)
+                track.spec, track.casts, track.was_array = origin.spec, list(origin.casts), origin.was_array
                 self.steps.append(Share(track.key, origin.key, origin.unconverted))
             self.fold(stages, view, f"{place}.{key_name((name,))}.")
             made |= {(name, *key): track for key, track in view.tracks.items()}
@@ -163,7 +167,7 @@ class Planner:
         stage, label, before = placed.stage, placed.label, scope.schema.specs
         self.steps += scope.settle(label)
         tracks = scope.tracks
-        given = {key: Given(own.unconverted, own.casts, scope.leader(key, list(tracks))) for key, own in tracks.items()}
+        given = {key: Given(track.unconverted, track.casts, scope.canvas(key)) for key, track in tracks.items()}
         call = Call(placed, scope.prefix, given)
         if not len(self._source):
             raise PlanError(f"{label}: there is no sample to try it on, so its keys are unknown")
@@ -199,6 +203,12 @@ class Planner:
                 raise PlanError(
                     f"{label}: {key_name(key)} is {track.spec}, which cannot be mixed. Leave it out with keys="
                 )
+            if key in keys and family_of(track.spec.meaning) in COORDINATES:
+                raise PlanError(
+                    f"{label}: {key_name(key)} is {quote(track.spec.meaning)}, which cannot be mixed. "
+                    "Leave it out with keys="
+                )
+        scope.check_nothing_stays(stage, label, keys)
         if not self.is_blind:
             if stage.labels not in scope.tracks or stage.labels in keys:
                 raise PlanError(f"{label}: labels= must name one of the other keys: {key_names(scope.tracks)}")

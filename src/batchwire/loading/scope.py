@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from batchwire.data.kinds.meaning import TORCHVISION_TYPES, family_of
 from batchwire.errors import PlanError
 from batchwire.loading.picture_track import PictureTrack
 from batchwire.loading.steps.base import Step
 from batchwire.loading.track import Track
-from batchwire.schema import Key, Schema, is_under, key_name, key_names, shared_depth
+from batchwire.schema import Key, Schema, is_under, key_name, key_names, quote, shared_depth
 from batchwire.stages.base import Stage
 
 FOLLOWERS = ("mask", "boxes")
@@ -36,15 +37,22 @@ def expand(keys: Sequence[Key], known: Collection[Key], argument: str) -> list[K
     return list(dict.fromkeys(leaves))
 
 
+def _is_plain_array(track: Track) -> bool:
+    return track.spec.kind == "array" and track.spec.meaning is None
+
+
 def leaders_first(tracks: Iterable[Track]) -> list[Track]:
     return sorted(tracks, key=lambda track: track.spec.kind in FOLLOWERS)
 
 
 class Scope:
-    """Inside `Views`, the keys of `tracks` leave out `prefix`, which the tracks' own keys start with."""
+    """Inside `Views`, the keys of `tracks` leave out `prefix`, which the tracks' own keys start with.
 
-    def __init__(self, tracks: dict[Key, Track], prefix: Key = ()) -> None:
-        self.tracks, self.prefix = tracks, prefix
+    `outside` are the tracks that `Views` could not take along, although nothing said to leave them alone.
+    """
+
+    def __init__(self, tracks: dict[Key, Track], prefix: Key = (), outside: Sequence[Track] = ()) -> None:
+        self.tracks, self.prefix, self._outside = tracks, prefix, outside
 
     @property
     def schema(self) -> Schema:
@@ -75,12 +83,44 @@ class Scope:
                 return stage.moves
             if track.spec.kind != "image":
                 self.tracks[key] = PictureTrack.of_array(track)
+                self.tracks[key].was_array = True
         return True
+
+    def left_behind(self, stage: Stage, targets: Sequence[Key]) -> list[Track]:
+        """The tracks that lie on an image's pixels, but would stay as they are if the stage moved its targets.
+
+        `keys=` is the user's word that the rest should stay, unless it names a plain array, which has to be named.
+        """
+        named = [self.tracks[key] for key in targets if key in self.tracks]
+        if stage.keys is not None and not any(track.was_array or _is_plain_array(track) for track in named):
+            return []
+        others = [*(track for key, track in self.tracks.items() if key not in targets), *self._outside]
+        return [track for track in others if family_of(track.spec.meaning) in TORCHVISION_TYPES]
+
+    def check_nothing_stays(self, stage: Stage, label: str, targets: Sequence[Key]) -> None:
+        stranded = self.left_behind(stage, targets)
+        if not stranded:
+            return
+        if stage.keys is not None:
+            fix = "If it should stay as it is, make it a plain tensor, with as_subclass(torch.Tensor)"
+        else:
+            fix = "If it should stay as it is, name the images in this stage's keys="
+            fix += ". To move it, use torchvision's transform in a PerSample instead" * stage.moves
+        raise PlanError(
+            f"{label}: {key_name(stranded[0].key)} is {quote(stranded[0].spec.meaning)}, which this stage would leave "
+            f"behind. If it is not needed, leave it out with the loader's keys=. {fix}"
+        )
 
     def leader(self, follower: Key, targets: Sequence[Key]) -> Key | None:
         """The image that is nearest in the tree of keys, and the first of those."""
         images = (key for key in targets if self.tracks[key].spec.kind == "image")
         return max(images, key=lambda image: shared_depth(image, follower), default=None)
+
+    def canvas(self, key: Key) -> Key | None:
+        """The key whose last two sides are the height and width that a key's coordinates count in."""
+        grids = (other for other, track in self.tracks.items() if track.spec.meaning in ("image", "video"))
+        nearest = max(grids, key=lambda other: shared_depth(other, key), default=None)
+        return self.leader(key, list(self.tracks)) or nearest
 
     def settle(self, label: str) -> list[Step]:
         steps = []

@@ -8,7 +8,7 @@ from batchwire.loading.steps.base import Placed, Step
 from batchwire.loading.steps.pictures import Follow
 from batchwire.loading.steps.user import RunKernel
 from batchwire.loading.steps.values import Copy
-from batchwire.schema import Key, Spec
+from batchwire.schema import Key, Spec, quote
 from batchwire.stages.base import Geometry, Retouching
 from batchwire.stages.conversion import Conversion
 from batchwire.stages.user_kernel import Kernel
@@ -27,6 +27,8 @@ class Track:
         self.casts: list[Cast] = []
         self.steps: list[Step] = []
         self.last_stage = ""
+        self.was_array = False
+        """Whether it is an image only because a stage's `keys=` named it."""
         self._stored_dtype = stored.dtype
 
     @property
@@ -42,6 +44,10 @@ class Track:
     def follow(self, placed: Placed[Geometry] | Placed[Retouching]) -> None:
         """For boxes."""
         self._check_unconverted()
+        if self.spec.meaning:
+            raise PlanError(
+                f"is {quote(self.spec.meaning)}, but only XYXY boxes can move. Convert them after this stage"
+            )
         if not (self.spec.dtype.is_floating_point and self.spec.dtype.itemsize >= 4):
             raise PlanError(f"is {self.spec}. Boxes must be float32 or float64")
         last = self.steps[-1] if self.steps else None

@@ -34,9 +34,9 @@ class PerSample(UserStage):
     """Calls `function(sample, rng)` on each sample, in the loader's threads. It returns the new sample.
 
     The sample is a dict of tensors, as `ds[i]` gives them, and `rng` a NumPy generator for this sample alone. The
-    result may have other keys. Once torchvision is imported, images, masks and boxes have its `tv_tensors` types, so
-    that its transforms move them together. To learn the keys, the loader calls the function on row 0 when it
-    is made.
+    result may have other keys. Once torchvision is imported, images, masks, boxes, keypoints and clips have its
+    `tv_tensors` types, so that its transforms move them together. To learn the keys, the loader calls the function on
+    row 0 when it is made.
 
     Args:
         numpy: Whether values are NumPy arrays instead, with images as `[H, W, C]`, both ways.

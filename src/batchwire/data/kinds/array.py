@@ -1,5 +1,6 @@
 """The `Array` field, which stores a value exactly or refuses it."""
 
+import datetime
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from batchwire.data.cells import StoredImage
-from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name, has_data, to_numpy
+from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name, fits_storage, has_data, to_numpy
 from batchwire.errors import SchemaError
 from batchwire.schema import MAX_DEPTH, Spec
 
@@ -16,6 +17,7 @@ MAX_ELEMENTS = 2**31 - 1
 """Of an array, or of one item of a ragged value. Arrow counts them in 32 bits."""
 
 _PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_PYTHON_TIMES = (datetime.date, datetime.time, datetime.timedelta)
 
 
 @dataclass(frozen=True, init=False)
@@ -51,8 +53,8 @@ def as_shape(field: str, shape: Sequence[int] | None) -> tuple[int, ...] | None:
 class ArrayEncoder:
     """Turns one key's values into bytes, and holds them all to one spec."""
 
-    def __init__(self, field: Array) -> None:
-        self._dtype, self._shape = field.dtype, field.shape
+    def __init__(self, field: Array, meaning: str | None) -> None:
+        self._dtype, self._shape, self._meaning = field.dtype, field.shape, meaning
 
     def capture(self, value: object) -> bytes:
         """Checks and copies the value, which its maker may then reuse."""
@@ -74,13 +76,13 @@ class ArrayEncoder:
     def spec(self) -> Spec:
         assert self._dtype is not None
         assert self._shape is not None
-        return Spec("array", self._dtype, self._shape)
+        return Spec("array", self._dtype, self._shape, meaning=self._meaning)
 
 
 def with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, torch.dtype]:
     """The value as an array of a carrier dtype, and the torch dtype that this stands for."""
     if isinstance(value, torch.Tensor):
-        if not has_data(value):
+        if not has_data(value) or not fits_storage(value):
             raise SchemaError("only dense tensors with data can be stored")
         return to_numpy(value), value.dtype
     if isinstance(value, StoredImage):  # It would pass for a tuple of numbers.
@@ -99,6 +101,7 @@ def with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, t
         return np.stack([array for array, _ in items]), items[0][1]
     if isinstance(value, list | tuple | int | float | complex):
         return _python_numbers(value, wanted)
+    _check_items(value)
     raise SchemaError(
         f"cannot store a value of type {type(value).__name__}. Give a number, an array, a tensor, a string, or an "
         "image as a PIL image, a pathlib.Path or encoded bytes; or name a field such as fields.Json()"
@@ -110,7 +113,7 @@ def _python_numbers(value: object, wanted: torch.dtype | None) -> tuple[np.ndarr
         return np.array(value, np.int64), wanted
     if isinstance(value, list | tuple) and (quick := _plain_list(value, wanted)) is not None:
         return quick
-    _check_depth(value)
+    _check_items(value)
     grid = np.array(value, dtype=object)
     numbers = [item.item() if isinstance(item, np.generic) else item for item in grid.flat]
     kinds = {next((kind for kind in _PYTHON_DTYPES if isinstance(item, kind)), None) for item in numbers}
@@ -151,13 +154,18 @@ def _plain_list(value: Sequence[object], wanted: torch.dtype | None) -> tuple[np
     return (array, dtype) if (array == wide).all() else None
 
 
-def _check_depth(value: object) -> None:
-    """NumPy takes the number of dimensions from each list's first item."""
-    for _ in range(MAX_DEPTH + 1):
-        if not isinstance(value, list | tuple) or not value:
-            return
-        value = value[0]
-    raise SchemaError(f"the list is nested more than {MAX_DEPTH} deep, or contains itself")
+def _check_items(value: object, depth: int = 0) -> None:
+    """Refuses lists that nest too deep, and times at any depth: NumPy would turn some into plain integers."""
+    if isinstance(value, list | tuple):
+        if depth == MAX_DEPTH:
+            raise SchemaError(f"the list is nested more than {MAX_DEPTH} deep, or contains itself")
+        for item in value:
+            if type(item) not in _PYTHON_DTYPES:
+                _check_items(item, depth + 1)
+    elif isinstance(value, _PYTHON_TIMES) or getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):
+        raise SchemaError(
+            "torch has no dtype for a date, a time or a duration. Give it as an integer, in one unit for all samples"
+        )
 
 
 def _may_hold(field: torch.dtype, number: torch.dtype) -> bool:

@@ -1,5 +1,6 @@
 """From flat samples to checked values, and from those to Arrow rows."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,14 +9,16 @@ import pyarrow as pa
 import torch
 
 from batchwire.data.cells import Cells, Typed, array_cells, image_cells, ragged_cells
+from batchwire.data.images import imagefile
 from batchwire.data.kinds.array import Array, ArrayEncoder
-from batchwire.data.kinds.image import IMAGE_DTYPES, Image, ImageEncoder, is_image, torchvision_type
+from batchwire.data.kinds.image import IMAGE_DTYPES, File, Image, ImageEncoder, is_image, torchvision_type
 from batchwire.data.kinds.mask import Mask, MaskEncoder
+from batchwire.data.kinds.meaning import COORDINATES, common_meaning, family_of, meaning_of
 from batchwire.data.kinds.ragged import Boxes, BoxesEncoder, Ragged, RaggedEncoder
 from batchwire.data.kinds.text import BYTES, JSON, TEXT, Bytes, Json, ObjectEncoder, Text, parsed_cells
 from batchwire.data.store import layout
-from batchwire.errors import SchemaError
-from batchwire.schema import Key, KeyLike, Size, Spec, as_key, check_length_keys, key_name, key_names
+from batchwire.errors import FormatError, SchemaError
+from batchwire.schema import Key, KeyLike, Size, Spec, as_key, check_length_keys, key_name, key_names, shared_depth
 
 Field: TypeAlias = Array | Boxes | Bytes | Image | Json | Mask | Ragged | Text
 Encoder: TypeAlias = ArrayEncoder | BoxesEncoder | ImageEncoder | MaskEncoder | ObjectEncoder | RaggedEncoder
@@ -69,10 +72,18 @@ class SampleEncoder:
         for key in first:
             if outer := next((key[:n] for n in range(1, len(key)) if key[:n] in first), None):
                 raise SchemaError(f"{key_name(outer)} holds a value, so it cannot also hold {key_name(key)}")
-        self.encoders = {key: _encoder(fields.get(key) or _inferred(value)) for key, value in first.items()}
-        for own in self.encoders.values():
-            if isinstance(own, ImageEncoder):
-                own.has_boxes = any(isinstance(other, BoxesEncoder) for other in self.encoders.values())
+        chosen = {key: fields.get(key) or _inferred(value) for key, value in first.items()}
+        self._meanings = {key: _meaning(first[key]) for key in first if isinstance(chosen[key], Array | Ragged)}
+        self.encoders = {key: _encoder(field, self._meanings.get(key)) for key, field in chosen.items()}
+        self._images = {key: field for key, field in chosen.items() if isinstance(field, Image)}
+        self._coordinates = [
+            key
+            for key, field in chosen.items()
+            if isinstance(field, Boxes) or family_of(self._meanings.get(key)) in COORDINATES
+        ]
+        for encoder in self.encoders.values():
+            if isinstance(encoder, ImageEncoder):
+                encoder.has_boxes = bool(self._coordinates)
         check_length_keys(
             first, [key for key, own in self.encoders.items() if isinstance(own, RaggedEncoder | BoxesEncoder)]
         )
@@ -91,7 +102,26 @@ class SampleEncoder:
                 values[key] = self.encoders[key].capture(value.value if isinstance(value, Typed) else value)
             except (ValueError, TypeError, OSError) as error:
                 raise SchemaError(f"{key_name(key)}: {error}") from error
+            if meaning := self._meanings.get(key):
+                common_meaning(key, {"in the first sample": meaning, "in this one": _meaning(value)})
+        for key in self._coordinates:
+            if key in values and self._images and hasattr(sample[key], "canvas_size"):
+                self._check_canvas(key, sample[key], values)
         return values
+
+    def _check_canvas(self, key: Key, coordinates: Any, values: Mapping[Key, object]) -> None:
+        """Refuses torchvision's boxes or keypoints if their canvas shows that EXIF turns the photo away from them."""
+        image = max(self._images, key=lambda other: shared_depth(other, key))
+        file, exif, canvas = values.get(image), self._images[image].exif, tuple(coordinates.canvas_size)
+        if not (isinstance(file, File) and file.is_jpeg):  # Other files may have to be decoded to find their EXIF.
+            return
+        with contextlib.suppress(FormatError):  # `encode` reports that.
+            height, width = imagefile.upright_size(file.data, exif)
+            if canvas != (height, width) and canvas == imagefile.upright_size(file.data, not exif):
+                raise SchemaError(
+                    f"{key_name(key)} has a canvas of {width}x{height}, but with exif={exif} {key_name(image)} is "
+                    f"{height}x{width}, so they do not line up. Declare that as fields.Image(exif={not exif})"
+                )
 
     def encode(self, samples: Sequence[tuple[int, dict[Key, Any]]]) -> Block:
         """The slow half, for any thread. `samples` are numbered, and captured."""
@@ -140,12 +170,16 @@ def _inferred(value: Any) -> Field:
     return Text() if isinstance(value, str) else Image() if is_image(value) else Array()
 
 
-def _encoder(field: Field) -> Encoder:
+def _meaning(value: object) -> str | None:
+    return value.spec.meaning if isinstance(value, Typed) else meaning_of(value)
+
+
+def _encoder(field: Field, meaning: str | None) -> Encoder:
     match field:
         case Array():
-            return ArrayEncoder(field)
+            return ArrayEncoder(field, meaning)
         case Ragged():
-            return RaggedEncoder(field)
+            return RaggedEncoder(field, meaning)
         case Boxes():
             return BoxesEncoder(field)
         case Image():

@@ -102,8 +102,8 @@ def check_pad_value(value: float, dtype: torch.dtype) -> None:
 class RaggedEncoder:
     """Turns one key's sequences into bytes, and holds their items to one dtype and shape."""
 
-    def __init__(self, field: Ragged) -> None:
-        self._field = field
+    def __init__(self, field: Ragged, meaning: str | None) -> None:
+        self._field, self._meaning = field, meaning
         self._spec: Spec | None = None
 
     def capture(self, value: object) -> bytes:
@@ -128,7 +128,9 @@ class RaggedEncoder:
         if not 0 < math.prod(shape) <= MAX_ELEMENTS:
             raise SchemaError(f"an item must have from 1 to {MAX_ELEMENTS} elements, not the shape {list(shape)}")
         check_pad_value(field.pad_value, dtype)
-        return Spec("ragged", dtype, (None, *shape), pad_to=field.length, pad_value=field.pad_value)
+        return Spec(
+            "ragged", dtype, (None, *shape), pad_to=field.length, pad_value=field.pad_value, meaning=self._meaning
+        )
 
     @property
     def spec(self) -> Spec:

@@ -31,6 +31,12 @@ _MODES = ("RGB", "L", "RGBA")
 class Leaf(NamedTuple):
     chunks: list[pa.Array]
     feature: Mapping[str, Any]
+    metadata: Mapping[bytes, bytes] | None = None
+    """That of the column's Arrow field."""
+
+    @property
+    def meaning(self) -> str | None:
+        return arrow_types.meaning(self.chunks[0].type, self.metadata)
 
     @property
     def classes(self) -> list[str] | None:
@@ -61,7 +67,10 @@ def _item(feature: Mapping[str, Any]) -> Mapping[str, Any]:
 def arrow_column(key: Key, leaf: Leaf, options: Options) -> Column:
     kind, field, length = leaf.chunks[0].type, options.fields.get(key), sum(map(len, leaf.chunks))
     if not isinstance(field, Json) and (numbers := number_column(leaf.chunks, ragged=isinstance(field, Ragged))):
-        return numbers if field is None else _declared_numbers(key, field, numbers, length, options)
+        column = numbers if field is None else _declared_numbers(key, field, numbers, length, options)
+        if column.spec.kind not in ("array", "ragged"):
+            return column
+        return column._replace(spec=replace(column.spec, meaning=leaf.meaning))
     if field is None and leaf.feature.get("_type") == "Image":
         field = Image(mode=leaf.feature["mode"] if leaf.feature.get("mode") in _MODES else None)
     stored = arrow_types.plain_type(kind)

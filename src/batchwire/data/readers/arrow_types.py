@@ -1,14 +1,19 @@
 """What Arrow's many types amount to."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from batchwire.errors import SchemaError
+from batchwire.errors import FormatError, SchemaError
 from batchwire.schema import quote
 
 types = pa.types
+
+_EXTENSION, _PARAMETERS = b"ARROW:extension:name", b"ARROW:extension:metadata"
+_MOST_PARAMETER_BYTES = 256
 
 
 def plain(array: pa.Array) -> pa.Array:
@@ -54,6 +59,32 @@ def number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
         letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
         return np.dtype(f"{letter}{kind.byte_width}")
     return np.dtype(f"i{kind.byte_width}") if types.is_temporal(kind) and not types.is_interval(kind) else None
+
+
+def meaning(kind: pa.DataType, metadata: Mapping[bytes, bytes] | None = None) -> str | None:
+    """What the integers of a column count, at any depth of lists. `metadata` is that of the column's field.
+
+    An extension type that no library has registered in this process shows only there.
+    """
+    if isinstance(kind, pa.ExtensionType):
+        metadata = {_EXTENSION: kind.extension_name.encode(), _PARAMETERS: kind.__arrow_ext_serialize__()}
+    if metadata and metadata.get(_EXTENSION) == b"pandas.period":
+        return f"period[{_frequency(metadata.get(_PARAMETERS, b''))}]"
+    kind = plain_type(kind)
+    if is_list(kind):
+        return meaning(kind.value_type, kind.value_field.metadata)
+    if types.is_timestamp(kind):  # Arrow counts from the epoch in UTC, whichever zone it names.
+        return f"timestamp[{kind.unit}{', UTC' if kind.tz else ''}]"
+    if types.is_temporal(kind):
+        return str(kind)
+    return "integer" if kind in (pa.int32(), pa.int64()) else None  # No time has another dtype.
+
+
+def _frequency(parameters: bytes) -> object:
+    try:
+        return json.loads(parameters[:_MOST_PARAMETER_BYTES])["freq"]
+    except (ValueError, TypeError, KeyError):
+        raise FormatError("it is damaged: a column of pandas periods has no frequency") from None
 
 
 def fits_json(kind: pa.DataType) -> bool:

@@ -1,7 +1,8 @@
 """The source for a TensorDict, in memory or memory-mapped."""
 
+import contextlib
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 
 from batchwire.data.cells import Cells, object_cells
+from batchwire.data.kinds.meaning import meaning_of
 from batchwire.data.kinds.text import BYTES, JSON, TEXT, ObjectEncoder, parsed_cells
+from batchwire.data.readers.anchors import anchor_of, anchored
 from batchwire.data.readers.columns import strided
 from batchwire.data.samples import flatten
 from batchwire.data.source import Source, gather, spread_rows
-from batchwire.dtypes import has_data, to_numpy
+from batchwire.dtypes import fits_storage, has_data, to_numpy
 from batchwire.errors import SchemaError
 from batchwire.jit import Ints
 from batchwire.schema import Key, Spec, key_name
@@ -32,8 +35,15 @@ class TensorSource(Source):
         leaves = flatten(data)
         self._objects = {key: _objects(key, leaf) for key, leaf in leaves.items() if is_non_tensor(leaf)}
         self._leaves = {key: _readable(key, leaf) for key, leaf in leaves.items() if key not in self._objects}
-        arrays = {key: Spec("array", leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in self._leaves.items()}
+        self._open_loops: list[object] = []
+        arrays = {
+            key: Spec("array", leaf.dtype, tuple(leaf.shape[1:]), meaning=meaning_of(leaves[key]))
+            for key, leaf in self._leaves.items()
+        }
         self.specs = {key: arrays.get(key) or self._objects[key][0] for key in leaves}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open_loops": []}
 
     def __len__(self) -> int:
         return self._length
@@ -45,11 +55,28 @@ class TensorSource(Source):
         if key in self._objects:
             spec, values = self._objects[key]
             return parsed_cells(spec, values[rows]) if spec == JSON else Cells(values[rows], None)
-        # The address is looked up on each read: sharing a tensor with another process moves its data.
+        # The caller may change the leaf at any time, so its address is taken first, and checked after.
         leaf = self._leaves[key]
+        storage = leaf.untyped_storage()
+        anchor, first, strides = anchor_of(storage), leaf.data_ptr(), leaf.stride()
         if leaf.shape != (self._length, *self.specs[key].shape) or leaf.dtype != self.specs[key].dtype:
             raise SchemaError(f"{key_name(key)} changed shape or dtype after it was opened. Open it again")
-        return Cells(strided(leaf.data_ptr(), leaf.stride(0) * leaf.element_size(), rows), leaf)
+        if not _has_plain_rows(leaf):
+            raise SchemaError(f"{key_name(key)} changed its layout in memory after it was opened. Open it again")
+        if leaf.untyped_storage() is not storage or (self._open_loops and anchor is None):
+            raise SchemaError(f"{key_name(key)} was given another storage during a loop. Do that between loops")
+        if not fits_storage(leaf):
+            raise SchemaError(f"{key_name(key)} lost its values when its storage was resized. Open other data")
+        return Cells(strided(first, strides[0] * leaf.element_size(), rows), (storage, anchor))
+
+    @contextlib.contextmanager
+    def looping(self, scattered: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as loop:
+            for leaf in self._leaves.values():
+                loop.enter_context(anchored(leaf.untyped_storage()))
+            self._open_loops.append(loop)
+            loop.callback(self._open_loops.remove, loop)
+            yield
 
     def identity(self) -> bytes:
         digest = hashlib.sha256()
@@ -77,10 +104,23 @@ def _objects(key: Key, leaf: Any) -> tuple[Spec, np.ndarray]:
         ) from None
 
 
+def _has_plain_rows(leaf: torch.Tensor) -> bool:
+    """Whether each row lies in host memory as it will in a batch.
+
+    Workers ask this for every chunk, so it avoids the methods that let go of the GIL, such as indexing.
+    """
+    wanted = 1
+    for side, stride in zip(leaf.shape[:0:-1], leaf.stride()[:0:-1], strict=True):
+        if side > 1 and stride != wanted and leaf.numel():
+            return False
+        wanted *= side
+    return leaf.is_cpu and not (leaf.dtype.is_complex and leaf.is_conj())
+
+
 def _readable(key: Key, leaf: object) -> torch.Tensor:
-    if not isinstance(leaf, torch.Tensor) or not has_data(leaf):
+    if not isinstance(leaf, torch.Tensor) or not has_data(leaf) or not fits_storage(leaf):
         raise SchemaError(f"{key_name(key)} is not a dense tensor with data. Leave it out with td.exclude(...)")
     # A leaf that is fine as it is must stay the same object, so that a mapped one pickles as its file name.
     if leaf.requires_grad or leaf.is_conj() or leaf.is_neg() or not leaf.is_cpu:
         leaf = leaf.detach().cpu().resolve_conj().resolve_neg()
-    return leaf if not len(leaf) or leaf[0].is_contiguous() else leaf.contiguous()
+    return leaf if _has_plain_rows(leaf) else leaf.contiguous()

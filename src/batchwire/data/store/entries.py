@@ -1,6 +1,7 @@
 """A key's spec as an entry of the manifest, and back."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from batchwire.data.cells import MAX_CHANNELS, MAX_PIXELS
@@ -21,15 +22,19 @@ def field_entry(key: Key, spec: Spec) -> dict[str, Any]:
     if spec.is_padded:  # JSON has no number for NaN or infinity.
         value = spec.pad_value if math.isfinite(spec.pad_value) else str(spec.pad_value)
         entry |= {"length": spec.pad_to, "pad_value": value}
+    if spec.meaning is not None:
+        entry["meaning"] = spec.meaning
     return entry if spec.extent is None else {**entry, "extent": spec.extent}
 
 
 def field_spec(entry: dict[str, Any]) -> Spec:
     kind = entry["kind"]
     spec = _READERS[kind](entry) if kind in _READERS else OBJECTS.get(kind)
-    if spec is None or len(entry["key"]) > MAX_DEPTH:
+    meaning = entry.get("meaning")
+    meaning_fits = meaning is None or (type(meaning) is str and kind in ("array", "ragged"))
+    if spec is None or not meaning_fits or len(entry["key"]) > MAX_DEPTH:
         raise FormatError(f"the field {repr(entry)[:200]} is not one that this release reads")
-    return spec
+    return replace(spec, meaning=meaning)
 
 
 def _are_sides(sides: tuple[Any, ...], least: int, most_elements: int) -> bool:

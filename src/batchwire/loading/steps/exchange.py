@@ -3,15 +3,23 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import PIL.Image
 import torch
 
 from batchwire.data.cells import RAGGED_CELL, Cells, StoredImage, image_cells, object_cells
+from batchwire.data.kinds.meaning import (
+    COORDINATES,
+    CORNER_BOXES,
+    TORCHVISION_TYPES,
+    common_meaning,
+    family_of,
+    meaning_of,
+)
 from batchwire.data.source import value_at
-from batchwire.dtypes import as_dtype, carrier, to_numpy, to_torch
+from batchwire.dtypes import as_dtype, carrier, fits_storage, has_data, to_numpy, to_torch
 from batchwire.errors import SchemaError
 from batchwire.memory import address_of
 from batchwire.schema import Key, Kind, Spec, key_name
@@ -27,18 +35,48 @@ def value_of(cells: Cells, i: int, spec: Spec) -> Any:
     return to_torch(np.ascontiguousarray(value.raw_pixels().transpose(2, 0, 1)), spec.dtype)
 
 
-def for_torchvision(value: Any, kind: Kind, image: Any) -> Any:
-    """Its transforms move a mask or boxes only if these have its own types. `image` is the one that boxes lie in."""
+class _UnknownCanvas:
+    """The `canvas_size` of coordinates in a sample that has no image. Only a transform that moves them reads it."""
+
+    def __init__(self, key: Key) -> None:
+        self._key = key
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise SchemaError(
+            f"{key_name(self._key)} cannot move, since the function was given no image to take its canvas from. "
+            "Set its canvas_size to (height, width) first"
+        )
+
+
+def for_torchvision(key: Key, value: Any, spec: Spec, canvas: Any) -> Any:
+    """Its transforms move only what has its own types. `canvas` is the image or clip that coordinates lie in."""
     types = sys.modules.get("torchvision.tv_tensors")
-    if types is None or kind not in ("image", "mask", "boxes"):
+    meaning = spec.meaning or (CORNER_BOXES if spec.kind == "boxes" else spec.kind)
+    family = family_of(meaning)
+    if types is None or family not in TORCHVISION_TYPES:
         return value
-    if kind == "boxes":
-        return value if image is None else types.BoundingBoxes(value, format="XYXY", canvas_size=image.shape[-2:])
-    return types.Image(value) if kind == "image" else types.Mask(value)
+    # Not its constructors, which add a dimension to a lone point or box.
+    typed = value.as_subclass(getattr(types, TORCHVISION_TYPES[family]))
+    if family in COORDINATES:
+        typed.canvas_size = _UnknownCanvas(key) if canvas is None else canvas.shape[-2:]
+    if family == "boxes":
+        typed.format, typed.clamping_mode = types.BoundingBoxFormat[meaning.removeprefix("boxes[")[:-1]], "soft"
+    return typed
 
 
 def spec_of(key: Key, value: object, kind: Kind | None, before: Spec | None, interleaved: bool) -> Spec:
-    """What a key holds, going by one value. The size of an image or a mask is that value's."""
+    """What a key holds, going by one value. The size of an image or a mask is that value's.
+
+    Arithmetic makes torchvision's tensors plain. So a key keeps its meaning, unless it has a new shape or a `kind`.
+    """
+    spec, meaning = _bare_spec(key, value, kind, before, interleaved), meaning_of(value)
+    if meaning is None and kind is None and before and (before.kind, before.shape) == (spec.kind, spec.shape):
+        meaning = before.meaning
+    kind_tells = spec.is_picture or spec.is_object or (spec.kind, meaning) == ("boxes", CORNER_BOXES)
+    return replace(spec, meaning=None if kind_tells else meaning)
+
+
+def _bare_spec(key: Key, value: object, kind: Kind | None, before: Spec | None, interleaved: bool) -> Spec:
     held = next((name for name, cls in _OBJECTS.items() if name != "json" and isinstance(value, cls)), None)
     kept = before.kind if before and (before.kind == "json" or not (before.is_object or held)) else None
     kind = kind or kept or held or ("image" if isinstance(value, PIL.Image.Image) else "array")
@@ -62,6 +100,9 @@ def checked(key: Key, value: object, spec: Spec, interleaved: bool) -> Any:
     array, dtype = _as_array(key, value, spec.kind, interleaved)
     if spec.is_padded and not len(array):
         return array
+    if not spec.is_picture:
+        first = spec.meaning or (CORNER_BOXES if spec.kind == "boxes" else None)
+        common_meaning(key, {"for sample 0": first, "for this one": meaning_of(value)})
     shape = (array.shape[2], *array.shape[:2]) if spec.kind == "image" else array.shape
     loose = spec.sized(None).shape if spec.is_picture else spec.shape
     fits = len(shape) == len(loose) and all(side in (own, None) for own, side in zip(shape, loose, strict=True))
@@ -84,6 +125,8 @@ def as_cells(values: Sequence[Any], spec: Spec) -> Cells:
 
 def _as_array(key: Key, value: object, kind: Kind, interleaved: bool) -> tuple[np.ndarray, torch.dtype]:
     """A contiguous copy in its carrier dtype, `[H, W, C]` for an image."""
+    if isinstance(value, torch.Tensor) and not (has_data(value) and fits_storage(value)):
+        raise SchemaError(f"{key_name(key)} is not a dense tensor with data")
     try:
         array = to_numpy(value) if isinstance(value, torch.Tensor) else np.asarray(value)
         dtype = value.dtype if isinstance(value, torch.Tensor) else as_dtype(array.dtype)

@@ -56,7 +56,8 @@ class Given(NamedTuple):
 
     stored: Spec
     casts: Sequence[Cast]
-    leader: Key | None
+    canvas: Key | None
+    """The image or clip that it lies in."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,9 @@ class Call:
             for cast in casts:
                 value = cast.affine(value)
             values[key] = value
-        for key, (stored, _, leader) in self.given.items():
+        for key, (stored, _, canvas) in self.given.items():
             if not self.placed.stage.numpy:
-                values[key] = exchange.for_torchvision(values[key], stored.kind, leader and values[leader])
+                values[key] = exchange.for_torchvision(key, values[key], stored, canvas and values[canvas])
             elif stored.kind == "image":
                 values[key] = values[key].movedim(0, -1).contiguous().numpy()
             elif not stored.is_object:
