@@ -57,13 +57,13 @@ class TensorSource(Source):
             return parsed_cells(spec, values[rows]) if spec == JSON else Cells(values[rows], None)
         # The caller may change the leaf at any time, so its address is taken first, and checked after.
         leaf = self._leaves[key]
-        storage = leaf.untyped_storage()
+        loops, storage = set(self._open_loops), leaf.untyped_storage()
         anchor, first, strides = anchor_of(storage), leaf.data_ptr(), leaf.stride()
         if leaf.shape != (self._length, *self.specs[key].shape) or leaf.dtype != self.specs[key].dtype:
             raise SchemaError(f"{key_name(key)} changed shape or dtype after it was opened. Open it again")
         if not _has_plain_rows(leaf):
             raise SchemaError(f"{key_name(key)} changed its layout in memory after it was opened. Open it again")
-        if leaf.untyped_storage() is not storage or (self._open_loops and anchor is None):
+        if leaf.untyped_storage() is not storage or (anchor is None and not loops.isdisjoint(self._open_loops)):
             raise SchemaError(f"{key_name(key)} was given another storage during a loop. Do that between loops")
         if not fits_storage(leaf):
             raise SchemaError(f"{key_name(key)} lost its values when its storage was resized. Open other data")
