@@ -54,7 +54,7 @@ def test_every_flag_is_in_the_manual(cli, command):
         ("info nowhere://name:secret@host/out", "nowhere"),
         ("info photos --storage-options secret", "JSON object"),
         ("info photos --cache-dir here", "URL"),
-        ("info photos --field image=mask", "keeps the fields"),
+        ("info photos --field image=text", "keeps the fields"),
         ("info photos --field image", "KEY=KIND"),
         ("info photos --key [1]", "not a key"),
         ("info photos --\x1b[2J", r"\x1b[2J"),

@@ -20,12 +20,16 @@ _CLASSES_SHOWN = 8
 def run(arguments: Namespace) -> None:
     source, manifest = source_of(sources.open_sources(arguments)), _manifest(arguments)
     settings = manifest.settings if manifest else {}
+    others = {key: names for key, names in source.label_names.items() if names != source.classes}
     facts = {
         "rows": len(source),
         "bytes": source.stored_bytes(),
         "parts": len(manifest.parts) if manifest else None,
         "fingerprint": source.fingerprint(),
-        "keys": [_entry(key, spec, settings.get(key, {})) for key, spec in source.specs.items()],
+        "keys": [
+            _entry(key, spec, settings.get(key, {})) | ({"classes": others[key]} if key in others else {})
+            for key, spec in source.specs.items()
+        ],
         "classes": source.classes,
     }
     if arguments.json:

@@ -65,6 +65,7 @@ def _pack(commands: Any) -> None:
         f"{_SOURCES}\n\nThe new rows appear all at once or not at all. Nothing is lost unless you ask for\n"
         "images to be re-encoded or converted.",
         "photos/train train --max-side 500 --quality 90 --shuffle",
+        "photos/val val --classes train",
         "'shards/*.tar' s3://bucket/train --on-error skip --report skipped.txt",
         "more.parquet train --append --key tokens --field tokens=ragged",
     )
@@ -165,6 +166,8 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     add("--key", dest="keys", action="append", type=values.key, metavar="KEY", help=text)
     text = f"read a key of a table, .npy or .tar as one of {', '.join(values.KINDS)}; may be repeated"
     add("--field", dest="fields", action="append", type=values.field, metavar="KEY=KIND", help=text)
+    text = "number the labels by the classes of this other SOURCE, or by the lines of this .txt file"
+    add("--classes", metavar="PATH", help=text)
     add("--no-exif", dest="exif", action="store_false", help="do not turn image files upright by their EXIF data")
     add = _add_storage(command).add_argument
     add("--cache-dir", metavar="FOLDER", help="where parts are downloaded to")

@@ -1,6 +1,7 @@
 """Opens what the SOURCE arguments name."""
 
 import contextlib
+import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,32 +11,53 @@ from batchwire import fields
 from batchwire.cli import values
 from batchwire.cli.terminal import UsageError
 from batchwire.data import opening
+from batchwire.data.class_names import names_in
 from batchwire.data.dataset import Dataset
 from batchwire.data.kinds.encoder import Field
 from batchwire.data.readers.options import Options
+from batchwire.data.readers.relabelled import ClassesLike
 from batchwire.data.remote.location import Location, is_remote, is_url
 from batchwire.errors import BatchwireError
-from batchwire.schema import quote
+from batchwire.schema import KeyLike, quote
 
 
 def open_sources(arguments: Namespace, *others: str) -> Dataset:
     """A row that cannot be read fails only when it is read. `others` are the command's other paths or URLs."""
-    check_storage_options(arguments, [*arguments.sources, *others])
+    check_storage_options(arguments, [*arguments.sources, *others, arguments.classes or ""])
     if not any(map(is_url, arguments.sources)) and (arguments.cache_dir or arguments.cache_limit):
         raise UsageError("--cache-dir and --cache-limit are for a SOURCE that is a URL")
     declared = {key: _field(kind, arguments.exif) for key, kind in arguments.fields or ()}
     options = Options(arguments.keys and list(dict.fromkeys(arguments.keys)), declared, arguments.exif)
     remote = arguments.storage_options, arguments.cache_dir, arguments.cache_limit
     try:
-        with reaching(arguments.sources):
-            return Dataset(opening.open_source(_data(arguments.sources), options, remote))
+        with reaching([*arguments.sources, arguments.classes or ""]):
+            classes = None if arguments.classes is None else _classes(arguments.classes, remote)
+            source, doubts = opening.open_source(_data(arguments.sources), options, remote, classes)
     except TypeError as error:
         if not declared and arguments.exif:
             raise
         raise UsageError(
-            "--field is for tables, NumPy files and tar shards, and --no-exif for those and image folders. "
-            "Other data keeps the fields that it has"
+            "--field is for tables, NumPy files and tar shards, and for a folder's image=mask. --no-exif is for those "
+            "and image folders. Other data keeps the fields that it has"
         ) from error
+    for doubt in doubts:
+        warnings.warn(doubt.message, stacklevel=1)
+    return Dataset(source)
+
+
+def _classes(path: str, remote: tuple[Any, Any, Any]) -> ClassesLike:
+    """The lines of a text file, or the class names of other data."""
+    if path.lower().endswith(".txt"):
+        lines = local_file("--classes", path).read_text("utf-8-sig", "surrogateescape").rstrip("\n").split("\n")
+        if not all(lines):
+            raise UsageError(f"--classes: line {lines.index('') + 1} of {quote(path)} is empty. Give one name a line")
+        return lines
+    names = names_in(opening.open_source(path, None, remote)[0])
+    if len(names.by_key) > 1:
+        return dict[KeyLike, list[str]](names.by_key.items())
+    if names.classes is None:
+        raise UsageError(f"--classes: {shown(path)} has no class names. Give a .txt file with one name a line")
+    return names.classes
 
 
 @contextlib.contextmanager

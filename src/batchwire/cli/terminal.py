@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -21,12 +22,16 @@ _FLAGS = {
     "batchwire.open(..., keys=)": "--key",
     "batchwire.open another cache_dir=": "another --cache-dir",
     "cache_limit=": "--cache-limit",
+    'keys="image"': "--key image",
+    "classes=names": "--classes",
+    "classes=": "--classes",
     "keys=": "--key",
     "fields=": "--field",
     "device=": "--device ",
 }
 # The last choice passes over a user's text, which messages put in quotes.
 _ARGUMENT = re.compile("|".join([*map(re.escape, _FLAGS), r'"(?:\\.|[^"\\])*"']))
+_DECLARATION = re.compile(r'fields=\{"([^"\\]*)": fields\.(\w+)\(\)\}, or fields\.(\w+)\(\)')
 
 
 class UsageError(Exception):
@@ -40,7 +45,13 @@ def one_line(message: object) -> str:
         said = f"{json.dumps(str(message.filename), ensure_ascii=False)}: {message.strerror}"
     lines = [*said.split("\n"), *getattr(message, "__notes__", ())]
     text = " ".join(filter(None, (line.strip(" ") for line in lines)))
+    text = _DECLARATION.sub(_as_field_flags, text)
     return inert(_ARGUMENT.sub(lambda found: _FLAGS.get(found[0], found[0]), text))
+
+
+def _as_field_flags(found: re.Match[str]) -> str:
+    key, first, second = found.groups()
+    return ", or ".join(f"--field {shlex.quote(f'{key}={kind.lower()}')}" for kind in (first, second))
 
 
 def tell(message: str) -> None:

@@ -11,6 +11,7 @@ from batchwire.batch import Leaves, to_tensordict
 from batchwire.data.cells import RAGGED_CELL, RAW, Cells, StoredImage
 from batchwire.data.images.decode import decode_image
 from batchwire.data.loose import Padded
+from batchwire.data.origins import remember
 from batchwire.data.source import Source, gather, value_at
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
@@ -35,7 +36,7 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
 
     @property
     def classes(self) -> list[str] | None:
-        """The name of each label, if the data came from an image folder or a dataset that has `classes`."""
+        """The name of each label, if the data records them or `open` was given `classes=`."""
         return self._source.classes
 
     @property
@@ -57,7 +58,9 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
             index = np.arange(*index.indices(len(self)))
         rows = as_rows(index, len(self))
         if rows.ndim == 0:
-            return to_tensordict(self._sample(int(rows)), ())
+            sample = self._sample(int(rows))
+            remember(sample, self._source)
+            return to_tensordict(sample, ())
         specs = self._source.specs
         padded = [key for key, spec in specs.items() if spec.is_padded]
         check_length_keys(specs, padded)

@@ -1,8 +1,10 @@
 """`batchwire.open`: picks the source that fits."""
 
+import functools
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,9 +12,9 @@ import torch
 from tensordict import is_tensor_collection
 
 from batchwire.data import paths
+from batchwire.data.class_names import LABEL, Doubt, Names, label_key, names_in
 from batchwire.data.dataset import Dataset, source_of
 from batchwire.data.kinds.encoder import Field, declared
-from batchwire.data.kinds.image import Image
 from batchwire.data.readers.beton import BetonSource
 from batchwire.data.readers.folder import FolderSource
 from batchwire.data.readers.indexed import IndexedSource
@@ -20,14 +22,17 @@ from batchwire.data.readers.joined import JoinedSource
 from batchwire.data.readers.npy import NumpySource
 from batchwire.data.readers.options import Options
 from batchwire.data.readers.packed import PackedSource
+from batchwire.data.readers.relabelled import ClassesLike, Relabelled, given_names
 from batchwire.data.readers.selection import Selection, without_unreadable
-from batchwire.data.readers.tables import TableSource, held_table, is_hugging_face, is_table
+from batchwire.data.readers.tables import TableSource, held_table, is_table
 from batchwire.data.readers.tensors import TensorSource
 from batchwire.data.readers.webdataset import WebDatasetSource
+from batchwire.data.readers.wrappers import WrapperSource, unwrapped, wraps_only_ours
 from batchwire.data.remote.location import is_url
-from batchwire.data.samples import is_map_style
+from batchwire.data.samples import is_hugging_face, is_map_style, parts_of
 from batchwire.data.source import Source
 from batchwire.data.store.manifest import MANIFEST
+from batchwire.errors import SchemaError
 from batchwire.schema import Key, KeyLike, as_key, as_keys, quote
 
 
@@ -37,6 +42,7 @@ def open(
     keys: KeyLike | Iterable[KeyLike] | None = None,
     names: Sequence[KeyLike] | None = None,
     fields: Mapping[KeyLike, Field] | None = None,
+    classes: ClassesLike | None = None,
     exif: bool = True,
     on_error: Literal["raise", "skip"] = "raise",
     thread_safe: bool = False,
@@ -54,7 +60,10 @@ def open(
         keys: The keys to open, in this order. By default, all.
         names: For a map-style dataset, as for `write`.
         fields: How to read some keys of a map-style dataset, a table, NumPy files or tar shards, as for `write`.
-            An image folder takes only `{"image": fields.Image(dtype="uint8")}`, which keeps 8 bits of 16-bit files.
+            An image folder's `"image"` may be a `Mask()`, an `Image()`, or an `Image(dtype="uint8")`, which keeps 8
+            bits of 16-bit files.
+        classes: The class names in the order of their labels, such as another split's `classes`; or `{key: names}`.
+            Subfolders, labels that have names and labels that are text are numbered by it. Bare numbers get the names.
         exif: Whether to turn image files upright, as their EXIF orientation says.
         on_error: `"skip"` reads every row now and leaves out those that fail, with a warning. `Dataset.skipped`
             lists them.
@@ -83,7 +92,12 @@ def open(
     options = Options(None if keys is None else as_keys(keys), declared(fields), exif)
     if options.keys == []:
         raise ValueError("keys= is empty. Name at least one key, or leave it out for all")
-    source = _Opener(options, None if names is None else list(map(as_key, names)), thread_safe, remote).source(data)
+    tuple_keys = None if names is None else list(map(as_key, names))
+    opener = _Opener(options, tuple_keys, thread_safe, remote, given_names(classes))
+    source = opener.source(data)
+    for doubt in opener.doubts:
+        if not doubt.is_about_storing:
+            warnings.warn(doubt.message, stacklevel=2)
     if on_error == "skip":
         source = without_unreadable(source)
     elif len(faults := source.known_faults()):
@@ -91,9 +105,15 @@ def open(
     return data if isinstance(data, Dataset) and source is source_of(data) else Dataset(source)
 
 
-def open_source(data: Any, options: Options | None = None, remote: tuple[Any, Any, Any] = (None, None, None)) -> Source:
-    """As `open` does, but a row that is known to be unreadable fails only when it is read."""
-    return _Opener(options or Options(None, {}, exif=True), remote=remote).source(data)
+def open_source(
+    data: Any,
+    options: Options | None = None,
+    remote: tuple[Any, Any, Any] = (None, None, None),
+    classes: ClassesLike | None = None,
+) -> tuple[Source, list[Doubt]]:
+    """As `open` does, but a row that is known to be unreadable fails only when it is read, and the caller warns."""
+    opener = _Opener(options or Options(None, {}, exif=True), remote=remote, classes=given_names(classes))
+    return opener.source(data), opener.doubts
 
 
 def has_own_keys(data: Any) -> bool:
@@ -126,48 +146,71 @@ class _Opener:
     names: list[Key] | None = None
     thread_safe: bool = False
     remote: tuple[Any, Any, Any] = (None, None, None)
+    classes: Names | None = None
+    doubts: list[Doubt] = field(default_factory=list)
+    """What to warn of, for all that has been opened."""
 
     def source(self, data: Any) -> Source:
         items = list(data) if _is_several(data) else [data]
         if all(_is_path(item) and not is_url(item) for item in items):
-            return self._files([path for item in items for path in paths.expand(item)])
+            return self._files([path for item in items for path in paths.expand(item)], paths.fixed_folder(items))
         if _is_several(data):
             titles = [quote(item) if _is_path(item) else f"dataset {index}" for index, item in enumerate(items)]
-            return _joined(list(map(self.source, items)), titles)
+            return self._joined(list(map(self.source, items)), titles)
         if _is_arrays(data):
-            return NumpySource({as_key(key): paths.existing(path) for key, path in data.items()}, self.options)
+            files = {as_key(key): paths.existing(path) for key, path in data.items()}
+            return self._labelled(NumpySource(files, self.options))
         if is_table(data):
-            return held_table(data, self.options)
+            return self._labelled(*held_table(data, self.options))
         if is_url(data):
             from batchwire.data.remote.source import open_url  # Its locks are not on Windows.
 
             return self._as_stored(open_url(data, *self.remote))
         if isinstance(data, Dataset) or is_tensor_collection(data):
             return self._as_stored(source_of(data) if isinstance(data, Dataset) else TensorSource(data))
-        return self._indexed(data)
+        wrapped = self._wrapped(data)
+        return self._indexed(data) if wrapped is None else wrapped
 
-    def _files(self, files: list[Path]) -> Source:
+    def _files(self, files: list[Path], base: Path) -> Source:
         formats = {None if path.is_dir() else paths.format_of(path) for path in files}
-        if formats == {"table"}:
-            return TableSource(files, self.options)
-        if formats == {"tar"}:
-            return WebDatasetSource(files, self.options)
+        if formats in ({"table"}, {"tar"}):
+            shards = (
+                WebDatasetSource(files, self.options) if "tar" in formats else TableSource(files, self.options, base)
+            )
+            return self._labelled(shards, shards.doubts)
         if len(files) > 1:
-            return _joined([self._files([path]) for path in files], list(map(quote, files)))
+            return self._joined([self._files([path], base) for path in files], list(map(quote, files)))
         if formats == {"numpy"}:
-            return NumpySource(files[0], self.options)
+            return self._labelled(NumpySource(files[0], self.options))
         return self._as_stored(BetonSource(files[0])) if formats == {"beton"} else self._folder(files[0])
 
     def _folder(self, folder: Path) -> Source:
         if (folder / MANIFEST).exists():
             return self._as_stored(PackedSource(folder))
-        eight_bits = self.options.fields == {("image",): Image(dtype=torch.uint8)}
-        source = FolderSource(folder, self.options.exif, eight_bits)
+        if tables := paths.partitioned_tables(folder):
+            return self._files(tables, folder)
+        classes = self.classes and (self.classes.classes or self.classes.by_key.get(LABEL))
+        source = FolderSource(folder, self.options.exif, self.options.fields, classes or None)
         if not len(source):
             raise paths.no_dataset(folder)
-        if self.options.fields and not eight_bits:
-            raise TypeError("an image folder has fields of its own. To convert it, give fields= to batchwire.write")
-        return self._narrowed(source)
+        return self._narrowed(source, source.doubts)
+
+    def _wrapped(self, data: Any) -> Source | None:
+        """The source for a `Subset` or `ConcatDataset` whose parts can be opened, and read in its place."""
+        as_they_are = wraps_only_ours(data) and not self.options.fields and self.options.exif and self.names is None
+        if self.classes is not None and parts_of(data) and not hasattr(data, "classes") and not as_they_are:
+            return unwrapped(data, self._indexed, self.doubts)  # Each part has its own labels to number.
+        if not as_they_are:
+            return None
+        inner = replace(self, doubts=[])
+        try:
+            source = WrapperSource(data, functools.partial(unwrapped, data, inner.source, inner.doubts))
+        except SchemaError:
+            if self.classes is not None:
+                raise
+            return None  # The parts have different fields, and may still give samples that are alike.
+        self.doubts.extend(inner.doubts)
+        return self._chosen(source)
 
     def _indexed(self, data: Any) -> Source:
         if is_hugging_face(data, "DatasetDict"):
@@ -181,7 +224,8 @@ class _Opener:
             )
         if not self.options.exif:
             raise TypeError("for a map-style dataset, declare each image key as fields.Image(exif=False)")
-        return self._narrowed(IndexedSource(data, self.names, self.options.fields, self.thread_safe))
+        source = IndexedSource(data, self.names, self.options.fields, self.thread_safe)
+        return self._narrowed(source, source.doubts)
 
     def _as_stored(self, source: Source) -> Source:
         if self.options.fields or not self.options.exif:
@@ -190,10 +234,25 @@ class _Opener:
             )
         return self._narrowed(source)
 
-    def _narrowed(self, source: Source) -> Source:
+    def _narrowed(self, source: Source, doubts: Iterable[Doubt] = ()) -> Source:
+        """For a source that has all the keys of its data."""
+        chosen = self._chosen(source)
+        if self.options.keys is not None:
+            labels = label_key(source.specs, names_in(source))
+            doubts = [doubt for doubt in doubts if (doubt.key or labels) in (None, *chosen.specs)]
+        return self._labelled(chosen, doubts)
+
+    def _chosen(self, source: Source) -> Source:
         keys = self.options.keys
         return source if keys is None else Selection(source, keys=Options(keys, {}, True).chosen(source.specs))
 
+    def _labelled(self, source: Source, doubts: Iterable[Doubt] = ()) -> Source:
+        self.doubts.extend(doubts)
+        return source if self.classes is None else Relabelled(source, self.classes, self.options.keys is not None)
 
-def _joined(sources: list[Source], titles: list[str]) -> Source:
-    return sources[0] if len(sources) == 1 else JoinedSource(sources, titles)
+    def _joined(self, sources: list[Source], titles: list[str]) -> Source:
+        if len(sources) == 1:
+            return sources[0]
+        joined = JoinedSource(sources, titles)
+        self.doubts.extend(joined.doubts)
+        return joined

@@ -1,8 +1,10 @@
 """From a path or a pattern to files, and from a file's name to its format."""
 
 import glob
+import itertools
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -18,6 +20,7 @@ _FORMATS: dict[Format, tuple[str, ...]] = {
     "tar": (".tar", ".tar.gz", ".tgz"),
 }
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_WILDCARD = re.compile(rf"[*?[]|{_RANGE.pattern}")
 _OUR_PART = re.compile(r"part-\d+-[0-9a-f]+\.arrow")
 
 
@@ -31,6 +34,37 @@ def expand(pattern: str | os.PathLike[str]) -> list[Path]:
         return [path for number in numbers for path in expand(text[: found.start()] + number + text[found.end() :])]
     matches = glob.glob(text, recursive=True)  # noqa: PTH207  `Path.glob` takes no absolute pattern.
     return [existing(match) for match in sorted(matches, key=_natural) or [text]]
+
+
+def fixed_folder(patterns: Iterable[str | os.PathLike[str]]) -> Path:
+    """The deepest folder that all these paths and patterns spell out in full. Below it, their files' folders vary."""
+    folders = []
+    for path in (Path(pattern).absolute() for pattern in patterns):
+        plain = itertools.takewhile(lambda name: not _WILDCARD.search(name), path.parent.parts)
+        folders.append(path.parts if path.is_dir() else path.parent.parts if path.exists() else tuple(plain))
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))
+    return Path(*(names[0] for names in shared))
+
+
+def partitioned_tables(folder: Path) -> list[Path]:
+    """The tables of a folder that is partitioned as in `label=0/part.parquet`, and otherwise none."""
+    with os.scandir(folder) as entries:  # An image folder may have millions, and is told by its first.
+        if not all(entry.name.startswith((".", "_")) or (entry.is_dir() and "=" in entry.name) for entry in entries):
+            return []
+    found = []
+    for partition in _visible(folder):
+        inside = _visible(partition)
+        are_tables = all(path.is_file() and _format(path.name) == "table" for path in inside)
+        tables = inside if are_tables else partitioned_tables(partition)
+        if inside and not tables:
+            return []
+        found += tables
+    return found
+
+
+def _visible(folder: Path) -> list[Path]:
+    """As pyarrow does, this passes over markers such as `_SUCCESS`."""
+    return sorted(folder.glob("[!._]*"), key=lambda path: _natural(path.name))
 
 
 def existing(path: str | os.PathLike[str]) -> Path:

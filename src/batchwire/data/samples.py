@@ -1,12 +1,16 @@
 """Users' samples, which are dicts, tuples or TensorDicts, as flat dicts of keys."""
 
+import sys
 from collections.abc import Container, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
+import numpy as np
 from tensordict import is_tensor_collection
 from tensordict.utils import is_non_tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from batchwire.data.class_names import Doubt, Names, keyed_names, names_in, shared_names
+from batchwire.data.dataset import Dataset, source_of
 from batchwire.errors import SchemaError
 from batchwire.schema import MAX_DEPTH, Key, key_name, key_names
 
@@ -46,10 +50,60 @@ def is_map_style(data: object) -> bool:
     return indexed and not isinstance(data, Mapping | IterableDataset | bytes)
 
 
+def reads_like(dataset: object, kind: Any) -> bool:
+    """Whether the dataset is a `kind`, and gives the rows that one would."""
+    inherits = (getattr(type(dataset), name) is getattr(kind, name) for name in ("__getitem__", "__len__"))
+    return isinstance(dataset, kind) and all(inherits)
+
+
+def parts_of(dataset: Any) -> list[Any]:
+    """The datasets in a `Subset` or a `ConcatDataset` that passes their samples on as they are."""
+    if reads_like(dataset, Subset):
+        return [dataset.dataset]
+    return list(dataset.datasets) if reads_like(dataset, ConcatDataset) else []
+
+
+def is_hugging_face(data: object, kind: str = "Dataset") -> bool:
+    """Whoever has such a dataset has imported `datasets`. A user's own package may have that name too."""
+    theirs = getattr(sys.modules.get("datasets"), kind, None)
+    return isinstance(theirs, type) and "datasets.arrow_dataset" in sys.modules and isinstance(data, theirs)
+
+
 def classes_of(dataset: object) -> list[str] | None:
-    """The class names that torchvision's datasets have."""
-    classes = getattr(dataset, "classes", None)
-    return classes if isinstance(classes, list) and all(isinstance(name, str) for name in classes) else None
+    return class_names_of(dataset)[0].classes
+
+
+def class_names_of(dataset: Any) -> tuple[Names, list[Doubt]]:
+    """The names that our datasets, torchvision's and Hugging Face's record, also inside torch's wrappers."""
+    if isinstance(dataset, Dataset):
+        return names_in(source_of(dataset)), []
+    if is_hugging_face(dataset) or is_hugging_face(dataset, "IterableDataset"):
+        features = dict(_feature_names((), dataset.features or {}))
+        return keyed_names({key: names for key, names in features.items() if names}, features), []
+    classes, parts = _listed(getattr(dataset, "classes", None)), parts_of(dataset)
+    if classes is not None or not parts:
+        return Names(classes), []
+    found = {f"dataset {index}": class_names_of(part) for index, part in enumerate(parts) if len(part)}
+    names, doubts = shared_names({title: names for title, (names, _) in found.items()}, strict=False)
+    return names, [*(doubt for _, inner in found.values() for doubt in inner), *doubts]
+
+
+def _listed(classes: object) -> list[str] | None:
+    """torchvision's ImageNet has a tuple of synonyms for each class."""
+    if not isinstance(classes, list | tuple | np.ndarray):
+        return None
+    synonyms = [name if isinstance(name, tuple) else (name,) for name in classes]
+    return list(map(", ".join, synonyms)) if all(isinstance(one, str) for name in synonyms for one in name) else None
+
+
+def _feature_names(key: Key, feature: Any) -> Iterator[tuple[Key, list[str] | None]]:
+    if isinstance(feature, Mapping):
+        for name, inner in feature.items():
+            yield from _feature_names((*key, name), inner)
+    elif hasattr(feature, "feature"):  # A list.
+        yield from _feature_names(key, feature.feature)
+    else:
+        yield key, list(map(str, feature.names)) if is_hugging_face(feature, "ClassLabel") else None
 
 
 def _is_node(value: object) -> bool:

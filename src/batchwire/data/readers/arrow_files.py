@@ -1,6 +1,6 @@
 """Parquet and Arrow files as mapped Arrow tables."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from batchwire.data.readers.files import unpacked
 from batchwire.data.readers.options import Options
+from batchwire.data.readers.table_extras import range_names
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Bytes
 from batchwire.schema import as_key
@@ -19,16 +20,19 @@ _UNCHECKED_TEXT = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(
 _BATCH_BYTES, _BATCH_ROWS, _READ_BYTES = 8 << 20, 1 << 16, 1 << 20
 
 
-def read_table(path: Path, data: Bytes, options: Options) -> pa.Table:
-    """The columns that `options` needs, validated. `data` is the mapped file, which is unpacked if it is compressed."""
+def read_table(path: Path, data: Bytes, options: Options, others: Collection[str]) -> pa.Table:
+    """The columns that `options` needs, validated. `data` is the mapped file, which is unpacked if it is compressed.
+
+    `others` are the keys that the file's rows have beside its columns.
+    """
     start = data[:8].tobytes()
     if start.startswith(_PARQUET_MAGIC):
-        return _parquet(path, options)
+        return _parquet(path, options, others)
     buffer, is_file = pa.py_buffer(data), start.startswith(_IPC_FILE_MAGIC)
     if not is_file and data[-8:].tobytes() != _END_OF_STREAM:  # pyarrow takes a cut between batches for the end.
         raise FormatError("it is truncated or unfinished, or is neither Parquet nor Arrow")
     schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(buffer).schema
-    names = column_names(schema, options)
+    names = column_names(schema, options, others)
     schema, kept = _narrowed(schema, names), []
     for batch in _batches(buffer, is_file, names):
         if not _lies_in(batch, buffer):
@@ -37,8 +41,9 @@ def read_table(path: Path, data: Bytes, options: Options) -> pa.Table:
     return pa.Table.from_batches(kept, schema)
 
 
-def column_names(schema: pa.Schema, options: Options) -> list[str]:
-    names = [key[0] for key in options.touched([as_key(name) for name in schema.names])]
+def column_names(schema: pa.Schema, options: Options, others: Collection[str] = ()) -> list[str]:
+    keys = [as_key(name) for name in (*schema.names, *range_names(schema), *others)]
+    names = [key[0] for key in options.touched(keys) if key[0] in schema.names]
     if any(len(schema.get_all_field_indices(name)) > 1 for name in names):
         raise SchemaError("two of its columns have one name")
     return names
@@ -64,13 +69,13 @@ def _lies_in(batch: pa.RecordBatch, whole: pa.Buffer) -> bool:
     return all(0 <= buffer.address - whole.address < whole.size for buffer in buffers)
 
 
-def _parquet(path: Path, options: Options) -> pa.Table:
+def _parquet(path: Path, options: Options, others: Collection[str]) -> pa.Table:
     import pyarrow.parquet  # It loads every file system that pyarrow has.
 
     with pyarrow.parquet.ParquetFile(
         pa.OSFile(bytes(path)), buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
     ) as file:
-        schema = _narrowed(file.schema_arrow, column_names(file.schema_arrow, options))
+        schema = _narrowed(file.schema_arrow, column_names(file.schema_arrow, options, others))
         return _unpacked_table(schema, _row_groups(file, schema.names))
 
 

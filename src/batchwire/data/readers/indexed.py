@@ -3,27 +3,31 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import is_tensor_collection
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from batchwire.data.cells import Cells
-from batchwire.data.kinds.encoder import Field, SampleEncoder, whole_keys
+from batchwire.data.first_sample import examined
+from batchwire.data.kinds.encoder import Field, SampleEncoder, field_of, whole_keys
+from batchwire.data.origins import sources_in
+from batchwire.data.readers.fingerprints import Interpreted, plain_bytes, with_plain_keys
 from batchwire.data.readers.selection import sampled_specs
-from batchwire.data.samples import classes_of, flatten, tuple_names
+from batchwire.data.samples import flatten, tuple_names
 from batchwire.data.source import Source
 from batchwire.dtypes import to_numpy
-from batchwire.errors import SchemaError
+from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
 from batchwire.schema import Key, Spec
 
-_ROWS_TO_SAMPLE = 32
+_ROWS_TO_SAMPLE, _ROWS_TO_SHOW_VARIETY = 32, 8
 
 
-class IndexedSource(Source):
+class IndexedSource(Interpreted):
     """Sample 0 fixes the schema, and every other sample is held to it."""
 
     runs_python = True
@@ -40,12 +44,21 @@ class IndexedSource(Source):
         self._names, self._whole = tuple_names(first, names, list(fields)), whole_keys(fields)
         try:
             flat = self._flat(first)
-            self._encoder = SampleEncoder(flat, fields)
+            kept, (self.classes, self.label_names), self.doubts = examined(flat, dataset, fields)
+            self._encoder = SampleEncoder(flat, {**{key: field_of(spec) for key, spec in kept.items()}, **fields})
             self._encoder.capture(flat)
         except SchemaError as error:
             raise SchemaError(f"sample 0: {error}") from None
         self.specs = {key: encoder.spec for key, encoder in self._encoder.encoders.items()}
-        self.classes = classes_of(dataset)
+        self._plain_specs = self.specs
+        if kept:
+            with _on_cpu():
+                self._plain_specs = inferred_specs(
+                    lambda row: self._flat(dataset[row]), self, fields, may_be_random=True
+                )
+        inner = next(sources_in(dataset), None) if is_tensor_collection(first) else None
+        if inner is not None:
+            self._plain_specs = with_plain_keys(self._plain_specs, inner)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_locks": {}}
@@ -65,25 +78,52 @@ class IndexedSource(Source):
         return flatten(sample, self._names, self._whole)
 
     def identity(self) -> bytes:
-        return _identity(self._dataset)
+        return identity_of(self._dataset)
+
+    def plain_specs(self) -> dict[Key, Spec]:
+        return self._plain_specs
+
+    def stored_bytes(self) -> int | None:
+        return plain_bytes(self)
 
     def measured_specs(self) -> dict[Key, Spec]:
         return sampled_specs(self, _ROWS_TO_SAMPLE)
 
 
-def _identity(dataset: Any) -> bytes:
+def inferred_specs(
+    sample: Callable[[int], Mapping[Key, object]], source: Source, fields: Mapping[Key, Field], may_be_random: bool
+) -> dict[Key, Spec]:
+    """The specs that samples get from their values and `fields` alone; or the source's, if they get no one set.
+
+    The shape of an array that is cut at random must not reach a fingerprint, which ranks compare.
+    """
+    found = []
+    for row in range(min(len(source), _ROWS_TO_SHOW_VARIETY if may_be_random else 1)):
+        try:
+            values = sample(row)
+            encoder = SampleEncoder(values, fields)
+            encoder.capture(values)
+        except Exception as error:
+            if not (may_be_random or isinstance(error, FormatError | SchemaError)):
+                raise  # Such as a network that is down, which must not change the fingerprint.
+            continue  # The sample fails when it is loaded, or is skipped.
+        found.append({key: inferred.spec for key, inferred in encoder.encoders.items()})
+    return found[0] if found and found.count(found[0]) == len(found) else source.specs
+
+
+def identity_of(dataset: Any) -> bytes:
     """Samples may be random, so they tell nothing. What torch's own wrappers hold does, such as a `random_split`."""
-    own: bytes = type(dataset).__qualname__.encode()
+    name: bytes = type(dataset).__qualname__.encode()
     if isinstance(dataset, Subset):
         rows = dataset.indices.cpu() if isinstance(dataset.indices, torch.Tensor) else dataset.indices
-        return own + np.asarray(rows, np.int64).tobytes() + _identity(dataset.dataset)
+        return name + np.asarray(rows, np.int64).tobytes() + identity_of(dataset.dataset)
     if isinstance(dataset, ConcatDataset):
-        return own + str(dataset.cumulative_sizes).encode() + b"".join(map(_identity, dataset.datasets))
+        return name + str(dataset.cumulative_sizes).encode() + b"".join(map(identity_of, dataset.datasets))
     if isinstance(dataset, TensorDataset):
-        return own + b"".join(
+        return name + b"".join(
             to_numpy(tensor[:: len(tensor) // _ROWS_TO_SAMPLE + 1]).tobytes() for tensor in dataset.tensors
         )
-    return own
+    return name
 
 
 def _on_cpu() -> contextlib.AbstractContextManager[Any]:

@@ -2,32 +2,33 @@
 
 import contextlib
 import hashlib
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from batchwire.data.cells import Cells
+from batchwire.data.class_names import names_in, shared_names
+from batchwire.data.readers.fingerprints import Interpreted, plain_specs
 from batchwire.data.source import Source
-from batchwire.data.store.joining import joined_classes
 from batchwire.errors import SchemaError
 from batchwire.jit import Ints
 from batchwire.schema import Key, Spec, key_name, key_names
 
 
-class JoinedSource(Source):
-    """`titles` say which is which, in an error. Keys are in the order of the first."""
+class JoinedSource(Interpreted):
+    """`titles` say which is which, in an error. Keys are in the order of the first.
 
-    def __init__(self, sources: Sequence[Source], titles: Sequence[str]) -> None:
-        self._sources, self._titles = sources, titles
+    Class names that contradict each other are an error if `strict`. Otherwise they are one of the `doubts`.
+    """
+
+    def __init__(self, sources: Sequence[Source], titles: Sequence[str], strict: bool = True) -> None:
+        self._sources = sources
         self._starts = np.cumsum([0, *map(len, sources)])
         for source, title in zip(sources, titles, strict=True):
             _check_alike(source.specs, title, sources[0].specs, titles[0])
         self.specs = _merged([source.specs for source in sources if len(source)] or [sources[0].specs])
-        self.classes = _agreed([source.classes for source in sources], titles)
-        for key in self.specs:
-            names = _longest([source.label_names.get(key) for source in sources], titles)
-            self.label_names = {**self.label_names, key: names} if names else self.label_names
+        named = {title: names_in(source) for source, title in zip(sources, titles, strict=True) if len(source)}
+        (self.classes, self.label_names), self.doubts = shared_names(named, strict)
         self.skipped = [message for source in sources for message in source.skipped]
         self.runs_python = any(source.runs_python for source in sources)
         windows = [source.window_bytes for source in sources if source.fetched_parts() is not None]
@@ -56,6 +57,11 @@ class JoinedSource(Source):
         index, inner = self._locate(row)
         sample = self._sources[index].sample(inner)
         return {key: sample[key] for key in self.specs}
+
+    def plain_specs(self) -> dict[Key, Spec]:
+        schemas = [plain_specs(source) for source in self._sources if len(source)]
+        outlines = [{key: spec.outline for key, spec in specs.items()} for specs in schemas]
+        return _merged(schemas) if schemas and outlines.count(outlines[0]) == len(outlines) else self.specs
 
     def identity(self) -> bytes:
         return hashlib.sha256(" ".join(source.fingerprint() for source in self._sources).encode()).digest()
@@ -125,19 +131,3 @@ def _merged(schemas: Sequence[Mapping[Key, Spec]]) -> dict[Key, Spec]:
         unknown = merged[key].sized(None)
         merged[key] = unknown.covering(size for own in sizes for size in own) if all(sizes) else unknown
     return merged
-
-
-def _agreed(classes: Sequence[list[str] | None], titles: Sequence[str]) -> list[str] | None:
-    longest = _longest(classes, titles)
-    if longest is None or None not in classes:
-        return longest
-    warnings.warn(
-        f"{titles[classes.index(None)]} has no class names, so nothing shows that its labels mean what those of "
-        f"{titles[classes.index(longest)]} do. The joined dataset has no classes.",
-        stacklevel=5,
-    )
-    return None
-
-
-def _longest(classes: Sequence[list[str] | None], titles: Sequence[str]) -> list[str] | None:
-    return joined_classes({f"in {title}": names for title, names in zip(titles, classes, strict=True)})

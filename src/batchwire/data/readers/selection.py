@@ -8,7 +8,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from batchwire.data.cells import RAW, Cells, StoredImage
+from batchwire.data.class_names import keyed_names, label_key, names_in
 from batchwire.data.images.decode import decode_image
+from batchwire.data.readers.fingerprints import Interpreted, plain_specs
 from batchwire.data.source import Source, spread_rows
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints, brief_kernel
@@ -20,20 +22,20 @@ _ROWS_TO_CHECK, _PICTURES_TO_CHECK = 4096, 8
 _SKIPS_TO_SHOW = 20
 
 
-class Selection(Source):
+class Selection(Interpreted):
     """`rows` may repeat and be in any order. `None` is all of them, and likewise for `keys`."""
 
     def __init__(self, source: Source, rows: Ints | None = None, keys: Sequence[Key] | None = None) -> None:
         if rows is not None and len(rows) and not 0 <= rows.min() <= rows.max() < len(source):
             raise FormatError(f"it selects rows outside the {len(source)} that there are")
-        self._source, self._rows = source, rows
+        self._source, self._rows, self._keys = source, rows, keys
         self._ascending = rows is not None and bool((np.diff(rows) > 0).all())
         self.specs = {key: source.specs[key] for key in keys or source.specs}
         self.skipped, self.runs_python, self.window_bytes = source.skipped, source.runs_python, source.window_bytes
-        self.label_names = {key: names for key, names in source.label_names.items() if key in self.specs}
-        named = [key for key, names in source.label_names.items() if names == source.classes]
-        labels = ("label",) if ("label",) in source.specs or not named else named[0]
-        self.classes = None if labels in source.specs.keys() - self.specs.keys() else source.classes
+        names = names_in(source)
+        self.classes, self.label_names = keyed_names(names.by_key, self.specs)
+        if names.classes is not None and label_key(source.specs, names) in (None, *self.specs):
+            self.classes = names.classes
 
     def __len__(self) -> int:
         return len(self._source if self._rows is None else self._rows)
@@ -49,6 +51,10 @@ class Selection(Source):
             return super().sample(row)
         sample = self._source.sample(self._inner(row))
         return {key: sample[key] for key in self.specs}
+
+    def plain_specs(self) -> dict[Key, Spec]:
+        plain = plain_specs(self._source)
+        return {key: plain.get(key, self.specs[key]) for key in self._keys} if self._keys else plain
 
     def identity(self) -> bytes:
         return self._source.identity() + (b"" if self._rows is None else hashlib.sha256(self._rows.data).digest())

@@ -15,6 +15,7 @@ from batchwire.data.kinds.array import Array
 from batchwire.data.kinds.image import Image
 from batchwire.data.kinds.ragged import Ragged
 from batchwire.data.kinds.text import BYTES, JSON, TEXT
+from batchwire.data.mask_hints import mask_doubts
 from batchwire.data.readers.columns import Column, ColumnSource, object_column, scattered
 from batchwire.data.readers.files import map_file, naming_file, sampled_digest, unpacked
 from batchwire.data.readers.npy import parse_npy
@@ -69,6 +70,9 @@ class WebDatasetSource(ColumnSource):
                 raise FormatError("it has no samples, which are files with names such as 0001.jpg and 0001.cls")
             keys = options.chosen([*found, _NAME] if options.keys else found)
             columns = {key: self._column(key, options) for key in keys}
+        pictures = [key for key, column in columns.items() if column.spec.is_picture]
+        undeclared = {key: self._first_member(key[0]) for key in pictures if key not in options.fields}
+        self.doubts = mask_doubts(undeclared, len(pictures), len(keys))
         for shard in self._shards:
             shard.spans.clear()  # The columns have their own.
         super().__init__(int(self._starts[-1]), columns, (paths, options))
@@ -93,6 +97,11 @@ class WebDatasetSource(ColumnSource):
             return scattered(encoded_column(key, field, value, len(sizes), options, missing), addresses, sizes)
         spec = TEXT if extension in _TEXTS else JSON if extension in _JSONS else BYTES
         return scattered(object_column(spec, value, missing), addresses, sizes)
+
+    def _first_member(self, extension: str) -> list[bytes]:
+        shard = next(shard for shard in self._shards if extension in shard.spans)
+        start, size = next(span for span in shard.spans[extension] if span[1] >= 0)
+        return [shard.data[start : start + size].tobytes()]
 
     def _locate(self, row: int) -> tuple[_Shard, int]:
         index = int(self._starts.searchsorted(row, "right")) - 1

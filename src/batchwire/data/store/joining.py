@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+from batchwire.data.class_names import Names, longest_classes, longest_names, names_in
 from batchwire.data.store.manifest import Manifest
 from batchwire.errors import SchemaError
-from batchwire.schema import Key, Spec, key_name, quote
+from batchwire.schema import Key, Spec, key_name
 
 
 def joined(manifests: Mapping[str, Manifest]) -> Manifest:
@@ -18,10 +19,18 @@ def joined(manifests: Mapping[str, Manifest]) -> Manifest:
         for key, spec in other.specs.items():
             if spec.is_picture:
                 specs[key] = specs[key].covering(spec.extent or [spec.size])
-    classes = joined_classes({place: manifest.classes for place, manifest in manifests.items()})
-    if first.classes is None:  # Names that come later say nothing of the labels that are there.
-        classes = None
-    return Manifest(specs, [part for one in manifests.values() for part in one.parts], classes, first.settings)
+    names = appended_names({place: names_in(manifest) for place, manifest in manifests.items()})
+    parts = [part for one in manifests.values() for part in one.parts]
+    return Manifest(specs, parts, names.classes, first.settings, names.by_key)
+
+
+def appended_names(parts: Mapping[str, Names]) -> Names:
+    """Names that the first part lacks are dropped, since they say nothing of the labels that are there."""
+    first, longest = next(iter(parts.values())), longest_names(parts)
+    classes = None if first.classes is None else longest.classes
+    return Names(
+        classes, {key: names for key, names in longest.by_key.items() if key in first.by_key or names == classes}
+    )
 
 
 def check_specs(here: str, specs: Mapping[Key, Spec], there: str, others: Mapping[Key, Spec]) -> None:
@@ -35,16 +44,4 @@ def check_specs(here: str, specs: Mapping[Key, Spec], there: str, others: Mappin
 
 
 def joined_classes(named: Mapping[str, list[str] | None]) -> list[str] | None:
-    """Labels keep their meaning if one list of names only adds to the end of another. Bare labels take any names."""
-    known = {place: classes for place, classes in named.items() if classes is not None}
-    if not known:
-        return None
-    here = max(known, key=lambda place: len(known[place]))
-    for there, classes in known.items():
-        for label, (one, other) in enumerate(zip(known[here], classes, strict=False)):
-            if one != other:
-                raise SchemaError(
-                    f"label {label} means {quote(one)} {here} but {quote(other)} {there}. Give both the same "
-                    "classes; an image folder may have an empty subfolder for a class that it lacks"
-                )
-    return known[here]
+    return longest_classes(named)

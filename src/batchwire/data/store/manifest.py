@@ -5,10 +5,12 @@ import json
 import os
 import re
 import stat
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from batchwire.data.class_names import Names, label_key
 from batchwire.data.kinds.text import is_nested_past
 from batchwire.data.store.entries import field_entry, field_spec
 from batchwire.data.store.layout import arrow_schema
@@ -72,13 +74,19 @@ class Manifest:
     classes: list[str] | None
     settings: dict[Key, dict[str, Any]] = field(default_factory=dict)
     """The arguments of image fields, for later appends."""
+    label_names: Mapping[Key, list[str]] = field(default_factory=dict)
+    """The class names of each key, where `classes` alone does not tell them."""
     edited: bool = field(default=False, compare=False)
     """Whether a JSON tool has rewritten it, after which its checksum tells nothing."""
 
     def to_bytes(self) -> bytes:
         """A line for each field and part, and a last one with the checksum of all that is before it."""
+        implied = {label_key(self.specs, Names(self.classes)): self.classes}
+        label_names = {} if self.label_names == implied else self.label_names
         fields = [
-            field_entry(key, spec) | ({"settings": self.settings[key]} if key in self.settings else {})
+            field_entry(key, spec)
+            | ({"settings": self.settings[key]} if key in self.settings else {})
+            | ({"classes": label_names[key]} if key in label_names else {})
             for key, spec in self.specs.items()
         ]
         body = (
@@ -125,11 +133,10 @@ class Manifest:
         sealed = data.endswith(b"\n" + _SEAL % str(document.get("sha256")).encode())
         if sealed and hashlib.sha256(data[:-_SEAL_BYTES]).hexdigest() != document["sha256"]:
             raise FormatError('it is damaged: its checksum is wrong. If you edited it, remove its last "sha256"')
-        specs, settings = _fields(document["fields"])
-        classes = document["classes"]
-        if classes is not None and not (type(classes) is list and all(type(name) is str for name in classes)):
-            raise FormatError("it is damaged: its classes are not a list of names")
-        return cls(specs, _parts(document["parts"]), classes, settings, edited="sha256" in document and not sealed)
+        specs, settings, label_names = _fields(document["fields"])
+        classes = None if document["classes"] is None else _classes(document["classes"])
+        edited = "sha256" in document and not sealed
+        return cls(specs, _parts(document["parts"]), classes, settings, label_names, edited)
 
 
 def check_size(size: int, name: str) -> None:
@@ -141,21 +148,29 @@ def _lines(entries: list[dict[str, Any]]) -> str:
     return "[\n  " + ",\n  ".join(map(json.dumps, entries)) + "]"
 
 
-def _fields(entries: Any) -> tuple[dict[Key, Spec], dict[Key, dict[str, Any]]]:
-    specs, settings = {}, {}
+def _classes(names: Any) -> list[str]:
+    if type(names) is not list or not all(type(name) is str for name in names):
+        raise FormatError("it is damaged: its classes are not a list of names")
+    return names
+
+
+def _fields(entries: Any) -> tuple[dict[Key, Spec], dict[Key, dict[str, Any]], dict[Key, list[str]]]:
+    specs, settings, label_names = {}, {}, {}
     for entry in entries:
         if type(entry["key"]) is not list or len(entry["key"]) > MAX_DEPTH:
             raise FormatError(f"it is damaged: a key is a list of at most {MAX_DEPTH} names")
         key = as_key(tuple(entry["key"]))
         if "settings" in entry:
             settings[key] = dict(entry.pop("settings"))
+        if "classes" in entry:
+            label_names[key] = _classes(entry.pop("classes"))
         specs[key] = field_spec(entry)
     if not specs or len(specs) < len(entries):
         raise FormatError("it is damaged: it has no fields, or one twice")
     if outer := next((key[:n] for key in specs for n in range(1, len(key)) if key[:n] in specs), None):
         raise FormatError(f"it is damaged: {key_name(outer)} holds both a value and other keys")
     arrow_schema(specs)  # JSON can spell sides and names that Arrow cannot, such as a lone surrogate.
-    return specs, settings
+    return specs, settings, label_names
 
 
 def _parts(entries: Any) -> list[Part]:

@@ -2,19 +2,25 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from batchwire.data import opening
+from batchwire.data.cells import Typed
+from batchwire.data.class_names import Doubt, Names, names_in
+from batchwire.data.dataset import source_of
+from batchwire.data.first_sample import examined
 from batchwire.data.kinds.encoder import Field, whole_keys
-from batchwire.data.samples import classes_of, flatten, is_map_style, tuple_names
+from batchwire.data.kinds.image import Image
+from batchwire.data.readers.wrappers import WrapperSource, unwrapped, wraps_only_ours
+from batchwire.data.samples import class_names_of, flatten, is_map_style, tuple_names
 from batchwire.data.source import Source
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
 from batchwire.rng import permuted, stream_of
-from batchwire.schema import Key
+from batchwire.schema import Key, Spec
 
 Sample: TypeAlias = dict[Key, object]
 Numbered: TypeAlias = tuple[int, Sample | SchemaError | FormatError]
@@ -29,13 +35,23 @@ class Feed:
     def __init__(self, samples: Any, names: Sequence[Key] | None, fields: Mapping[Key, Field]) -> None:
         self._samples, self._names, self._declared, self._named = samples, names, list(fields), False
         self.source: Source | None = None
+        self.doubts: list[Doubt] = []
+        """What to warn of, once the first sample has been read."""
+        self._kept: dict[Key, Spec] = {}
         if opening.has_own_keys(samples):
             if names is not None:
                 raise SchemaError("an opened dataset has keys of its own. names= is for samples that are tuples")
-            self.source = opening.open_source(samples)
+            self.source, self.doubts = opening.open_source(samples)
+            if isinstance(self.source, WrapperSource):
+                self.source = self.source.unwrapped
         elif isinstance(samples, Mapping):
             raise TypeError("samples is one dict. Give a list of samples, or a TensorDict with a batch size")
-        self.classes = classes_of(samples) if self.source is None else self.source.classes
+        elif names is None and wraps_only_ours(samples):
+            with contextlib.suppress(SchemaError):  # Parts with different fields may still give samples that are alike.
+                self.source = unwrapped(samples, source_of, self.doubts)
+            self.expect_arrays([key for key, field in fields.items() if not isinstance(field, Image)])
+        self.names: Names = class_names_of(samples)[0] if self.source is None else names_in(self.source)
+        """The class names. The first sample may add to them."""
         self.indexed = self.source is not None or is_map_style(samples)
         """Whether rows can be read in any order."""
         self.length = _length(samples if self.source is None else self.source)
@@ -43,6 +59,16 @@ class Feed:
         self.whole = whole_keys(fields)
         """The keys under which a dict is one value."""
         self._stream: int | None = None
+
+    @property
+    def classes(self) -> list[str] | None:
+        return self.names.classes
+
+    def expect_arrays(self, keys: Iterable[Key]) -> None:
+        """These keys are not to be stored as images. A wrapper's images are then taken as the tensors that it gives."""
+        specs = self.source.specs if self.source is not None and wraps_only_ours(self._samples) else {}
+        if any(key in specs and specs[key].kind == "image" for key in keys):
+            self.source, self.doubts = None, []
 
     def select(self, rank: int, size: int, seed: int | None) -> None:
         """One of `size` consecutive shares of an indexed feed, after a shuffle if there is a seed."""
@@ -96,8 +122,10 @@ class Feed:
             flat = flatten(sample, names, self.whole)
         except SchemaError as error:
             return row, SchemaError(f"sample {row}: {error}")
+        if not self._named:
+            self._kept, self.names, self.doubts = examined(flat, self._samples, self._declared)
         self._names, self._named = names, True
-        return row, flat
+        return row, flat | {key: Typed(spec, flat[key]) for key, spec in self._kept.items() if key in flat}
 
     def _unmade(self, row: int, cause: Exception) -> SchemaError:
         error = SchemaError(f"{self.name(row)} could not be made: {type(cause).__name__}: {cause}")

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from batchwire.data.class_names import Names, longest_names, names_in
 from batchwire.data.dataset import Dataset
 from batchwire.data.kinds.encoder import Field
 from batchwire.data.kinds.image import Image
 from batchwire.data.readers.packed import PackedSource
-from batchwire.data.store.joining import joined_classes
+from batchwire.data.store.joining import appended_names
 from batchwire.data.store.local import LocalTarget
 from batchwire.data.store.manifest import Manifest
 from batchwire.data.store.parts import PART_BYTES
@@ -45,15 +46,15 @@ class Job:
         transaction, own = None, None
         try:
             with begin(target, mode, self.part_size) as transaction:
-                model = None
-                if mode == "append" and (found := transaction.found) is not None:
+                model, found = None, transaction.found if mode == "append" else None
+                if found is not None:
                     model = Model(f"in {quote(target.name)}", found.specs)
                     fields = {**_image_fields(found, target), **fields}
-                    _check_classes(found, model.place, feed.classes)
+                    feed.expect_arrays(key for key, spec in found.specs.items() if spec.kind != "image")
                 if seed is None:
-                    own = self._pack(transaction, feed, fields, model, "Packing")
+                    own = self._pack(transaction, feed, fields, model, "Packing", found)
                 else:
-                    own = self._pack_twice(transaction, feed, fields, model, seed)
+                    own = self._pack_twice(transaction, feed, fields, model, seed, found)
                 self.skipped.report(_CALLER)
                 if not self.team.decide(bool(own.parts), any):
                     first = "".join(f". All were left out, the first as {why}" for why in self.skipped.reasons[:1])
@@ -65,8 +66,16 @@ class Job:
                 raise
 
     def _pack(
-        self, transaction: Transaction, feed: Feed, fields: dict[Key, Field], model: Model | None, title: str
+        self,
+        transaction: Transaction,
+        feed: Feed,
+        fields: dict[Key, Field],
+        model: Model | None,
+        title: str,
+        found: Manifest | None = None,
     ) -> Manifest:
+        """`found` is the dataset that is appended to."""
+
         def refuse(error: Refusal) -> None:
             self.skipped.add(error)
             self.team.watch()
@@ -77,22 +86,32 @@ class Job:
         with tqdm(total=total, desc=title, unit=" samples", disable=not self.progress or self.team.rank > 0) as bar:
             packer = Packer(feed, fields, refuse)
             packer.prime(model)
+            names = feed.names
             if self.team.size > 1:
+                names = _common_names(self.team, names)
                 common = common_model(self.team, packer.specs, feed.classes)
                 packer.prime(model or common)
+            for message in _doubts(feed, fields, names, model, found):
+                warnings.warn(message, stacklevel=_CALLER + 1)
             with packer.batches(self.workers) as batches:
                 for rows in batches:
                     transaction.parts.add(rows)
                     self.team.watch()
                     bar.update(len(rows))
-        return Manifest(packer.specs, transaction.parts.finish(), feed.classes, _settings(fields))
+        return Manifest(packer.specs, transaction.parts.finish(), names.classes, _settings(fields), names.by_key)
 
     def _pack_twice(
-        self, transaction: Transaction, feed: Feed, fields: dict[Key, Field], model: Model | None, seed: int
+        self,
+        transaction: Transaction,
+        feed: Feed,
+        fields: dict[Key, Field],
+        model: Model | None,
+        seed: int,
+        found: Manifest | None,
     ) -> Manifest:
         with transaction.target.scratch() as folder:
             with begin(LocalTarget(folder), "create", PART_BYTES) as draft:
-                first = self._pack(draft, feed, fields, model, "Packing")
+                first = self._pack(draft, feed, fields, model, "Packing", found)
                 if not first.parts:
                     return first
                 draft.commit(first)
@@ -127,13 +146,37 @@ def _image_fields(found: Manifest, target: Target) -> dict[Key, Field]:
     return fields
 
 
-def _check_classes(found: Manifest, place: str, classes: list[str] | None) -> None:
-    joined_classes({place: found.classes, "in the new samples": classes})
-    if found.classes is None and classes is not None:
-        warnings.warn(
-            f"the labels {place} have no names, so those of the new samples cannot be checked, and are not kept",
-            stacklevel=_CALLER + 1,
+def _common_names(team: Team, names: Names) -> Names:
+    """The names that any rank has, also one without samples. Those of a rank that has none are taken to be the same."""
+
+    def as_json(names: Names) -> Any:
+        return [names.classes, list(names.by_key.items())]
+
+    def parsed(document: Any) -> Names:
+        return Names(document[0], {tuple(key): classes for key, classes in document[1]})
+
+    def choose(ranks: list[Any]) -> Any:
+        return as_json(longest_names({f"on {team.name(rank)}": parsed(one) for rank, one in enumerate(ranks)}))
+
+    return parsed(team.decide(as_json(names), choose))
+
+
+def _doubts(
+    feed: Feed, fields: Mapping[Key, Field], names: Names, model: Model | None, found: Manifest | None
+) -> list[str]:
+    """What to warn of before the rows are packed. Raises if the names contradict those of the dataset appended to."""
+    settled = {*fields, *(model.specs if model else ())}
+    messages = [doubt.message for doubt in feed.doubts if not (doubt.is_about_field and doubt.key in settled)]
+    if found is None or model is None:
+        return messages
+    kept = appended_names({model.place: names_in(found), "in the new samples": names})
+    dropped = [f" of {key_name(key)}" for key in names.by_key if key not in kept.by_key]
+    if dropped or (names.classes is not None and kept.classes is None):
+        messages.append(
+            f"the labels{''.join(dropped[:1])} {model.place} have no names, so those of the new samples cannot be "
+            "checked, and are not kept. To name them, pack the dataset again after opening it with classes="
         )
+    return messages
 
 
 def _lists(target: Target, own: Manifest) -> bool:

@@ -1,0 +1,147 @@
+"""Recognises the values of our datasets in users' samples, so that a wrapper or a list of rows keeps their fields."""
+
+import itertools
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import StackDataset
+from torch.utils.weak import WeakIdKeyDictionary
+
+from batchwire.data.class_names import Doubt, Names, keyed_names, longest_classes, names_in
+from batchwire.data.images.imagefile import reader_of
+from batchwire.data.kinds.image import torchvision_type
+from batchwire.data.kinds.mask import is_label_dtype
+from batchwire.data.source import Source
+from batchwire.errors import SchemaError
+from batchwire.schema import Key, Spec, key_name
+
+_MOST_WRAPPERS = 8
+
+
+class _Origin(NamedTuple):
+    """The dataset's keys, the one that a tensor was read from, and a copy of it if a change in place would matter."""
+
+    specs: Mapping[Key, Spec]
+    names: Names
+    key: Key
+    copy: torch.Tensor | None
+
+
+# Not an attribute of the tensors, which would be saved with them.
+_origins: Any = WeakIdKeyDictionary()
+
+
+class Inherited(NamedTuple):
+    specs: dict[Key, Spec]
+    names: Names
+    doubts: list[Doubt]
+
+
+def remember(row: Mapping[Key, object], source: Source) -> None:
+    """Notes where the tensors of a row come from, for as long as they live."""
+    names = names_in(source)
+    if not names.by_key and all(spec.kind in ("array", "text") for spec in source.specs.values()):
+        return
+    for key, value in row.items():
+        if isinstance(value, torch.Tensor):
+            kind = source.specs[key].kind
+            watched = kind == "boxes" or (key in names.by_key and kind != "mask")
+            _origins[value] = _Origin(source.specs, names, key, value.clone() if watched else None)
+
+
+def inherited(sample: Mapping[Key, object], dataset: object, declared: Container[Key]) -> Inherited:
+    """What a sample of `dataset` keeps from the datasets of ours that it was made from.
+
+    A value that is as we gave it keeps its field and class names, under any key. Another value keeps the field of
+    the key that it is under only where its type shows that the field still fits.
+    """
+    tagged = {key: _origins[value] for key, value in sample.items() if _is_tagged(value)}
+    held = list(sources_in(dataset))
+    former = {key: spec for source in held for key, spec in source.specs.items()}
+    for key, origin in tagged.items():
+        prefix = key[: -len(origin.key)] if key[-len(origin.key) :] == origin.key else ()
+        former |= {prefix + inner: spec for inner, spec in origin.specs.items()}
+    untouched = {key: origin for key, origin in tagged.items() if _is_untouched(sample[key], origin)}
+    specs = {}
+    for key, value in ((key, value) for key, value in sample.items() if key not in declared):
+        was = untouched[key].specs[untouched[key].key] if key in untouched else former.get(key)
+        if was is not None and (spec := _fitting(was, value, key in untouched)):
+            specs[key] = spec
+    named = {key: _classes(origin, held) for key, origin in untouched.items()}
+    lost = [
+        Doubt(key, _left_behind(key, former[key]), is_about_field=True)
+        for key, value in sample.items()
+        if key in former and former[key].kind in ("mask", "boxes") and key not in specs and key not in declared
+        if isinstance(value, torch.Tensor | np.ndarray) and torchvision_type(value) is None
+    ]
+    has_image = any(spec.kind == "image" for spec in specs.values())
+    names = keyed_names({key: classes for key, classes in named.items() if classes}, sample)
+    return Inherited(specs, names, lost if has_image else [])
+
+
+def _is_tagged(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value in _origins
+
+
+def _is_untouched(value: Any, origin: _Origin) -> bool:
+    return origin.copy is None or torch.equal(value, origin.copy)
+
+
+def _classes(origin: _Origin, held: list[Source]) -> list[str] | None:
+    """A value's class names, unless other samples may come from a dataset in which that key means something else."""
+    classes = origin.names.by_key.get(origin.key)
+    others = {
+        f"in {index}": names_in(source).by_key.get(origin.key) for index, source in enumerate(held if classes else ())
+    }
+    try:
+        return longest_classes({"here": classes, **others})
+    except SchemaError:
+        return None
+
+
+def sources_in(dataset: object, depth: int = _MOST_WRAPPERS) -> Iterator[Source]:
+    """The sources of the datasets that a wrapper holds, itself or through other wrappers."""
+    if isinstance(dataset, Source):
+        yield dataset
+    elif depth and isinstance(dataset, list | tuple):  # It may also be a million samples.
+        for part in itertools.takewhile(lambda item: isinstance(item, torch.utils.data.Dataset), dataset):
+            yield from sources_in(part, depth - 1)
+    elif depth and not isinstance(dataset, StackDataset):
+        for held in getattr(dataset, "__dict__", {}).values():
+            if hasattr(type(held), "__len__") and held is not dataset:
+                yield from sources_in(held, depth - 1)
+
+
+def _fitting(was: Spec, value: object, untouched: bool) -> Spec | None:
+    """The spec that a value keeps. Arrays and text need none, since they are inferred alike."""
+    if was.kind == "bytes":
+        return was if isinstance(value, bytes) and not reader_of(value) else None
+    if was.kind == "json":
+        return was if _is_only_json(value) else None
+    if not isinstance(value, torch.Tensor) or torchvision_type(value) is not None:
+        return None
+    if was.kind == "image":  # An image that is as wide as it has channels could be taken for [H, W, C].
+        planar = value.ndim == 3 and value.shape[0] == was.channels != value.shape[2]
+        return was.sized(None) if planar and value.dtype == was.dtype else None
+    if was.kind == "mask":
+        return replace(was.sized(None), dtype=value.dtype) if value.ndim == 2 and is_label_dtype(value.dtype) else None
+    return was if was.is_padded and untouched else None
+
+
+def _is_only_json(value: object) -> bool:
+    """Whether this is JSON that no other field is inferred for."""
+    if isinstance(value, list):
+        return any(isinstance(item, str) or _is_only_json(item) for item in value)
+    return value is None or isinstance(value, dict)
+
+
+def _left_behind(key: Key, was: Spec) -> str:
+    field = "Mask" if was.kind == "mask" else "Boxes"
+    return (
+        f"{key_name(key)} is {was} in the dataset that these samples are made from, but was changed, so it is read as "
+        f"a plain array, which stages do not move with the image. Declare it: fields={{{key_name(key)}: "
+        f"fields.{field}()}}, or fields.Array() to leave it in place"
+    )
