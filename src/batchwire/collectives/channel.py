@@ -2,6 +2,8 @@
 
 import itertools
 import operator
+import os
+import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any, Protocol, TypeAlias
@@ -31,6 +33,7 @@ class _Facts:
         backends = dict(pair.split(":") for pair in config.split(","))
         self.has_cpu = "cpu" in backends
         self.tagged = set(backends.values()) == {"gloo"}
+        self.allows_short_messages = sys.platform == "linux" and os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") == "TCP"
         self.accelerator = next((d for d, name in backends.items() if d != "cpu" and name != "gloo"), None)
         self.accelerator_used = False
         self.calls = itertools.count()
@@ -54,6 +57,11 @@ class Channel:
         self.ranks, self.rank, self.size = facts.ranks, facts.rank, len(facts.ranks)
         self.tagged = facts.tagged
         """Whether messages are matched by tag (gloo), and not by the order of the calls (NCCL)."""
+        self.allows_short_messages = facts.allows_short_messages
+        """Whether a message may be shorter than the buffer that receives it.
+
+        gloo's TCP transport on Linux allows that. Its libuv transport, on macOS and Windows, waits for the rest.
+        """
         self.serial = next(facts.calls)
         """The number of this call on the group, the same on every rank."""
         self.tag = _FIRST_TAG + self.serial % _FIRST_TAG

@@ -61,9 +61,9 @@ class Frames:
         group, own, tag = channel.group, self._each[self._rank], channel.tag
         if group is None or not channel.tagged or channel.size > _DIRECT_RANKS:
             return [channel.all_gather(self.rows.view(-1), own)]
-        # Unlike an all-gather, messages need no other thread, and can leave out the unused bytes: gloo takes a
-        # message that is shorter than its buffer.
-        message, works = [own[:used]], []
+        # Unlike an all-gather, messages need no other thread, and can leave out the unused bytes. The length is the
+        # sender's choice alone, and a whole frame suits every transport, so the ranks need not agree on it.
+        message, works = [own[:used] if channel.allows_short_messages else own], []
         for peer in range(channel.size):
             if peer != self._rank:
                 works.append(group.recv([self._each[peer]], peer, tag))
