@@ -121,6 +121,7 @@ def _doubled(value):
     return 2 * value
 
 
+@pytest.mark.skipif(numba.version_info.short > jit._NEWEST_TESTED_NUMBA, reason="this numba compiles routines itself")
 def test_a_routine_has_no_machine_code_of_its_own_but_runs_and_raises_in_a_kernel(monkeypatch):
     finalised, finalise = [], codegen.JITCodeLibrary._finalize_specific
     monkeypatch.setattr(
@@ -131,7 +132,7 @@ def test_a_routine_has_no_machine_code_of_its_own_but_runs_and_raises_in_a_kerne
     with pytest.raises(KeyError, match="negative"):
         caller(-1)
     assert finalised
-    assert not [library for library in finalised if isinstance(library, jit._ForLinking)]
+    assert not [library for library in finalised if library.name == "routine"]
     assert "routine" in {library.name for library in caller.overloads[caller.signatures[0]].library._linking_libraries}
 
 

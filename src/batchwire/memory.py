@@ -1,8 +1,11 @@
 """Addresses as arrays.
 
 Rows live in many mapped files and go to many batches, so kernels are handed addresses rather than one
-array. Whoever makes an address checks its bounds and keeps its memory alive. Kernels turn it back into an
-array of known length at once, so that `NUMBA_BOUNDSCHECK=1` sees every access.
+array. Whoever makes an address checks its bounds and keeps its memory alive.
+
+`NUMBA_BOUNDSCHECK=1` compares an index with the length that its array claims, and never checks an address. So it
+sees an index into what `array_at` returns, but not a wrong address or count given to `array_at`, and nothing that
+`copy` or `stream` reads or writes.
 """
 
 from typing import Any
@@ -10,20 +13,22 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
 from numpy.typing import NDArray
 
 from batchwire.jit import Bytes, Ints, brief_kernel, intrinsic, kernel, routine
 
 CACHE_LINE = 64
 _ROWS_AHEAD = 8
+_POINTER = ir.IntType(8).as_pointer()
 
 
 @intrinsic
 def copy(_: Any, target: Any, source: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
-        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+        pointers = (builder.inttoptr(address, _POINTER) for address in args[:2])
+        memcpy = builder.module.declare_intrinsic("llvm.memcpy", [_POINTER, _POINTER, args[2].type])
+        volatile = ir.IntType(1)(0)
+        builder.call(memcpy, [*pointers, args[2], volatile])
 
     return types.void(types.int64, types.int64, types.int64), generate
 
@@ -34,10 +39,10 @@ def prefetch(_: Any, address: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         i32 = ir.IntType(32)
-        prototype = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
-        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        prototype = ir.FunctionType(ir.VoidType(), [_POINTER, i32, i32, i32])
+        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=prototype)
         read, keep, data = i32(0), i32(3), i32(1)
-        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), read, keep, data])
+        builder.call(function, [builder.inttoptr(args[0], _POINTER), read, keep, data])
 
     return types.void(types.int64), generate
 
@@ -89,7 +94,7 @@ def borrowed(_: Any, array: Any) -> Any:
 @intrinsic
 def keep_until_here(_: Any, arrays: Any) -> Any:
     """numba frees an array after its last use, and this is one."""
-    return types.void(arrays), lambda context, *_: context.get_dummy_value()
+    return types.void(arrays), lambda *_: None
 
 
 @intrinsic

@@ -1,17 +1,16 @@
 """Short float32 vectors for kernels, where LLVM would not vectorise a loop by itself.
 
 They are plain LLVM vectors, which compile for any CPU. Loads and stores check their bounds under
-`NUMBA_BOUNDSCHECK=1`, like any other access.
+`NUMBA_BOUNDSCHECK=1`, as indexing does.
 """
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import models, register_model
 
-from batchwire.jit import intrinsic
+from batchwire.jit import check_index, intrinsic
 
 
 class _Lanes(types.Type):  # type: ignore[misc]
@@ -28,9 +27,8 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
 
 def _vector_pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: int) -> Any:
     array = context.make_array(kind)(context, builder, array)
-    if context.enable_boundscheck:
-        for index in (at, builder.add(at, at.type(count - 1))):
-            cgutils.do_boundscheck(context, builder, index, array.nitems)
+    for index in (at, builder.add(at, at.type(count - 1))):
+        check_index(context, builder, index, array.nitems)
     vector = ir.VectorType(context.get_data_type(kind.dtype), count)
     return builder.bitcast(builder.gep(array.data, [at]), vector.as_pointer())
 
@@ -55,7 +53,7 @@ def add_weighted(_: Any, total: Any, array: Any, at: Any, weight: Any) -> Any:
         first = builder.insert_element(vector(None), args[3], ir.IntType(32)(0))
         weights = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), total.count)(None))
         prototype = ir.FunctionType(vector, [vector] * 3)
-        fma = cgutils.get_or_insert_function(builder.module, prototype, f"llvm.fmuladd.v{total.count}f32")
+        fma = builder.module.declare_intrinsic(f"llvm.fmuladd.v{total.count}f32", fnty=prototype)
         return builder.call(fma, [values, weights, args[0]])
 
     return total(total, array, types.int64, types.float32), generate

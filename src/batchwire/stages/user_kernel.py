@@ -24,7 +24,7 @@ class Kernel(UserStage):
 
     It changes `value` in place, or returns an array of the same shape and dtype. `value` is a NumPy array: `[H, W, C]`
     for an image, and `[1]` for a scalar. `rng` is a NumPy generator, which starts alike for all keys of one sample.
-    Indices are checked. The function is compiled when the loader is made.
+    Indices are checked, unless `NUMBA_BOUNDSCHECK=0` is set. The function is compiled when the loader is made.
 
     Args:
         keys: The keys to run on: images, masks, boxes, arrays or ragged ones. By default, every image.

@@ -1,0 +1,144 @@
+"""Kernels give right results when a private name of numba is gone, or means something else."""
+
+import os
+import shutil
+
+import numba
+import numpy as np
+import pytest
+
+from batchwire.memory import address_of, array_at, copy
+from batchwire.stages import lanes
+from tests.helpers import ROOT, python
+
+# numba uses these names itself, so they cannot be deleted. Its source is edited as it is imported.
+EDITING = """
+import importlib.machinery, re, sys
+loader, edits = importlib.machinery.SourceFileLoader, []
+unedited = loader.get_code
+def get_code(self, name):
+    if name.startswith("numba."):
+        source = self.get_source(name)
+        source, count = re.subn({pattern!r}, {replacement!r}, source) if {word!r} in source else (source, 0)
+        if count:
+            edits.append(name)
+            return compile(source, self.path, "exec")
+    return unedited(self, name)
+loader.get_code = get_code
+import numba
+assert edits
+"""
+
+KERNELS = """
+import numpy as np
+from batchwire import jit, memory, rng
+
+@jit.routine
+def checked(value):
+    if value < 0:
+        raise KeyError("negative")
+    return rng.bits(0, value)
+
+@jit.kernel
+def draw(counter):
+    drawn, copied = np.empty(1, np.uint64), np.empty(1, np.uint64)
+    drawn[0] = checked(counter)
+    memory.prefetch(memory.address_of(drawn))
+    memory.copy(memory.address_of(copied), memory.address_of(drawn), 8)
+    memory.keep_until_here(drawn)
+    return copied[0]
+
+try:
+    draw(-1)
+except KeyError:
+    print(draw(0))
+"""
+FIRST, SECOND = 0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4  # SplitMix64's outputs for seed 0.
+
+RENAMED = """
+    FunctionCache _cache _cache_file cache_path load_overload save_overload Compiler JITCodeLibrary set_env
+    _optimize_final_module _finalize_final_module _finalized global_compiler_lock no_cfunc_wrapper CPUTargetOptions
+    raw_memcpy get_or_insert_function voidptr_t get_dummy_value
+""".split()  # noqa: SIM905
+CHANGES = {name: (name, rf"\b{name}\b", f"{name}_moved") for name in RENAMED} | {
+    "the compiler's arguments": (
+        "pipeline_class",
+        r"(__init__\(self, |pipeline_class\(|Compiler\()(typingctx, targetctx|tyctx, tgctx), (library|None),",
+        r"\1\3, \2,",
+    ),
+    "the library's arguments": (
+        "_library_class",
+        r'(__init__\((?:self, )?|_library_class\()(codegen(?:: "CPUCodegen")?|self(?=, name, \*)), (name(?:: str)?)',
+        r"\1\3, \2",
+    ),
+    "the entries' arguments": ("_cache_file", r"_cache_file\.(load|save)\(key", r"_cache_file.\1(key, None"),
+}
+
+
+def run_kernels(folder, prelude):
+    (folder / "kernels.py").write_text(KERNELS)
+    return int(python("-c", f"{prelude}\nimport kernels", cwd=folder, NUMBA_CACHE_DIR=folder / "cache"))
+
+
+def editing(change):
+    word, pattern, replacement = CHANGES[change]
+    return EDITING.format(word=word, pattern=pattern, replacement=replacement)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", CHANGES)
+def test_kernels_run_after_a_change_in_numba_and_write_none_of_its_own_cache_files(tmp_path, change):
+    assert run_kernels(tmp_path, editing(change)) == FIRST
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_kernels_run_when_numbas_private_modules_have_all_moved(tmp_path):
+    hiding = """
+import importlib, sys, numba
+numba.njit(lambda: None)()
+hidden = "caching cgutils codegen compiler compiler_lock cpu serialize".split()
+modules = {name: importlib.import_module(f"numba.core.{name}") for name in hidden}
+for name in hidden:
+    sys.modules[f"numba.core.{name}"] = None
+    delattr(numba.core, name)
+import batchwire.memory, batchwire.rng
+for name, module in modules.items():
+    sys.modules[f"numba.core.{name}"] = module
+    setattr(numba.core, name, module)
+"""
+    assert run_kernels(tmp_path, hiding) == FIRST
+
+
+@pytest.mark.slow
+def test_a_changed_callee_is_noticed_when_numba_ignores_our_cache_files(tmp_path):
+    package = shutil.copytree(ROOT / "src/batchwire", tmp_path / "batchwire", ignore=shutil.ignore_patterns("__py*"))
+    (tmp_path / "kernels.py").write_text(KERNELS)
+
+    def run():
+        script = editing("_cache_file") + "import kernels"
+        return int(python("-c", script, cwd=tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache"))
+
+    assert run() == FIRST
+    (package / "rng.py").write_text((package / "rng.py").read_text().replace("counter + 1", "counter + 2"))
+    assert run() == SECOND
+
+
+def test_a_newer_numba_compiles_routines_itself_and_keeps_the_cache(tmp_path):
+    newer = "import numba; numba.__version__ = '1.0.0'; from batchwire import jit; assert not jit._routine_pipeline()"
+    assert run_kernels(tmp_path, newer) == FIRST
+    assert len(list(tmp_path.rglob("kernels.draw-*.nbc"))) == 1
+
+
+@pytest.mark.skipif(os.environ.get("NUMBA_BOUNDSCHECK") != "1", reason="needs the bounds checks")
+def test_the_bounds_check_sees_indices_and_vectors_but_no_address():
+    index = numba.njit(lambda array, count, at: array_at(address_of(array), count, np.float32)[at])
+    store = numba.njit(lambda array, at: lanes.store(array, at, lanes.zeros(4)))
+    copy_into = numba.njit(lambda array, source: copy(address_of(array), address_of(source), source.nbytes))
+    memory = np.arange(8, dtype=np.float32)
+    half = memory[:4]
+    for access in (lambda: index(half, 4, 4), lambda: store(half, 1)):
+        with pytest.raises(IndexError):
+            access()
+    assert index(half, 8, 7) == 7
+    copy_into(half, np.ones(8, np.float32))
+    assert memory.tolist() == [1] * 8
