@@ -1,14 +1,20 @@
 """A folder of downloaded parts with a size limit, which the processes of a machine share.
 
-A part is named for its checksum, and gets that name only once it is whole, checked and on disk.
+A part is named for its checksum, and gets that name only once it is whole, checked and on disk. Until then it is
+a *draft*, named also for the node that downloads it. A free lock shows that a draft's download has died only on that
+node, since a folder that nodes share may have separate locks on each.
 """
 
 import contextlib
+import hashlib
 import os
 import re
 import secrets
 import shutil
+import socket
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -23,7 +29,10 @@ from batchwire.schema import quote
 _DEFAULT_LIMIT = 64 << 30
 _POLL_SECONDS = 0.02
 _WARM_BYTES = 16 << 20
-_FILE = re.compile(r"(?P<sha256>[0-9a-f]{64})-(?P<bytes>[0-9]+)\.(?:part|(?P<draft>[0-9a-f]{12})\.draft)")
+_ABANDONED_NANOSECONDS = 24 * 3600 * 10**9  # Far more than any pause in a download, or difference between clocks.
+_FILE = re.compile(
+    r"(?P<sha256>[0-9a-f]{64})-(?P<bytes>[0-9]+)\.(?:part|(?:(?P<node>[0-9a-f]{12})-)?(?P<draft>[0-9a-f]{12})\.draft)"
+)
 
 # The byte that is claimed to count and make room. Each part has two more: see `_reading` and `_downloading`.
 _COUNTING = 0
@@ -37,17 +46,31 @@ class _Entry(NamedTuple):
     sha256: str
     bytes: int
     draft: bool
+    node: str | None
 
 
 def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "batchwire"
 
 
+def _this_node() -> str:
+    """Hosts can have the same name, so on Linux the running kernel, which keeps the locks, counts too."""
+    boot = b""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    return hashlib.sha256(os.fsencode(socket.gethostname()) + boot).hexdigest()[:12]
+
+
 class Cache:
     """For the process that made it. Parts that are held are never removed."""
 
     def __init__(self, folder: Path, limit: int | None) -> None:
-        self.folder = folder / "parts-1"
+        if sys.platform == "win32":
+            raise OSError(
+                "a dataset at a URL cannot be read on Windows, which lacks the file locks that the cache needs. "
+                "Copy its files to a folder, and open that"
+            )
+        self.folder, self._node = folder / "parts-1", _this_node()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._locks = locks_at(self.folder / "lock")
@@ -105,6 +128,8 @@ class Cache:
 
     def warm(self, part: Part, stop: threading.Event) -> None:
         """Reads a part into the page cache in order, where the system can, before it is read at random."""
+        if sys.platform != "linux":  # Elsewhere `sendfile` writes only to sockets.
+            return
         with contextlib.suppress(OSError), self.path(part).open("rb") as file, Path(os.devnull).open("wb") as nowhere:
             for start in range(0, part.bytes, _WARM_BYTES):
                 if not stop.is_set():
@@ -117,11 +142,12 @@ class Cache:
                 self._make_room(0)
 
     def _download(self, part: Part, download: Callable[[BinaryIO], None], stop: threading.Event, needed: bool) -> bool:
-        draft = self.folder / f"{part.sha256}-{part.bytes}.{secrets.token_hex(6)}.draft"
+        stem = f"{part.sha256}-{part.bytes}.{self._node}"
+        draft = self.folder / f"{stem}-{secrets.token_hex(6)}.draft"
         try:
             with self._counting(stop):
                 self.folder.mkdir(parents=True, exist_ok=True)
-                for dead in self.folder.glob(f"{part.sha256}-{part.bytes}.*.draft"):
+                for dead in self.folder.glob(f"{stem}-*.draft"):
                     if _FILE.fullmatch(dead.name):
                         dead.unlink(missing_ok=True)
                 if not self._make_room(part.bytes):
@@ -133,7 +159,10 @@ class Cache:
                 download(file)
                 sync(file)
             with self._counting(stop):  # Or whoever is counting could miss it under both names.
-                draft.replace(self.path(part))
+                # Another node may have finished first. On NFS, replacing its copy would crash whoever has that mapped.
+                if not self.has(part):
+                    with contextlib.suppress(FileNotFoundError):  # The reader finds no part, and asks again.
+                        draft.replace(self.path(part))
         except OSError as error:
             if error.errno is None:  # The store's errors have none.
                 raise
@@ -157,19 +186,22 @@ class Cache:
         entries = sorted(self._entries(), key=lambda entry: (not entry.draft, entry.used))
         excess = sum(entry.bytes for entry in entries) + nbytes - self.limit
         for entry in entries:
-            if entry.draft or excess > 0:
+            if self._may_be_dead(entry) if entry.draft else excess > 0:
                 byte = (_downloading if entry.draft else _reading)(entry.sha256)
                 excess -= entry.bytes * self._locks.remove_unless_held(byte, entry.path)
         return excess <= 0
+
+    def _may_be_dead(self, draft: _Entry) -> bool:
+        """Whether a free lock would mean that nobody is writing the draft."""
+        return draft.node == self._node or time.time_ns() - draft.used > _ABANDONED_NANOSECONDS
 
     def _entries(self) -> list[_Entry]:
         entries = []
         for path in list(self.folder.iterdir()):
             if name := _FILE.fullmatch(path.name):
-                draft, used = name["draft"] is not None, 0
                 with contextlib.suppress(FileNotFoundError):
-                    used = path.stat().st_mtime_ns
-                entries.append(_Entry(used, path, name["sha256"], int(name["bytes"]), draft))
+                    used, draft = path.stat().st_mtime_ns, name["draft"] is not None
+                    entries.append(_Entry(used, path, name["sha256"], int(name["bytes"]), draft, name["node"]))
         return entries
 
     def _unusable(self, error: OSError) -> OSError:

@@ -2,8 +2,10 @@
 
 import io
 import threading
+from http import HTTPStatus
 from typing import Any, BinaryIO
 
+from batchwire.data.remote.failures import Failure
 from batchwire.data.remote.location import Location
 from batchwire.data.store.manifest import MANIFEST, Manifest, Part, check_size
 from batchwire.errors import FormatError
@@ -16,7 +18,7 @@ _MANIFEST_TRIES = 4  # A mistyped address should not take a minute to report.
 _CHECKSUM_TRIES = 3
 
 
-def read_manifest(location: Location) -> tuple[Manifest, str | None]:
+def read_manifest(location: Location, tries: int = _MANIFEST_TRIES) -> tuple[Manifest, str | None]:
     """With its ETag, where the store has them. The manifest is never older than the tag."""
     name = location.name(MANIFEST)
 
@@ -26,7 +28,7 @@ def read_manifest(location: Location) -> tuple[Manifest, str | None]:
         check_size(found["size"] or 0, name)
         return files.cat_file(path), found.get("ETag")
 
-    data, tag = location.request(MANIFEST, read, tries=_MANIFEST_TRIES)
+    data, tag = location.request(MANIFEST, read, tries=tries)
     return Manifest.parse(data, name), tag
 
 
@@ -79,4 +81,9 @@ class PartReader(io.RawIOBase):
     def _get(self, files: Any, path: str) -> bytes:
         start = self._fetched
         end = start + PIECE_BYTES if start + PIECE_BYTES < self._part.bytes else self._part.bytes + 1
-        return bytes(files.cat_file(path, start=start, end=end))
+        try:
+            return bytes(files.cat_file(path, start=start, end=end))
+        except Exception as error:
+            if Failure.of(error).status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return b""  # The object ends before `start`, which the check of its size reports.
+            raise

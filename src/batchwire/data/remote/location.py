@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeGuard, TypeVar
 
 from batchwire import extras
+from batchwire.data.remote.failures import Failure
 from batchwire.errors import BatchwireError
 from batchwire.schema import quote
 
@@ -21,7 +22,6 @@ _URL = re.compile(r"(\w[\w+.-]*::)*[A-Za-z][\w+.-]+://")
 _USER = re.compile(r"(?<=://)[^/\s]*:\S*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 _SECRET_OPTION = re.compile(r"key|secret|token|pass|auth|credential|signature|connection|cookie|header", re.IGNORECASE)
-_LASTING = (FileNotFoundError, FileExistsError, PermissionError, NotImplementedError, TypeError)
 
 # A forked child must not finalise its parent's clients, which would close the connections that they share.
 _clients: dict[int, Any] = {}
@@ -83,11 +83,14 @@ class Location:
     def request(
         self, file: str, call: Callable[[Any, str], Result], stop: threading.Event | None = None, tries: int = 0
     ) -> Result:
-        """`call(file_system, path)`, tried again after each failure that may pass: `tries` times, or for a minute."""
+        """`call(file_system, path)`, tried again for a minute after failures that may pass.
+
+        `tries` ends that sooner if no server answers. One that says that it is busy gets the whole minute.
+        """
         files, root = self.connect()
         folder, mark, query = root.partition("?") if root.startswith(("http://", "https://")) else (root, "", "")
         path = (f"{folder.rstrip('/')}/{file}" if folder and file else folder or file) + mark + query
-        stop, pauses = stop or threading.Event(), PAUSES[: tries - 1] if tries else PAUSES
+        stop = stop or threading.Event()
         failures = 0
         while not stop.is_set():
             try:
@@ -95,17 +98,25 @@ class Location:
             except BatchwireError:
                 raise
             except Exception as error:
-                lasting = next((kind for kind in _LASTING if isinstance(error, kind)), None)
-                if lasting or failures == len(pauses):
-                    told = "" if lasting or not failures else f" failed {failures + 1} times, last with"
+                failure = Failure.of(error)
+                most = tries if tries and failure.status is None else len(PAUSES) + 1
+                if failure.lasting_type or failures + 1 >= most:
                     # The cause is left out: a traceback would print it, credentials and all.
-                    raise (lasting or ConnectionError)(
-                        f"{quote(self.name(file))}:{told} {self.describe(error)}"
-                    ) from None
+                    raise self._error(file, failure, failures + 1) from None
             # Ranks that failed together should not come back together.
-            stop.wait(pauses[failures] * random.SystemRandom().uniform(0.5, 1.5))
+            stop.wait(PAUSES[failures] * random.SystemRandom().uniform(0.5, 1.5))
             failures += 1
         raise Stopped
+
+    def _error(self, file: str, failure: Failure, tries: int) -> Exception:
+        kind, reason = failure.lasting_type, self.describe(failure.error)
+        if failure.status is not None:
+            reason = f"HTTP status {failure.status}, {reason}"
+        if kind is PermissionError:
+            reason = f"access was refused ({reason}). Check the credentials in storage_options= or the environment"
+        elif kind is None and tries > 1:
+            reason = f"failed {tries} times, last with {reason}"
+        return (kind or ConnectionError)(f"{quote(self.name(file))}: {reason}")
 
     def describe(self, error: BaseException) -> str:
         """Another library's error, without credentials, and with nothing that a terminal would act on."""

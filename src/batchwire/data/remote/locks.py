@@ -6,13 +6,16 @@ lost, a part is downloaded twice, or its room is miscounted.
 """
 
 import contextlib
-import fcntl
 import os
+import sys
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+
+if sys.platform != "win32":  # There a dataset at a URL can be written and opened, but it gets no cache.
+    import fcntl
 
 
 class Hold:

@@ -24,6 +24,8 @@ from batchwire.schema import Key, Spec, quote
 
 _UNANNOUNCED = 2
 """The parts that a read may hold on its own account: enough for rows on both sides of a border."""
+_FETCHES = 3
+"""A node that shares the cache's folder but not its locks may remove a part before it is mapped here."""
 
 
 class _Mapped(NamedTuple):
@@ -120,15 +122,19 @@ class Reader:
         if index in failures:
             kind, message = failures[index]
             raise kind(message)
-        try:
-            hold = self._fetcher.fetch(index)
-        except (OSError, FormatError) as error:
-            failures[index] = type(error), str(error)
-            raise
-        try:
-            return _Mapped(open_part(self.cache.path(part), part, self._specs), hold)
-        except FormatError as error:
-            raise FormatError(f"the copy of {quote(self._location.name(part.file))} at {error}") from error
+        tries_left = _FETCHES
+        while True:
+            try:
+                hold = self._fetcher.fetch(index)
+            except (OSError, FormatError) as error:
+                failures[index] = type(error), str(error)
+                raise
+            try:
+                return _Mapped(open_part(self.cache.path(part), part, self._specs), hold)
+            except FormatError as error:
+                tries_left -= 1
+                if self.cache.has(part) or not tries_left:
+                    raise FormatError(f"the copy of {quote(self._location.name(part.file))} at {error}") from error
 
     def _read_copies(self, rows: Ints, indices: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
         """Visits one part at a time, for rows that lie in more of them than the cache may hold."""

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
+from batchwire.data.remote.conditions import Spelling, find_spelling, put_if, speaks_s3
 from batchwire.data.remote.download import PartReader, read_manifest
 from batchwire.data.remote.location import Location
 from batchwire.data.store.manifest import MANIFEST, PART_NAME, Manifest, Part
@@ -21,7 +22,6 @@ from batchwire.schema import quote
 
 _UPLOADS = 2
 _COMMIT_TRIES = 100
-_CONFLICTS = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey", "409", "412"}
 
 
 class RemoteTarget(Target):
@@ -37,11 +37,15 @@ class RemoteTarget(Target):
         self._stop = threading.Event()
 
     def manifest(self) -> Manifest | None:
-        return self._tagged_manifest()[0]
-
-    def _tagged_manifest(self) -> tuple[Manifest | None, str | None]:
         try:
-            return read_manifest(self._location)
+            return read_manifest(self._location)[0]
+        except FileNotFoundError:
+            return None
+
+    def _manifest_to_replace(self) -> tuple[Manifest | None, str | None]:
+        """With its ETag. The whole write is at stake, so the store gets every try."""
+        try:
+            return read_manifest(self._location, tries=0)
         except FileNotFoundError:
             return None, None
 
@@ -54,7 +58,7 @@ class RemoteTarget(Target):
         if self.manifest() is None:
             self._refuse_other_files()
         self._location.request("", _make_folder)
-        self._conditional = self._location.request(self._draft, _checks_conditions)
+        self._spelling = self._try_conditions()
         with (
             tempfile.TemporaryDirectory(prefix="batchwire-", ignore_cleanup_errors=True) as staging,
             ThreadPoolExecutor(_UPLOADS, "upload-batchwire") as self._uploader,
@@ -64,6 +68,15 @@ class RemoteTarget(Target):
                 yield
             finally:
                 self._stop.set()
+
+    def _try_conditions(self) -> Spelling | None:
+        """How the store wants an ETag spelled, or None if it has no conditional writes."""
+        if not speaks_s3(self._location.connect()[0]):
+            return None
+        spelling = self._location.request(self._draft, find_spelling)
+        with contextlib.suppress(OSError):  # A writer need not be allowed to delete.
+            self._location.request(self._draft, _remove, tries=2)
+        return spelling
 
     def _refuse_other_files(self) -> None:
         """Parts are let be: they may be those of a write that is still running."""
@@ -105,19 +118,21 @@ class RemoteTarget(Target):
     def publish(self, change: Change) -> None:
         """Ends only on reading a manifest that has the change, so a put may fail, or succeed unheard."""
         for attempt in range(_COMMIT_TRIES):
-            old, tag = self._tagged_manifest()
+            old, tag = self._manifest_to_replace()
             new = change(old)
             if new is old:
                 return
             if attempt:
                 self._check_still_there(new.parts[-1])
-            elif old is not None and not self._conditional:
+            elif old is not None and self._spelling is None:
                 warnings.warn(
                     f"{quote(self.name)} has no conditional writes. Let one process at a time write", stacklevel=2
                 )
-            if not self._conditional:
+            if self._spelling is None:
                 self._replace(new.to_bytes())
-            elif self._location.request(MANIFEST, functools.partial(_put_if, new.to_bytes(), tag)):
+                continue
+            condition = None if tag is None else self._spelling(tag)
+            if self._location.request(MANIFEST, functools.partial(put_if, new.to_bytes(), condition)):
                 return
         raise OSError(f"other writers changed {quote(self.name)} during each of {_COMMIT_TRIES} tries to commit")
 
@@ -144,7 +159,7 @@ class RemoteTarget(Target):
         wait(self._uploads)  # One that is under way would bring its part back.
         for file in files:
             try:
-                self._location.request(file, lambda files, path: files.rm_file(path), tries=2)
+                self._location.request(file, _remove, tries=2)
             except FileNotFoundError:
                 continue
             except OSError as error:
@@ -162,33 +177,5 @@ def _make_folder(files: Any, folder: str) -> None:
         files.makedirs(folder, exist_ok=True)
 
 
-def _checks_conditions(files: Any, path: str) -> bool:
-    """Some stores that speak S3 ignore `If-Match`, and some refuse it. This put must fail, on the condition."""
-    if "s3" not in ((files.protocol,) if isinstance(files.protocol, str) else files.protocol):
-        return False
-    try:
-        if not _put_if(b"", f'"{0:032}"', files, path):
-            return True
-    except OSError as error:
-        if _code(error) in ("NotImplemented", "501", "InvalidArgument"):
-            return False
-        raise
+def _remove(files: Any, path: str) -> None:
     files.rm_file(path)
-    return False
-
-
-def _put_if(data: bytes, tag: str | None, files: Any, path: str) -> bool:
-    """Whether the object still had this ETag, or for None was still absent, and so was written."""
-    condition = {"mode": "create"} if tag is None else {"IfMatch": tag}
-    try:
-        files.pipe_file(path, data, chunksize=1 << 30, **condition)  # In one request.
-    except OSError as error:
-        if isinstance(error, FileExistsError) or _code(error) in _CONFLICTS:
-            return False
-        raise
-    return True
-
-
-def _code(error: OSError) -> str | None:
-    """S3's name for an error, from the botocore exception that s3fs translated."""
-    return getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")  # type: ignore[no-any-return]
