@@ -71,5 +71,5 @@ def main(fabric: Fabric, folder: Path) -> None:
 if __name__ == "__main__":
     fabric = Fabric(accelerator="cpu", devices=2)
     fabric.launch()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # Windows keeps mapped files.
         main(fabric, Path(scratch))

@@ -5,18 +5,22 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 if sys.platform != "win32":
     import fcntl
 
-_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # The last two differ on macOS.
 
 
 def sync(file: IO[bytes]) -> None:
     file.flush()
     os.fsync(file.fileno())
+    if sys.platform == "darwin":  # There `fsync` leaves the data in the drive's own cache.
+        with contextlib.suppress(OSError):  # Not every file system can.
+            fcntl.fcntl(file.fileno(), fcntl.F_FULLFSYNC)
 
 
 def sync_folder(folder: Path) -> None:
@@ -28,27 +32,45 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-class Held(NamedTuple):
+@dataclass
+class Held:
+    path: Path
     descriptor: int
-    exclusive: bool
+    exclusive: bool = False
     """False on a file system that has no locks."""
+    remove_when_closed: bool = False
+
+    def remove(self) -> None:
+        """Removes the file if it can: while the lock is held, or on Windows, which refuses that, once it is closed."""
+        if sys.platform == "win32":
+            self.remove_when_closed = True
+        else:
+            _try_to_remove(self.path)
 
 
 @contextlib.contextmanager
 def locked(path: Path, *, create: bool = True, wait: bool = True) -> Iterator[Held]:
     """Its holder may remove the file. Without `wait`, a lock that another holds raises `BlockingIOError`."""
     while True:
-        descriptor, exclusive = _open(path, create), False
+        held = Held(path, _open(path, create))
         try:
-            exclusive = lock(descriptor, wait)
-            if _is_at(descriptor, path):  # Else the holder before us removed it, and another may lock its successor.
-                yield Held(descriptor, exclusive)
+            held.exclusive = lock(held.descriptor, wait)
+            # Else the holder before us removed it, and another may lock its successor.
+            if _is_at(held.descriptor, path):
+                yield held
                 return
         finally:
-            if exclusive:  # Closing is not enough, if the process has forked.
+            if sys.platform != "win32" and held.exclusive:  # Closing is not enough, if the process has forked.
                 with contextlib.suppress(OSError):
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
+                    fcntl.flock(held.descriptor, fcntl.LOCK_UN)
+            os.close(held.descriptor)
+            if held.remove_when_closed:
+                _try_to_remove(path)
+
+
+def _try_to_remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def _open(path: Path, create: bool) -> int:

@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import hashlib
+import mmap
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -31,12 +33,19 @@ def unpacked(write: Callable[[IO[bytes]], object]) -> Bytes:
         with tempfile.NamedTemporaryFile(prefix="batchwire-") as file:
             write(file)
             file.flush()
+            if sys.platform == "win32":  # It refuses to open the file again, and has no low limit on open files.
+                return _map_open_file(file)
             return map_file(Path(file.name))
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
         message = f"{quote(tempfile.gettempdir())} has no room to unpack compressed data. Point TMPDIR at a larger disk"
         raise OSError(error.errno, message) from error
+
+
+def _map_open_file(file: IO[bytes]) -> Bytes:
+    """The mapping keeps a descriptor of its own. An empty file cannot be mapped."""
+    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b"", np.uint8)
 
 
 def sampled_digest(data: Bytes) -> bytes:

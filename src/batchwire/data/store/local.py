@@ -53,7 +53,7 @@ class LocalTarget(Target):
                 with contextlib.suppress(OSError, FormatError):  # Then the lease stays, for a later write.
                     self._tidy(token, self._lease)
                 raise
-            self.delete([f".write-{token}"])
+            self._lease.remove()
 
     def create(self, file: str) -> contextlib.AbstractContextManager[BinaryIO]:
         return _new_file(self._folder / file)
@@ -119,7 +119,7 @@ class LocalTarget(Target):
             try:
                 yield held.exclusive
             finally:
-                self.delete([".commit"])
+                held.remove()
 
     def _tidy_dead(self) -> None:
         for match in map(_LEASE.fullmatch, self._names()):
@@ -137,7 +137,8 @@ class LocalTarget(Target):
                 if (name in replaced or _token_of(name) == token) and name not in listed:
                     (self._folder / name).unlink(missing_ok=True)
             shutil.rmtree(self._folder / f".write-{token}.scratch", ignore_errors=True)
-            self.delete([f".write-{token}.json", f".write-{token}"])
+            self.delete([f".write-{token}.json"])
+            lease.remove()
 
     def _unmake(self) -> None:
         with contextlib.suppress(OSError):
