@@ -93,6 +93,13 @@ def test_each_key_can_be_numbered_anew_and_unlabelled_rows_stay_so(tmp_path):
     assert names_of(assert_reads(table(), expected, tmp_path, classes=classes)) == {**classes, "coarse": COARSE}
 
 
+def test_a_flag_for_each_class_is_not_taken_for_a_list_of_labels():
+    samples = type("Samples", (list,), {"classes": [*"abc"]})([{"label": [1, 0, 0]}])
+    with pytest.raises(bw.SchemaError, match=r"flag for each class.*Ragged"):
+        bw.open(samples, classes=[*"cba"])
+    assert bw.open(samples, classes=[*"cba"], fields={"label": bw.fields.Ragged()})[0]["label"].tolist() == [1, 2, 2]
+
+
 def test_the_classes_of_a_mask_are_numbered_anew_but_not_its_void():
     sample = {"mask": np.array([[0, 1, 255]], np.uint8)}
     ds = bw.open([sample], fields={"mask": bw.fields.Mask()}, classes=["sky", "sea"])

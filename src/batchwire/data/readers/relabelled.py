@@ -99,6 +99,11 @@ class Relabelled(Selection):
             numbers = label_numbers(recorded, classes)
             if not holds_integers(spec) or max(numbers) > np.iinfo(carrier(spec.dtype)).max:
                 raise SchemaError(f"it is {spec}, which cannot be numbered as in classes=. Store it as int64 labels")
+            if spec.kind == "array" and spec.shape[-1:] == (len(recorded),):
+                raise SchemaError(
+                    f"it is {spec}, which may be a flag for each class, so it cannot be numbered as in classes=. "
+                    "If it is a list of labels, declare it as fields.Ragged()"
+                )
             self._tables[key] = np.array(numbers, dtype_name(spec.dtype))
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
