@@ -9,6 +9,7 @@ import numpy as np
 
 from batchwire.data.cells import RAW, Cells, StoredImage
 from batchwire.data.class_names import keyed_names, label_key, names_in
+from batchwire.data.costs import read_through
 from batchwire.data.images.decode import decode_image
 from batchwire.data.readers.fingerprints import Interpreted, plain_specs
 from batchwire.data.source import Source, spread_rows
@@ -132,10 +133,11 @@ def without_unreadable(source: Source) -> Source:
 
 def _faults(source: Source, rows: Ints) -> dict[int, str]:
     try:
-        for key, cells in source.read(rows, source.specs).items():
-            spec = source.specs[key]
-            for cell in cells.table[cells.table["encoding"] != RAW] if spec.kind == "image" else ():
-                decode_image(StoredImage.of_cell(cell, spec.channels))
+        for portion in read_through(source, rows, list(source.specs)):
+            for key, cells in portion.items():
+                spec = source.specs[key]
+                for cell in cells.table[cells.table["encoding"] != RAW] if spec.kind == "image" else ():
+                    decode_image(StoredImage.of_cell(cell, spec.channels))
     except (FormatError, SchemaError, OSError) as error:
         if isinstance(error, OSError) and not _is_one_rows(error, source):
             raise
