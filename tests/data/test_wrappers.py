@@ -3,9 +3,11 @@
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset, random_split
+from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 
 import batchwire as bw
@@ -163,6 +165,24 @@ def test_changed_boxes_are_pointed_out_until_they_are_declared(scenes, tmp_path,
             assert read().schema["boxes"].kind == "array"
     assert bw.open(data, fields={"boxes": F.Boxes()}).schema["boxes"].kind == "boxes"
     assert pack(tmp_path / "b", data, {"boxes": F.Array()}).schema["boxes"].kind == "array"
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda ds: Subset(ds, [0]), list, lambda ds: Passing(ds, lambda row: row.set("points", row["points"] + 1))]
+)
+def test_keypoints_are_not_left_behind_by_a_wrapper(tmp_path, wrap):
+    points = tv_tensors.KeyPoints([[1.0, 2.0]], canvas_size=(8, 10))
+    ds = pack(tmp_path / "a", [{"image": photo(8, 10), "points": points}], {"image": F.Image()})
+    for data in (wrap(ds), pack(tmp_path / "b", wrap(ds))):
+        with pytest.raises(bw.PlanError, match='"points" is "keypoints"'):
+            bw.Loader(data, stages=FLIP)
+
+
+def test_times_in_two_units_are_not_mixed_by_a_wrapper(tmp_path):
+    parts = [bw.open(pa.table({"at": pa.array([1], pa.timestamp(unit))})) for unit in ("s", "ms")]
+    for read in (lambda rows: bw.open(rows)[:], lambda rows: pack(tmp_path, rows)):
+        with pytest.raises(bw.SchemaError, match=r'"at" is "timestamp\[s\]".*"timestamp\[ms\]"'):
+            read(ConcatDataset(map(Passing, parts)))
 
 
 def test_declared_fields_and_those_of_an_append_come_first(scenes, tmp_path):

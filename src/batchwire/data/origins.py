@@ -10,10 +10,12 @@ import torch
 from torch.utils.data import StackDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
+from batchwire.data.cells import Typed
 from batchwire.data.class_names import Doubt, Names, keyed_names, longest_classes, names_in
 from batchwire.data.images.imagefile import reader_of
 from batchwire.data.kinds.image import torchvision_type
 from batchwire.data.kinds.mask import is_label_dtype
+from batchwire.data.kinds.meaning import TORCHVISION_TYPES, family_of
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
 from batchwire.schema import Key, Spec, key_name
@@ -43,7 +45,7 @@ class Inherited(NamedTuple):
 def remember(row: Mapping[Key, object], source: Source) -> None:
     """Notes where the tensors of a row come from, for as long as they live."""
     names = names_in(source)
-    if not names.by_key and all(spec.kind in ("array", "text") for spec in source.specs.values()):
+    if not names.by_key and all(spec.kind in ("array", "text") and not spec.meaning for spec in source.specs.values()):
         return
     for key, value in row.items():
         if isinstance(value, torch.Tensor):
@@ -66,9 +68,10 @@ def inherited(sample: Mapping[Key, object], dataset: object, declared: Container
         former |= {prefix + inner: spec for inner, spec in origin.specs.items()}
     untouched = {key: origin for key, origin in tagged.items() if _is_untouched(sample[key], origin)}
     specs = {}
-    for key, value in ((key, value) for key, value in sample.items() if key not in declared):
+    for key, value in sample.items():
         was = untouched[key].specs[untouched[key].key] if key in untouched else former.get(key)
-        if was is not None and (spec := _fitting(was, value, key in untouched)):
+        spec = None if was is None else _fitting(was, value, key in untouched)
+        if spec is not None and (spec.meaning or key not in declared):  # No field declares what numbers mean.
             specs[key] = spec
     named = {key: _classes(origin, held) for key, origin in untouched.items()}
     lost = [
@@ -80,6 +83,18 @@ def inherited(sample: Mapping[Key, object], dataset: object, declared: Container
     has_image = any(spec.kind == "image" for spec in specs.values())
     names = keyed_names({key: classes for key, classes in named.items() if classes}, sample)
     return Inherited(specs, names, lost if has_image else [])
+
+
+def with_specs(sample: Mapping[Key, object], specs: Mapping[Key, Spec]) -> dict[Key, object]:
+    """The sample, with the inherited `specs` on its values. Each has its own meaning, which the encoder compares."""
+
+    def typed(value: object, spec: Spec) -> Typed:
+        if spec.meaning and _is_tagged(value):
+            origin = _origins[value]
+            spec = replace(spec, meaning=origin.specs[origin.key].meaning)
+        return Typed(spec, value)
+
+    return {key: typed(value, specs[key]) if key in specs else value for key, value in sample.items()}
 
 
 def _is_tagged(value: object) -> bool:
@@ -116,7 +131,7 @@ def sources_in(dataset: object, depth: int = _MOST_WRAPPERS) -> Iterator[Source]
 
 
 def _fitting(was: Spec, value: object, untouched: bool) -> Spec | None:
-    """The spec that a value keeps. Arrays and text need none, since they are inferred alike."""
+    """The spec that a value keeps. Plain arrays and text need none, since they are inferred alike."""
     if was.kind == "bytes":
         return was if isinstance(value, bytes) and not reader_of(value) else None
     if was.kind == "json":
@@ -128,7 +143,10 @@ def _fitting(was: Spec, value: object, untouched: bool) -> Spec | None:
         return was.sized(None) if planar and value.dtype == was.dtype else None
     if was.kind == "mask":
         return replace(was.sized(None), dtype=value.dtype) if value.ndim == 2 and is_label_dtype(value.dtype) else None
-    return was if was.is_padded and untouched else None
+    if untouched:
+        return was if was.is_padded or was.meaning else None
+    lies_on_image = family_of(was.meaning) in TORCHVISION_TYPES  # Such as keypoints, which stages must not pass over.
+    return Spec("array", value.dtype, tuple(value.shape), meaning=was.meaning) if lies_on_image else None
 
 
 def _is_only_json(value: object) -> bool:

@@ -12,9 +12,10 @@ from tensordict import is_tensor_collection
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from batchwire.data.cells import Cells
+from batchwire.data.damage import reworded
 from batchwire.data.first_sample import examined
-from batchwire.data.kinds.encoder import Field, SampleEncoder, field_of, whole_keys
-from batchwire.data.origins import sources_in
+from batchwire.data.kinds.encoder import Field, SampleEncoder, whole_keys
+from batchwire.data.origins import sources_in, with_specs
 from batchwire.data.readers.fingerprints import Interpreted, plain_bytes, with_plain_keys
 from batchwire.data.readers.selection import sampled_specs
 from batchwire.data.samples import flatten, tuple_names
@@ -44,14 +45,15 @@ class IndexedSource(Interpreted):
         self._names, self._whole = tuple_names(first, names, list(fields)), whole_keys(fields)
         try:
             flat = self._flat(first)
-            kept, (self.classes, self.label_names), self.doubts = examined(flat, dataset, fields)
-            self._encoder = SampleEncoder(flat, {**{key: field_of(spec) for key, spec in kept.items()}, **fields})
+            self._kept, (self.classes, self.label_names), self.doubts = examined(flat, dataset, fields)
+            flat = with_specs(flat, self._kept)
+            self._encoder = SampleEncoder(flat, fields)
             self._encoder.capture(flat)
         except SchemaError as error:
-            raise SchemaError(f"sample 0: {error}") from None
+            raise reworded(error, f"sample 0: {error}") from None
         self.specs = {key: encoder.spec for key, encoder in self._encoder.encoders.items()}
         self._plain_specs = self.specs
-        if kept:
+        if any(spec.kind != "array" for spec in self._kept.values()):
             with _on_cpu():
                 self._plain_specs = inferred_specs(
                     lambda row: self._flat(dataset[row]), self, fields, may_be_random=True
@@ -71,8 +73,12 @@ class IndexedSource(Interpreted):
         # A dataset that was written for worker processes may share a file position or a buffer between calls.
         turn = contextlib.nullcontext() if self._thread_safe else self._locks.setdefault(os.getpid(), threading.Lock())
         with turn, _on_cpu():
-            samples = [self._encoder.capture(self._flat(self._dataset[row]), wanted) for row in rows.tolist()]
+            samples = [self._encoder.capture(self._sample(row), wanted) for row in rows.tolist()]
         return {key: self._encoder.cells(key, [sample[key] for sample in samples]) for key in wanted}
+
+    def _sample(self, row: int) -> dict[Key, object]:
+        flat = self._flat(self._dataset[row])
+        return with_specs(flat, self._kept) if self._kept else flat
 
     def _flat(self, sample: object) -> dict[Key, object]:
         return flatten(sample, self._names, self._whole)

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from batchwire.data import opening
-from batchwire.data.cells import Typed
 from batchwire.data.class_names import Doubt, Names, names_in
 from batchwire.data.dataset import source_of
 from batchwire.data.first_sample import examined
 from batchwire.data.kinds.encoder import Field, whole_keys
 from batchwire.data.kinds.image import Image
+from batchwire.data.origins import with_specs
 from batchwire.data.readers.wrappers import WrapperSource, unwrapped, wraps_only_ours
 from batchwire.data.samples import class_names_of, flatten, is_map_style, tuple_names
 from batchwire.data.source import Source
@@ -125,7 +125,7 @@ class Feed:
         if not self._named:
             self._kept, self.names, self.doubts = examined(flat, self._samples, self._declared)
         self._names, self._named = names, True
-        return row, flat | {key: Typed(spec, flat[key]) for key, spec in self._kept.items() if key in flat}
+        return row, with_specs(flat, self._kept)
 
     def _unmade(self, row: int, cause: Exception) -> SchemaError:
         error = SchemaError(f"{self.name(row)} could not be made: {type(cause).__name__}: {cause}")
