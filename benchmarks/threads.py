@@ -19,7 +19,7 @@ from loaders import with_batchwire
 from loaders.workloads import WORKLOADS
 from results import record
 
-from batchwire.threads import usable_cores
+from batchwire.cores import share_of_cores
 
 L1 = WORKLOADS["L1"]
 SAMPLING_RATE, SAMPLING_SECONDS = 500, 30
@@ -63,7 +63,7 @@ def main():
         scratch = args.scratch or Path(temporary)
         if not (packed := scratch / "photos.batchwire").exists():
             with_batchwire.prepare(L1, args.photos, scratch, packed)
-        counts = [1 << power for power in range(usable_cores().bit_length())]
+        counts = [1 << power for power in range(share_of_cores().bit_length())]
         loaders = {count: with_batchwire.loader_for("L1", L1, packed, count) for count in counts}
         rate(loaders[1], 0.1)
         turns = [

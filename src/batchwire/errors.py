@@ -14,7 +14,10 @@ class FormatError(BatchwireError, ValueError):
 
 
 class PlanError(BatchwireError, ValueError):
-    """A loader, stage or buffer was asked for something impossible. Raised before any data is read."""
+    """A loader, stage or buffer was asked for something impossible.
+
+    Most are raised when it is built. One that depends on the ranks or on the use that is made of it comes later.
+    """
 
 
 class StageError(BatchwireError, RuntimeError):

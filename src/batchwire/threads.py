@@ -11,9 +11,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, TypeAlias, TypeVar
+
+from batchwire.cores import share_of_cores
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -29,20 +30,10 @@ if hasattr(os, "register_at_fork"):  # A child has none of the threads, and give
     os.register_at_fork(after_in_child=_working.clear)
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # No cgroup, or the quota "max".
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, -(-quota // period))
-    return cores
-
-
-def thread_count(num_workers: int | None, sharers: int = 1) -> int:
-    """What a `num_workers` argument means, when `sharers` processes share the machine."""
+def thread_count(num_workers: int | None) -> int:
+    """What a `num_workers` argument means. The default is this rank's share of the cores."""
     if num_workers is None:
-        # A launcher that pins each rank to its own cores has shared them out already.
-        return max(1, min(usable_cores(), (os.cpu_count() or 1) // sharers))
+        return share_of_cores()
     if operator.index(num_workers) < 0:
         raise ValueError(f"num_workers must be 0 or more, or None, not {num_workers}")
     return int(num_workers)

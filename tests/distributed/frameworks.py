@@ -19,6 +19,18 @@ def launched():
         yield
 
 
+@contextlib.contextmanager
+def accelerated(**options):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    with launched():
+        try:
+            yield Accelerator(cpu=True, **options)
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
+
+
 def start(cls, **options):
     fabric = cls(accelerator="cpu", devices=dist.get_world_size(), **options)
     fabric.launch()

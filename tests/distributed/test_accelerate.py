@@ -1,27 +1,16 @@
-import contextlib
 import itertools
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
 from accelerate import Accelerator, skip_first_batches
-from accelerate.state import AcceleratorState
 from accelerate.utils import DataLoaderConfiguration
 
 import batchwire as bw
 from batchwire.integrations.accelerate import prepare
-from tests.distributed.frameworks import interleaved, launched, linear, points
+from tests.distributed.frameworks import accelerated, interleaved, linear, points
 from tests.distributed.spmd import on_ranks
 from tests.helpers import flat, lazy_device, rows_of
-
-
-@contextlib.contextmanager
-def accelerated(**options):
-    with launched():
-        try:
-            yield Accelerator(cpu=True, **options)
-        finally:
-            AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def broken_epoch(folder):

@@ -1,32 +1,18 @@
 import itertools
-import time
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import batchwire as bw
-from batchwire.loading import agreement
+from batchwire import cores
 from tests.distributed.spmd import on_ranks
 from tests.helpers import flat, numbers, rows_of
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*have not begun")
 
 
 def make(size=40, **options):
     return bw.Loader(numbers(size), **{"batch_size": 2, "shuffle": True, **options})
-
-
-def twin(epoch):
-    loader = make(shard=(dist.get_rank(), dist.get_world_size()))
-    loader.set_epoch(epoch)
-    return rows_of(loader)
-
-
-def impatient(patience=0.5, stall=1.0):
-    return mock.patch.multiple(agreement, PATIENCE=patience, STALL=stall)
 
 
 @on_ranks(4)
@@ -38,107 +24,12 @@ def test_a_mesh_dimension_or_a_group_shards_within_itself(rank, world_size):
         make(shard=mesh)
 
 
-@on_ranks(2, 3)
-def test_ranks_that_differ_all_get_an_error_that_names_the_difference(rank, world_size):
-    odd = rank == 1
-    at_other_epoch, resumed, started = make(), make(), make(shard=None)
-    at_other_epoch.set_epoch(odd)
-    next(iter(started))
-    if odd:
-        resumed.load_state_dict(started.state_dict())
-    cases = {
-        "seed": make(seed=int(odd)),
-        "dataset": make(40 + odd),
-        "order": make(shuffle=odd),
-        "batch size": make(batch_size=2 + odd),
-        "epoch": at_other_epoch,
-        "position": resumed,
-    }
-    for name, loader in cases.items():
-        with pytest.raises(bw.MismatchError, match=rf"the {name} is .* on rank \d but .*peek\(\).*shard=None"):
-            next(iter(loader))
-    assert rows_of(make()) == twin(0)
-
-
 @on_ranks(2)
-def test_a_loop_on_one_rank_is_noticed_by_both_during_training(rank, world_size):
-    loader = make()
-    make(shard=None).peek()  # Kernels are then ready, whatever the cache holds.
-    dist.barrier()
-    if rank == 0:
-        next(iter(loader))
-    with impatient(2.0), pytest.raises(bw.MismatchError, match=r"rank 0 has moved on.*loader\.peek\(\)"):  # noqa: PT012
-        for _ in loader:
-            dist.all_reduce(torch.ones(1))
-
-
-@on_ranks(2)
-def test_a_loop_on_one_rank_does_not_hang_while_the_other_waits_elsewhere(rank, world_size):
-    loader = make()
-    with impatient():
-        if rank == 0:
-            next(iter(loader))
-        dist.barrier()
-        with pytest.raises(bw.MismatchError, match=r"loader\.peek\(\)"):
-            rows_of(loader), rows_of(loader)
-
-
-@on_ranks(2)
-def test_whole_epochs_on_one_rank_warn_and_then_raise(rank, world_size):
-    loader = make()
-    with impatient():
-        if rank == 0:
-            with pytest.warns(UserWarning, match="other ranks have not begun.*shard=None"):
-                list(loader)
-            with pytest.raises(bw.MismatchError, match="have not read the one before"):
-                list(loader)
-        dist.barrier()
-        with pytest.raises(bw.MismatchError):
-            list(loader)
-
-
-@on_ranks(2)
-def test_peek_and_unsharded_loaders_on_one_rank_are_fine(rank, world_size):
-    loader = make()
-    if rank == 0:
-        assert rows_of([loader.peek()]) == twin(0)[:1]
-        assert len(list(make(shard=None))) == 20
-    assert [rows_of(loader), rows_of(loader)] == [twin(0), twin(1)]
-
-
-@on_ranks(2)
-def test_set_epoch_on_every_rank_mends_a_loop_on_one(rank, world_size):
-    loader = make()
-    if rank == 0:
-        next(iter(loader))
-    for epoch in range(2):
-        loader.set_epoch(epoch)
-        assert rows_of(loader) == twin(epoch)
-    assert rows_of(loader) == twin(2)
-
-
-@on_ranks(2, 3)
-def test_ranks_that_break_alike_or_repeat_an_epoch_raise_no_alarm(rank, world_size):
-    loader = make()
-    for epoch, steps in enumerate([1, 3, None, 1, None, None]):
-        assert rows_of(itertools.islice(loader, steps)) == twin(epoch)[:steps]
-    loader.set_epoch(5)
-    next(iter(loader))
-    assert rows_of(loader) == twin(6)
-
-
-@on_ranks(2)
-def test_a_rank_that_is_only_slow_raises_no_alarm(rank, world_size):
-    loader = make()
-    with impatient(0.1, 1.5):
-        for _ in loader:
-            time.sleep(0.3 * rank)
-        assert rows_of(loader) == twin(1)
-
-
-@on_ranks(2)
-def test_the_cores_are_shared_among_the_ranks(rank, world_size):
-    with mock.patch("os.cpu_count", return_value=16), mock.patch("batchwire.threads.usable_cores", return_value=16):
+def test_ranks_share_the_cores_where_no_launcher_says_how_many_there_are(rank, world_size):
+    with (
+        mock.patch("os.sched_getaffinity", return_value=set(range(16))),
+        mock.patch.object(cores, "_quota", return_value=64),
+    ):
         assert make().num_workers == 8
 
 

@@ -1,3 +1,4 @@
+import datetime
 import itertools
 import os
 import time
@@ -160,6 +161,27 @@ def test_when_one_rank_fails_none_hangs_and_nothing_is_published(ranks, tmp_path
     assert (len(list(tmp_path.iterdir())) > 2) == dies
     assert pack(tmp_path, numbers(1), mode="append")[:]["row"].tolist() == [0, 1, 0]
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def late_beyond_the_groups_timeout(folder):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=30))
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1), group)
+    time.sleep(own(0, 2))
+    return write(folder, numbers(4), group)
+
+
+def test_a_rank_may_come_to_the_call_later_than_the_groups_timeout(ranks, tmp_path):
+    assert ranks.run(2, late_beyond_the_groups_timeout, tmp_path) == [[0, 1, 2, 3]] * 2
+
+
+def dead_before_the_call(folder):
+    dist.barrier()
+    return os._exit(1) if dist.get_rank() else write(folder, numbers(4))
+
+
+def test_a_rank_that_died_before_the_call_is_named(ranks, tmp_path):
+    error, _ = ranks.run(2, dead_before_the_call, tmp_path, may_die=[1])
+    assert_all_raised([error], RuntimeError, "Rank 1")
 
 
 def slow_then_dead_after_the_commit(folder):

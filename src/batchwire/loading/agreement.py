@@ -1,27 +1,34 @@
-"""Notices ranks that would shard different epochs or different data.
+"""Finds ranks whose loaders would share out different data, orders or positions.
 
-It works through the process group's store. A collective would hang when only some ranks loop, so every wait
-here ends by itself. Loaders are matched across ranks by the order in which they first loop, and loops by
-their number. A store that has gone, because its rank finished first, ends the checks.
+Each loop answers a roll call on the group's board. Loaders are matched across ranks by the order in which they first
+loop, and a loader's loops by their number. The evidence is what ranks do, and in which order, but never how long they
+take: a rank that has not answered may only be late.
 """
 
 import contextlib
-import json
-import time
+import hashlib
+import itertools
+import os
+import sys
+import threading
 import warnings
+import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 
+from batchwire.collectives.board import Board, RollCall, polls
 from batchwire.errors import MismatchError
 from batchwire.loading.cursor import Place
 
 PATIENCE = 5.0
-"""Seconds that a loop waits at its start for the other ranks, so that all of them see an error."""
-STALL = 30.0
-"""Seconds that a rank may stand still a whole loop behind, before it is taken to have skipped that loop."""
-_EAGER_STEPS, _INTERVAL = 8, 0.5
+"""Seconds that a loop may wait for the other ranks, so that a difference is raised before any batch is delivered."""
+_CATCH_UP_STEPS = 32
+"""The largest lead at which the ranks ahead may be waiting for this one in a collective."""
+_MOST_STEPS_UNCHECKED = 1024
+_LAST_STEP = sys.maxsize
 
 _ADVICE = (
     "Every rank must build a sharded loader alike, and loop over it. To look at a batch on one rank, use "
@@ -30,105 +37,170 @@ _ADVICE = (
 )
 
 
+@dataclass
+class _Loop:
+    """A loop on this rank, and any that follow it from the very same start, as after a rollback."""
+
+    number: int
+    serial: int
+    """Orders it among the loops of all loaders."""
+    start: Place
+    facts: dict[str, Any]
+    progress_before: int | None
+    """The progress of the loop before it, if the other ranks must not take that one further."""
+    progress: int = 0
+    """The furthest step so far. Each repeat counts on from `finished_steps`."""
+    finished_steps: int = 0
+    attempt: int | None = None
+    """The attempt in which this rank answered its roll call."""
+    call: RollCall | None = None
+    """That roll call, until all ranks have agreed."""
+
+
+class _Ranks:
+    """What all loaders know of a process group. It holds no reference to the group, which can then be freed."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        members = dist.get_process_group_ranks(group)
+        self.rank, self.size, self.process = dist.get_rank(), len(members), os.getpid()
+        # Sibling groups of a mesh can share their keys, and so can a job before and after it changes size.
+        name = hashlib.sha256(str(members).encode()).hexdigest()[:12]
+        self.board = Board(group.get_group_store(), f"batchwire/{name}")
+        self.loaders, self.loops = itertools.count(), itertools.count()
+        self.read_alone: dict[int, _Loop] = {}
+        """For each thread, the latest loop that it finished before all ranks had begun it."""
+        self._joined = self._join()
+
+    def _join(self) -> int:
+        """torchrun's store keeps its keys through a restart, so the first rank to notice one begins a new attempt."""
+        restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))  # It can differ between nodes.
+        standing = self.board.post("attempt", [0, restarts])
+        attempt, most_restarts = standing
+        if restarts > most_restarts or self.board.count(f"{attempt}/joined/{self.rank}") > 1:
+            self.board.replace("attempt", standing, [attempt + 1, max(restarts, most_restarts)])
+        return int(attempt)
+
+    def attempt(self) -> int:
+        """The number under which the job's keys are kept. A rank that joins later may still raise it."""
+        attempt, _ = self.board.read("attempt")
+        if attempt != self._joined:
+            self.board.count(f"{attempt}/joined/{self.rank}")
+            self._joined = attempt
+        return self._joined
+
+
+_RANKS: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Ranks]" = weakref.WeakKeyDictionary()
+
+
 class Agreement:
     """One rank's side, for one loader."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
-        self._rank, self._size = group.rank(), group.size()
-        self._store: Any = None
-        self._loop = self._steps = 0
-        self._start: Place | None = None
-        self._position = 0
-        self._finished = self._together = self._repeated = False
-        self._next_check = 0.0
+        self._latest: _Loop | None = None
+        self._reachable = True
         with self._while_reachable():
-            shared = group.get_group_store()
-            number = shared.add(f"batchwire/rank{self._rank}", 1)
-            self._store = dist.PrefixStore(f"batchwire/{number}", shared)  # type: ignore[attr-defined]
+            if group not in _RANKS:
+                _RANKS[group] = _Ranks(group)
+            self._ranks = _RANKS[group]
+            self._name = f"loader{next(self._ranks.loaders)}"
 
-    def begin(self, start: Place, identity: dict[str, Any], chosen: bool) -> None:
-        """Before a loop's first batch. `chosen`: the user set its epoch, so earlier loops do not bear on it."""
+    def begin(self, start: Place, steps: int, identity: dict[str, Any], chosen: bool) -> Iterator[None]:
+        """Begins a loop of `steps` batches, and returns an iterator to advance before each is delivered.
+
+        `chosen` says that the user set the start, so that it does not matter where each rank left the loop before.
+        """
+        if not self._reachable or self._ranks.process != os.getpid():  # A forked child has its parent's connection.
+            return itertools.repeat(None)
+        before = self._latest
+        if before is not None and before.start == start:
+            loop, is_routine = before, True
+        else:
+            loop = self._latest = self._loop_after(before, start, identity, chosen)
+            is_routine = before is not None and before.finished_steps > 0 and start == (before.start.epoch + 1, 0)
         with self._while_reachable():
-            if self._store is None:
-                return
-            counted = self._start is not None and not chosen and not self._repeated
-            if counted and not self._finished:
-                self._store.compare_set(f"{self._loop}/left", "", json.dumps([self._rank, self._position]))
-                if self._count(self._loop, "finished"):
-                    self._fail(f"rank {self._rank} left epoch {start.epoch - 1} early, but other ranks did not")
-            self._repeated = start == self._start  # It keeps its number, so its counts are no evidence.
-            if not self._repeated:
-                self._loop, self._together = self._loop + 1, False
-                self._compare({**identity, **start._asdict()})
-                self._store.add(f"{self._loop}/arrived", 1)
-                if counted and self._finished:
-                    self._await_stragglers(start)
-                self._await_arrivals(PATIENCE)
-            self._start, self._position, self._finished, self._steps = start, start.position, False, 0
+            for _ in polls(0 if is_routine else PATIENCE):
+                if self._check(loop, step=0):
+                    break
+        return self._stepping(loop, steps)
 
-    def step(self, position: int, last: bool) -> None:
-        """Before each batch, which brings all ranks together to `position`."""
-        self._position, self._steps = position, self._steps + 1
-        if self._store is None or not (last or self._steps <= _EAGER_STEPS or time.monotonic() > self._next_check):
-            return
-        self._next_check = time.monotonic() + _INTERVAL
-        with self._while_reachable():
-            self._store.add(f"{self._loop}/{'finished' if last else 'pulse'}", 1)
-            self._finished = last
-            if self._store.check([f"{self._loop}/left"]):
-                rank, left_at = json.loads(self._store.get(f"{self._loop}/left"))
-                if position > left_at:
-                    self._fail(f"rank {rank} has moved on to the next epoch, but rank {self._rank} has not")
-            # A rank that went ahead alone gives the others a moment to object, once they have synchronised.
-            self._await_arrivals(PATIENCE / 5 if self._steps == 2 else 0)
-            if last and not self._together:
-                warnings.warn(
-                    f"Rank {self._rank} has read its share of an epoch that other ranks have not begun. {_ADVICE}.",
-                    stacklevel=3,
-                )
+    def _loop_after(self, before: _Loop | None, start: Place, identity: dict[str, Any], chosen: bool) -> _Loop:
+        facts, serial = {**identity, **start._asdict()}, next(self._ranks.loops)
+        if before is None:
+            return _Loop(0, serial, start, facts, None)
+        if not chosen:
+            facts["epoch before this one"] = "finished" if before.finished_steps else "left early"
+        binding = before.finished_steps or not chosen
+        return _Loop(before.number + 1, serial, start, facts, before.progress if binding else None)
 
-    def _compare(self, own: dict[str, Any]) -> None:
-        rank, first = json.loads(self._store.compare_set(f"{self._loop}/claim", "", json.dumps([self._rank, own])))
-        for name, value in own.items():
-            if first.get(name) != value:
-                self._fail(f"the {name} is {first.get(name)!r} on rank {rank} but {value!r} on rank {self._rank}")
-
-    def _await_arrivals(self, seconds: float) -> None:
-        for _ in self._polls(seconds):
-            self._together = self._together or self._count(self._loop, "arrived") >= self._size
-            if self._together:
-                return
-
-    def _await_stragglers(self, start: Place) -> None:
-        """Ranks that are only slow keep a pulse. One that waits for us in a collective does not."""
-        before, pulse = self._loop - 1, None
-        while pulse != (pulse := self._count(before, "pulse")):
-            for _ in self._polls(STALL):
-                if max(self._count(before, "finished"), self._count(self._loop, "arrived")) >= self._size:
-                    return
-        self._fail(f"rank {self._rank} is starting epoch {start.epoch}, but other ranks have not read the one before")
-
-    def _polls(self, seconds: float) -> Iterator[None]:
-        """Yields at least once, and raises any error that another rank has posted."""
-        deadline, pause = time.monotonic() + seconds, 1e-4
-        while True:
-            if self._store.check(["error"]):
-                raise MismatchError(self._store.get("error").decode())
+    def _stepping(self, loop: _Loop, steps: int) -> Iterator[None]:
+        """All ranks check at the same few steps, so that they raise together and seldom ask the store."""
+        earlier_steps = loop.finished_steps
+        for step in range(1, steps + 1):
+            loop.progress = max(loop.progress, earlier_steps + step)
+            if self._reachable and (step == steps or step.bit_count() == 1 or step % _MOST_STEPS_UNCHECKED == 0):
+                with self._while_reachable():
+                    self._check(loop, _LAST_STEP if step == steps else step)
+            if step == steps:
+                loop.finished_steps += steps
+                if loop.call is not None:
+                    self._ranks.read_alone[threading.get_ident()] = loop
             yield
-            if time.monotonic() >= deadline:
-                return
-            time.sleep(pause := min(2 * pause, 0.05))
 
-    def _count(self, loop: int, name: str) -> int:
-        return int(self._store.add(f"{loop}/{name}", 0))
+    def _check(self, loop: _Loop, step: int) -> bool:
+        """Raises a difference that is known. Returns whether the roll call is over, so that waiting is no use."""
+        attempt = self._ranks.attempt()
+        board = self._ranks.board.under(f"{attempt}/{self._name}")
+        if loop.attempt != attempt:
+            loop.attempt, loop.call = attempt, RollCall(board.under(str(loop.number)), self._ranks.size)
+            loop.call.answer(self._ranks.rank, loop.facts, loop.progress_before)
+        if (error := board.read("error")) is not None:
+            raise MismatchError(error)
+        call = (step and self._overtaken(loop, board)) or loop.call
+        if call is None:
+            return True
+        tally = call.go_ahead(step)
+        if tally is None:
+            loop.call = None
+            self._warn_of_a_skipped_loop(loop)
+            return True
+        if tally.difference is None:
+            return False
+        error = f"Loader: {tally.difference}. {_ADVICE}."
+        if not max(step, 1) <= tally.lead <= _CATCH_UP_STEPS:
+            raise MismatchError(board.post("error", error))
+        # To raise now would leave the ranks ahead in their collective, where they could never hear why.
+        warnings.warn(f"{error} Other ranks have gone ahead, so all will raise within a few steps.", stacklevel=2)
+        return True
 
-    def _fail(self, found: str) -> NoReturn:
-        raise MismatchError(self._store.compare_set("error", "", f"Loader: {found}. {_ADVICE}.").decode())
+    def _overtaken(self, loop: _Loop, board: Board) -> RollCall | None:
+        """The next loop's roll call, if a rank began that loop at a step that this rank has now passed."""
+        if loop is not self._latest:
+            return None
+        call = RollCall(board.under(str(loop.number + 1)), self._ranks.size)
+        tally = call.tally()
+        if tally is None or tally.note is None or loop.progress <= tally.note:
+            return None
+        call.dispute(
+            f"rank {tally.rank} has moved on to epoch {tally.facts['epoch']}, but rank {self._ranks.rank} goes on with "
+            f"epoch {loop.start.epoch}"
+        )
+        return call
+
+    def _warn_of_a_skipped_loop(self, agreed: _Loop) -> None:
+        """All ranks have begun `agreed`, so one that has not begun an earlier loop is not late: it left that out."""
+        alone = self._ranks.read_alone.get(threading.get_ident())
+        if alone is None or alone.serial > agreed.serial:
+            return
+        del self._ranks.read_alone[threading.get_ident()]
+        if alone.call is not None and (tally := alone.call.tally()) is not None:
+            found = f"rank {self._ranks.rank} has read only its share of an epoch that other ranks have left out"
+            warnings.warn(f"Loader: {tally.difference or found}. {_ADVICE}.", stacklevel=2)
 
     @contextlib.contextmanager
     def _while_reachable(self) -> Iterator[None]:
+        """The store may live in the process of a rank that has finished. The checks then end."""
         try:
             yield
         except dist.DistError:
-            self._store = None
+            self._reachable = False

@@ -1,16 +1,13 @@
 """Checks on the loader's own arguments."""
 
 import contextlib
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from batchwire.dtypes import as_dtype
 from batchwire.errors import PlanError
-from batchwire.threads import thread_count
 
 _INSTEAD = {
     "sampler": "Use shuffle=, indices=, weights= or order=; sharding is automatic",
@@ -60,14 +57,3 @@ def placement_of(model: torch.nn.Module) -> tuple[torch.device, torch.dtype | No
     # float8 weights take wider inputs.
     floating = next((tensor for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1), None)
     return (tensors[0].device, None) if floating is None else (floating.device, floating.dtype)
-
-
-def worker_count(num_workers: int | None) -> int:
-    """By default, this rank's share of the cores."""
-    for variable in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"):
-        if (ranks := os.environ.get(variable, "")).isdigit():
-            return thread_count(num_workers, max(int(ranks), 1))
-    if num_workers is not None or not (dist.is_available() and dist.is_initialized()):
-        return thread_count(num_workers)
-    world_size = dist.get_world_size()
-    return thread_count(None, min(world_size, torch.cuda.device_count() or world_size))

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from batchwire.data.source import Source
-from batchwire.errors import FormatError, MismatchError
+from batchwire.errors import FormatError, MismatchError, PlanError
 from batchwire.loading.order import Order
-from batchwire.loading.sharding import Schedule, Shard, resolve
+from batchwire.loading.sharding import Schedule, Shard, is_auto, resolve
 
 _VERSION = 1
 _MOST_RANKS = 1 << 24
@@ -22,6 +22,10 @@ class Place(NamedTuple):
 
 
 class Cursor:
+    replica: Shard | PlanError | None = None
+    """What `shard="auto"` stands for under a framework that splits the model, or why that cannot be known."""
+    _resumed_global_batch: int | None = None  # That of the state, if the current epoch was resumed midway.
+
     def __init__(self, source: Source, order: Order, batch_size: int, drop_last: bool, shard: Any) -> None:
         self._source = source
         self.order, self.batch_size, self.drop_last, self.shard = order, batch_size, drop_last, shard
@@ -31,10 +35,25 @@ class Cursor:
         """Whether the user chose the next loop's epoch."""
         self._waiting = True  # Whether the next loop starts at `place`, rather than at the epoch after it.
         self._floor = 0
-        self._has_run = self._rewound = self._resumed_at_other_size = False
+        self._has_run = self._rewound = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "replica": None}
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether the next loop's start was set, rather than being the epoch after the last loop's."""
+        return self._waiting
+
+    def resolved_shard(self) -> Shard:
+        if self.replica is None or not is_auto(self.shard):
+            return resolve(self.shard)
+        if isinstance(self.replica, PlanError):
+            raise self.replica
+        return self.replica
 
     def schedule(self, start: int = 0) -> Schedule:
-        return Schedule(len(self.order), start, self.batch_size, self.drop_last, resolve(self.shard))
+        return Schedule(len(self.order), start, self.batch_size, self.drop_last, self.resolved_shard())
 
     def deal(self, start: Place) -> list[Schedule]:
         """Sets the order up for a loop from `start`, and returns the splits that its epoch then has had."""
@@ -57,13 +76,14 @@ class Cursor:
     def begin(self) -> None:
         """Moves to the start of a loop."""
         if not self._waiting:
-            if self._resumed_at_other_size and self.place.position < len(self.order):
+            resized = self._resumed_global_batch not in (None, self._global_batch())
+            if resized and self.place.position < len(self.order):
                 warnings.warn(
                     f"Epoch {self.place.epoch} was resumed at another batch size or world size, and left before its "
                     "end. Lightning's Trainer does that unless it has batchwire's ExactResume callback.",
                     stacklevel=3,
                 )
-            self._resumed_at_other_size = False
+            self._resumed_global_batch = None
         self.place, self._waiting, self.chosen, self._floor, self._has_run = self.upcoming(), False, False, 0, True
 
     def advance(self, place: Place, splits: list[Schedule]) -> None:
@@ -93,7 +113,7 @@ class Cursor:
         return {"dataset": dataset, "order": self.order.fingerprint(), "seed": self.order.seed}
 
     def _global_batch(self) -> int:
-        return self.batch_size * resolve(self.shard).world_size
+        return self.batch_size * self.resolved_shard().world_size
 
     def state_dict(self) -> dict[str, Any]:
         finished = self.place.position == len(self.order) > 0
@@ -128,7 +148,7 @@ class Cursor:
         self._splits = _loaded_splits(state.get("splits"), len(self.order), place) if self.order.follows_splits else []
         self.chosen = self.chosen and self._waiting and place.epoch == self.place.epoch
         self.place, self._waiting, self._floor, self._rewound = place, True, 0, self._has_run
-        self._resumed_at_other_size = place.position > 0 and state["global_batch"] != self._global_batch()
+        self._resumed_global_batch = state["global_batch"] if place.position else None
 
 
 def _sizes(split: Schedule) -> tuple[int, int, bool]:

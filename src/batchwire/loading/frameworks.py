@@ -14,7 +14,6 @@ from torch.utils.data import DistributedSampler
 from batchwire.errors import PlanError
 from batchwire.loading.cursor import Cursor
 from batchwire.loading.plan import Request
-from batchwire.loading.sharding import resolve
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -37,11 +36,11 @@ class RowSampler(DistributedSampler[int]):
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return resolve(self.cursor.shard).rank
+        return self.cursor.resolved_shard().rank
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return resolve(self.cursor.shard).world_size
+        return self.cursor.resolved_shard().world_size
 
     @property
     def epoch(self) -> int:  # type: ignore[override]

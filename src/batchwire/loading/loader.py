@@ -32,15 +32,17 @@ from batchwire.loading.plan import DTypes, Request, make_plan
 from batchwire.loading.prefetch import Prefetcher
 from batchwire.loading.quasi import QuasiOrder
 from batchwire.loading.readahead import ReadAhead
+from batchwire.loading.replicas import FollowsReplicas
 from batchwire.loading.report import PlanReport
 from batchwire.loading.sharding import Schedule, Slice, group_of
 from batchwire.loading.stats import Clock, Stats
 from batchwire.loading.transfer import Transfer
 from batchwire.schema import as_keys
 from batchwire.stages.base import Keys, Stage
+from batchwire.threads import thread_count
 
 
-class Loader(DataLoader[TensorDict]):
+class Loader(FollowsReplicas, DataLoader[TensorDict]):
     """Yields TensorDicts of batch size `[batch_size]`. Each loop over it is the next epoch.
 
     A batch is yours: it is never overwritten. A sample's values depend on the seed, the epoch and its position
@@ -59,7 +61,8 @@ class Loader(DataLoader[TensorDict]):
             over all ranks, and all ranks take the same number of steps.
         seed: Fixes the order and the stages' draws. It must be the same on all ranks.
         shard: Whose share to load. `"auto"`: that of this rank in the default process group, looked up when a
-            loop starts. Or `None` for all of the data, `(rank, world_size)`, a process group or a 1-D mesh.
+            loop starts, or of its replica of the model under a framework that splits one. Or `None` for all of the
+            data, `(rank, world_size)`, a process group or a 1-D mesh.
         return_index: Whether to add the key `"index"`, with each sample's row.
         keys: The keys to load, in this order. By default all.
         indices: The rows to load. By default all.
@@ -128,7 +131,7 @@ class Loader(DataLoader[TensorDict]):
         sampler = RowSampler(self._cursor, self._recipe)
         super().__init__(opened, batch_size, sampler=sampler, collate_fn=refuse_to_collate, drop_last=drop_last)
         vars(self)["batch_sampler"] = RowBatches(sampler, batch_size, drop_last)
-        self.num_workers = check.worker_count(num_workers)
+        self.num_workers = thread_count(num_workers)
         self._start_up()
 
     def _start_up(self) -> None:
@@ -152,14 +155,11 @@ class Loader(DataLoader[TensorDict]):
 
     def __iter__(self) -> Generator[TensorDict, None, None]:  # type: ignore[override]
         # A generator, so the epoch is chosen at the first `next`: Trainer calls `iter` long before.
-        cursor, chosen = self._cursor, self._cursor.chosen
+        cursor = self._cursor
         start = cursor.upcoming()
         schedule = cursor.schedule(start.position)
         self._warn_of_empty_batches(schedule)
-        agreement = self._agreement_with_ranks()
-        if agreement and schedule:
-            steps = {"batch size": cursor.batch_size, "drop_last": cursor.drop_last, **cursor.history(start)}
-            agreement.begin(start, {**cursor.identity, **steps}, chosen)
+        checks = self._agree_with_ranks(start, len(schedule))
         # Trainer.predict learns each batch's rows by watching its own batch sampler being read.
         watched = (
             itertools.repeat(None) if isinstance(self.batch_sampler, RowBatches) else iter(self.batch_sampler or ())
@@ -168,8 +168,7 @@ class Loader(DataLoader[TensorDict]):
         cursor.begin()
         with self._reading(start, schedule) as (ahead, batches):
             for own, batch in batches:
-                if agreement:
-                    agreement.step(own.delivered, last=own.delivered == schedule.length)
+                next(checks)
                 ahead.delivered(own.delivered)
                 next(watched, None)
                 cursor.advance(Place(start.epoch, own.delivered), splits)
@@ -191,7 +190,7 @@ class Loader(DataLoader[TensorDict]):
             yield ahead, clock.timing(batches)
 
     def _workers(self) -> int:
-        return check.worker_count(self._recipe.arguments["num_workers"])
+        return thread_count(self._recipe.arguments["num_workers"])
 
     def _batches(
         self, epoch: int, slices: Iterable[Slice], workers: int, clock: Clock
@@ -200,13 +199,16 @@ class Loader(DataLoader[TensorDict]):
         with contextlib.closing(self._prefetcher.batches(epoch, slices, workers, clock)) as filled:
             yield from transfer.deliver(filled, clock)
 
-    def _agreement_with_ranks(self) -> Agreement | None:
-        group = group_of(self._cursor.shard)
+    def _agree_with_ranks(self, start: Place, steps: int) -> Iterator[None]:
+        """Returns the checks to make before each step."""
+        cursor = self._cursor
+        group = group_of(cursor.shard)
         if group is None or group.size() == 1:
-            return None
+            return itertools.repeat(None)
         if self._agreement is None or self._agreement.group is not group:
             self._agreement = Agreement(group)
-        return self._agreement
+        sizes = {"batch size": cursor.batch_size, "drop_last": cursor.drop_last, **cursor.history(start)}
+        return self._agreement.begin(start, steps, {**cursor.identity, **sizes}, cursor.is_placed)
 
     def _warn_of_empty_batches(self, schedule: Schedule) -> None:
         if schedule.has_empty_batches and not self._warned:

@@ -19,9 +19,13 @@ class Shard(NamedTuple):
     world_size: int
 
 
+def is_auto(shard: Any) -> bool:
+    return isinstance(shard, str) and shard == "auto"
+
+
 def group_of(shard: Any) -> "dist.ProcessGroup | None":
     """The process group that a loader's `shard` argument stands for right now, if any."""
-    if isinstance(shard, str) and shard == "auto":
+    if is_auto(shard):
         return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
     if isinstance(shard, DeviceMesh):
         if shard.ndim != 1:
@@ -33,7 +37,7 @@ def group_of(shard: Any) -> "dist.ProcessGroup | None":
 def resolve(shard: Any) -> Shard:
     if (group := group_of(shard)) is not None:
         return Shard(group.rank(), group.size())
-    if shard is None or (isinstance(shard, str) and shard == "auto"):
+    if shard is None or is_auto(shard):
         return Shard(0, 1)
     try:
         rank, world_size = map(operator.index, shard)

@@ -12,19 +12,7 @@ from batchwire.data.writing.feed import Feed
 from batchwire.data.writing.packer import Model
 from batchwire.data.writing.team import Team
 from batchwire.errors import MismatchError, SchemaError
-from batchwire.schema import Key, Spec, quote
-
-
-def require_same_arguments(team: Team, arguments: dict[str, object]) -> None:
-    def compare(ranks: list[dict[str, str]]) -> None:
-        for rank, other in enumerate(ranks):
-            if name := next((name for name in other if other[name] != ranks[0][name]), None):
-                raise MismatchError(
-                    f"write: {name} is {quote(ranks[0][name])} on {team.name(0)} but {quote(other[name])} on "
-                    f"{team.name(rank)}. Pass the same on every rank"
-                )
-
-    team.decide({name: str(value) for name, value in arguments.items()}, compare)
+from batchwire.schema import Key, Spec
 
 
 def require_same_samples(team: Team, feed: Feed, fields: dict[Key, Field]) -> None:

@@ -1,28 +1,33 @@
 """The ranks of one write.
 
-They talk through the group's store and not through collectives, which would time out while a slow rank still packs, and
-would tell nobody that a rank has failed until all have finished. Rank 0 listens to all, and the others to rank 0.
+They talk through the group's board and not through collectives, which would time out while a slow rank still packs, and
+would tell nobody that a rank has failed until all have finished.
 """
 
 import contextlib
-import json
+import datetime
+import itertools
+import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from tensordict import TensorDict
 
 from batchwire.collectives import td_all_gather
+from batchwire.collectives.board import Board, RollCall, polls
 from batchwire.collectives.channel import Channel, GroupLike
 from batchwire.errors import BatchwireError, FormatError, MismatchError, SchemaError
 
 SILENCE_SECONDS = 60.0
-"""A rank that gives no sign of life for this long is taken for dead."""
+"""A rank whose pulse stops for this long is taken for dead. A thread keeps the pulse, however slow the rank's work."""
 _PULSE_SECONDS = 0.5
 _LINGER_SECONDS = 2.0
+_NO_TIMEOUT = datetime.timedelta(days=365)
 _RELAYED = {kind.__name__: kind for kind in (SchemaError, FormatError, MismatchError, FileExistsError)}
 
 
@@ -35,6 +40,9 @@ class Team:
 
     def name(self, rank: int) -> str:
         return f"rank {rank}"
+
+    def require_same(self, facts: Mapping[str, Any], fix: str) -> None:
+        """Waits for every rank to state its facts, and raises a `MismatchError` that ends in `fix` if they differ."""
 
     def decide(self, value: Any, choose: Callable[[list[Any]], Any]) -> Any:
         """Once every rank has called this, what `choose` makes of their values on rank 0. Both travel as JSON."""
@@ -69,27 +77,41 @@ class _Ranks(Team):
     def __init__(self, channel: Channel) -> None:
         assert channel.group is not None
         self.rank, self.size, self._global = channel.rank, channel.size, channel.ranks
-        self._store = channel.group.get_group_store()
+        # gloo can wait for a late rank without limit, since it notices one that has died.
+        if "cpu:gloo" in dist.get_backend_config(channel.group):
+            channel.group.monitored_barrier(_NO_TIMEOUT)  # type: ignore[attr-defined]
         # A store can outlive a restart, so the keys of each write get a name that was never used.
-        own = TensorDict({"token": torch.tensor(secrets.randbits(63), device="cpu")}, [])
-        self._prefix = f"batchwire/write/{int(td_all_gather(own, group=channel.group)['token'][0]):x}"
-        self._step, self._watched = 0, time.monotonic()
-        self._heard = dict.fromkeys([0] if self.rank else range(1, self.size), (0, self._watched))
+        tokens = TensorDict({"token": torch.tensor(secrets.randbits(63), device="cpu")}, [])
+        token = int(td_all_gather(tokens, group=channel.group)["token"][0])
+        self._board = Board(channel.group.get_group_store(), f"batchwire/write/{token:x}")
+        self._rounds, self._watched = itertools.count(), time.monotonic()
 
     def name(self, rank: int) -> str:
         return f"rank {self._global[rank]}"
 
+    def require_same(self, facts: Mapping[str, Any], fix: str) -> None:
+        call = RollCall(self._board.under(str(next(self._rounds))), self.size)
+        with self._talking():
+            call.answer(self._global[self.rank], facts)
+        for _ in self._waiting():
+            with self._talking():
+                tally = call.tally()
+            if tally is None:
+                return
+            if tally.difference is not None:
+                raise MismatchError(f"write: {tally.difference}. {fix}")
+
     def decide(self, value: Any, choose: Callable[[list[Any]], Any]) -> Any:
-        self._step += 1
-        keys = [f"{self._prefix}/{self._step}/{rank}" for rank in range(self.size)]  # Rank 0's is the answer.
-        if self.rank:
-            self._post(keys[self.rank], value)
-            return self._await(keys[:1])[0]
-        answer = choose([value, *self._await(keys[1:])])
-        self._post(keys[0], answer)
+        board = self._board.under(str(next(self._rounds)))
+        if self.rank == 0:
+            value = choose([value, *(self._await(board, str(rank)) for rank in range(1, self.size))])
+        with self._talking():
+            board.post(str(self.rank), [value])  # In a list, since the value may be None.
+        if self.rank == 0:
+            return value
+        answer = self._await(board, "0")
         with contextlib.suppress(RuntimeError):
-            for key in keys[1:]:
-                self._store.delete_key(key)
+            board.remove(str(self.rank))
         return answer
 
     def watch(self) -> None:
@@ -97,22 +119,25 @@ class _Ranks(Team):
             return
         self._watched = time.monotonic()
         with self._talking():
-            news = self._store.get(f"{self._prefix}/failed") if self._store.check([f"{self._prefix}/failed"]) else None
-            pulses = {rank: self._store.add(f"{self._prefix}/pulse/{rank}", 0) for rank in self._overdue()}
+            news = self._board.read("failure")
         if news is not None:
-            self._stop(*json.loads(news))
-        for rank, pulse in pulses.items():
-            if pulse != self._heard[rank][0]:
-                self._heard[rank] = pulse, time.monotonic()
-            elif self._watched - self._heard[rank][1] > SILENCE_SECONDS:
-                message = f"{self.name(rank)} gave no sign of life for {SILENCE_SECONDS:g} s, so the write was given up"
-                self._tell("BatchwireError", message)
-                self._stop("BatchwireError", message)
+            self._stop(*news)
 
     def beat(self, done: threading.Event) -> None:
+        """Keeps this rank's pulse and listens to the next rank's.
+
+        Silence is counted in this rank's own beats, so a pause of the whole job or of the store does not count.
+        """
+        neighbour = (self.rank + 1) % self.size
+        heard = silent_beats = 0
         with contextlib.suppress(RuntimeError):  # The store is gone, as the calling thread will find.
             while not done.wait(_PULSE_SECONDS):
-                self._store.add(f"{self._prefix}/pulse/{self.rank}", 1)
+                self._board.count(f"pulse{self.rank}")
+                pulse = self._board.count(f"pulse{neighbour}", 0)
+                heard, silent_beats = pulse, silent_beats + 1 if pulse == heard else 0
+                if silent_beats * _PULSE_SECONDS > SILENCE_SECONDS:
+                    found = f"{self.name(neighbour)} gave no sign of life for {SILENCE_SECONDS:g} s"
+                    self._tell("BatchwireError", f"{found}, so the write was given up")
 
     def announce(self, error: BaseException) -> None:
         if not self.stopped:
@@ -121,36 +146,36 @@ class _Ranks(Team):
 
     def leave(self) -> None:
         """The store may live in rank 0's process, which should not end before the others have heard the outcome."""
-        deadline = time.monotonic() + _LINGER_SECONDS
         with contextlib.suppress(RuntimeError):
-            left = self._store.add(f"{self._prefix}/left", 1)
-            while self.rank == 0 and left < self.size and time.monotonic() < deadline:
-                time.sleep(0.01)
-                left = self._store.add(f"{self._prefix}/left", 0)
-
-    def _overdue(self) -> list[int]:
-        return [rank for rank, (_, when) in self._heard.items() if self._watched - when > SILENCE_SECONDS / 10]
+            if self._board.count("left") == self.size:
+                for name in ("left", "failure", *(f"pulse{rank}" for rank in range(self.size))):
+                    self._board.remove(name)
+            elif self.rank == 0:
+                for _ in polls(_LINGER_SECONDS):
+                    if self._board.read("left") is None:
+                        break
 
     def _tell(self, kind: str, message: str) -> None:
         with contextlib.suppress(RuntimeError):  # The first failure is the one that is told.
-            self._store.compare_set(f"{self._prefix}/failed", "", json.dumps([kind, message[:10_000]]))
+            self._board.post("failure", [kind, message[:10_000]])
 
     def _stop(self, kind: str, message: str) -> NoReturn:
         self.stopped = True
         raise _RELAYED.get(kind, BatchwireError)(message)
 
-    def _post(self, key: str, value: Any) -> None:
-        with self._talking():
-            self._store.set(key, json.dumps(value))
+    def _await(self, board: Board, name: str) -> Any:
+        for _ in self._waiting():
+            with self._talking():
+                posted = board.read(name)
+            if posted is not None:
+                break
+        return posted[0]
 
-    def _await(self, keys: list[str]) -> list[Any]:
-        pause = 0.001
-        while True:
-            with self._talking():  # A blocking `get` would hold up the pulse, which shares the connection.
-                if self._store.check(keys):
-                    return [json.loads(self._store.get(key)) for key in keys]
+    def _waiting(self) -> Iterator[None]:
+        """Yields for as long as no rank has failed."""
+        for _ in polls(math.inf):
+            yield
             self.watch()
-            time.sleep(pause := min(2 * pause, _PULSE_SECONDS / 2))
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:

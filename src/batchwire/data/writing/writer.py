@@ -14,7 +14,7 @@ from batchwire.data.store.targets import target_of
 from batchwire.data.store.transaction import Mode
 from batchwire.data.writing.feed import Feed
 from batchwire.data.writing.job import Job
-from batchwire.data.writing.sharing import require_same_arguments, require_same_samples
+from batchwire.data.writing.sharing import require_same_samples
 from batchwire.data.writing.skipping import OnError, Skipped
 from batchwire.data.writing.team import team_of
 from batchwire.schema import KeyLike, as_key
@@ -75,12 +75,12 @@ def write(
         _check(mode, shuffle, part_size, sharded, group)
         target, given = target_of(path, storage_options), declared(fields)
         order = operator.index(seed) if shuffle else None
-        workers = thread_count(num_workers, int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if team.size > 1 else 1)
-        job = Job(team, Skipped(on_error), int(part_size), workers, progress)
+        job = Job(team, Skipped(on_error), int(part_size), thread_count(num_workers), progress)
         feed = Feed(samples, None if names is None else [as_key(name) for name in names], given)
         if team.size > 1:
-            agreed = {"path": target.name, "mode": mode, "sharded": sharded, "the seed of the shuffle": order}
-            require_same_arguments(team, {**agreed, "fields": dict(sorted(given.items()))})
+            agreed = {"path": target.name, "mode": mode, "value of sharded": sharded, "seed of the shuffle": order}
+            agreed["list of fields"] = dict(sorted(given.items()))
+            team.require_same({name: str(value) for name, value in agreed.items()}, "Pass the same on every rank")
             if not sharded:
                 require_same_samples(team, feed, given)
         if feed.indexed and not sharded:

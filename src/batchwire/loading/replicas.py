@@ -1,0 +1,73 @@
+"""Learns from a framework which ranks hold parts of one replica of the model, and so must get the same rows.
+
+A framework says that only to a sampler of its own making, for which it would build the loader anew. It has no hook that
+a loader could use instead. So when a framework's code looks at the loader, we find the `Fabric`, `Trainer` or
+`Accelerator` among the callers, and ask it. None of them is imported here.
+"""
+
+import math
+import sys
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from batchwire.errors import PlanError
+from batchwire.loading.cursor import Cursor
+from batchwire.loading.sharding import Shard
+
+_PACKAGES = ("lightning.", "lightning_fabric.", "pytorch_lightning.", "accelerate.")
+
+
+class FollowsReplicas:
+    """A base of the loader, which keeps its cursor's `replica` up to date."""
+
+    _cursor: Cursor
+
+    if not TYPE_CHECKING:  # A type checker would take any attribute for granted.
+
+        def __getattribute__(self, name: str) -> Any:
+            # Any attribute, since with use_distributed_sampler=False, Fabric reads nothing but `__dict__`.
+            framework = _calling_framework(sys._getframe().f_back)
+            if framework is not None and "_cursor" in vars(self):
+                self._cursor.replica = _replica(framework)
+            return super().__getattribute__(name)
+
+
+def _calling_framework(frame: FrameType | None) -> Any:
+    """Only a framework's own frames are looked into: reading a frame's variables keeps their values alive."""
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
+        if frame.f_code.co_qualname.startswith(("Fabric.", "Trainer.", "Accelerator.")) and "self" in frame.f_locals:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def _replica(framework: Any) -> Shard | PlanError | None:
+    """`None` if each rank has a replica of its own."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    replica = _of_strategy(framework.strategy) if hasattr(framework, "strategy") else _of_accelerator(framework)
+    return None if isinstance(replica, Shard) and replica.world_size == dist.get_world_size() else replica
+
+
+def _of_strategy(strategy: Any) -> Shard | None:
+    try:
+        sampler_arguments = getattr(strategy, "distributed_sampler_kwargs", None)
+    except RuntimeError:  # It has no device mesh until it is launched, and it looks at the loader again after that.
+        return None
+    return Shard(sampler_arguments["rank"], sampler_arguments["num_replicas"]) if sampler_arguments else None
+
+
+def _of_accelerator(accelerator: Any) -> Shard | PlanError | None:
+    if accelerator.distributed_type == "MEGATRON_LM":
+        return PlanError(
+            "with Megatron-LM, Accelerate does not say which ranks share one replica of the model, and those must get "
+            "the same rows. Pass the loader shard=(data_parallel_rank, data_parallel_size)"
+        )
+    mesh = getattr(accelerator.state, "ds_device_mesh", None) or getattr(accelerator.state, "device_mesh", None)
+    if mesh is None:
+        return None
+    # As for Accelerate's own loaders, neighbouring ranks of tensor and context parallelism share a batch.
+    sharers = math.prod(mesh[name].size() for name in ("tp", "cp") if name in mesh.mesh_dim_names)
+    return Shard(dist.get_rank() // sharers, dist.get_world_size() // sharers)
