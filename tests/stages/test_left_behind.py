@@ -107,6 +107,25 @@ def test_a_part_loads_as_it_is_and_each_fix_of_its_refusal_works_before_and_afte
         assert torch.equal(moved["part"], flipped["part"])
 
 
+@pytest.mark.parametrize("name", ["keypoints", "ragged keypoints", "video"])
+def test_a_part_is_known_after_a_join_and_through_wrappers(tmp_path, name):
+    class Shifted:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, row):
+            return {"image": self.rows[row]["image"], "part": self.rows[row]["part"] + 1}
+
+    part, field = PARTS[name]
+    plain = bw.open([sample(part.as_subclass(torch.Tensor))], fields=field and {"part": field})
+    typed, wrapper = pack(tmp_path / "typed", [sample(part)], field and {"part": field}), Shifted()
+    wrapper.rows = typed
+    for number, data in enumerate(([plain, typed], torch.utils.data.Subset(typed, [0]), list(typed), wrapper)):
+        for read in (data, pack(tmp_path / str(number), data)):
+            with refused():
+                first_row(read, S.RandomHorizontalFlip())
+
+
 def test_keys_lets_views_and_mixing_leave_a_part_alone():
     data = [sample(points())]
     for stage in (S.Views({"a": [S.CenterCrop(4)]}, keys="image"), S.MixUp(num_classes=2, keys="image")):
@@ -207,7 +226,7 @@ def test_a_write_does_not_shrink_an_image_away_from_its_coordinates(tmp_path, na
     part, field = PARTS[name]
     packed = pack(tmp_path / "whole", [sample(part)], {"image": F.Image(max_side=20), "part": field or F.Array()})
     for data in ([sample(part)], packed):
-        with pytest.raises(bw.SchemaError, match="max_side would shrink"):
+        with pytest.raises(bw.SchemaError, match=r'max_side would shrink.*"part"'):
             pack(tmp_path / "small", data, {"image": F.Image(max_side=10), "part": field or F.Array()})
 
 

@@ -27,7 +27,7 @@ from batchwire.data.readers.selection import Selection, without_unreadable
 from batchwire.data.readers.tables import TableSource, held_table, is_table
 from batchwire.data.readers.tensors import TensorSource
 from batchwire.data.readers.webdataset import WebDatasetSource
-from batchwire.data.readers.wrappers import WrapperSource, unwrapped, wraps_only_ours
+from batchwire.data.readers.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.data.remote.location import is_url
 from batchwire.data.samples import is_hugging_face, is_map_style, parts_of
 from batchwire.data.source import Source
@@ -197,6 +197,8 @@ class _Opener:
 
     def _wrapped(self, data: Any) -> Source | None:
         """The source for a `Subset` or `ConcatDataset` whose parts can be opened, and read in its place."""
+        if wraps_only_ours(data):
+            check_meanings(data)
         as_they_are = wraps_only_ours(data) and not self.options.fields and self.options.exif and self.names is None
         if self.classes is not None and parts_of(data) and not hasattr(data, "classes") and not as_they_are:
             return unwrapped(data, self._indexed, self.doubts)  # Each part has its own labels to number.

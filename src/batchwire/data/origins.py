@@ -15,7 +15,7 @@ from batchwire.data.class_names import Doubt, Names, keyed_names, longest_classe
 from batchwire.data.images.imagefile import reader_of
 from batchwire.data.kinds.image import torchvision_type
 from batchwire.data.kinds.mask import is_label_dtype
-from batchwire.data.kinds.meaning import TORCHVISION_TYPES, family_of
+from batchwire.data.kinds.meaning import lies_on_pixels
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
 from batchwire.schema import Key, Spec, key_name
@@ -145,8 +145,7 @@ def _fitting(was: Spec, value: object, untouched: bool) -> Spec | None:
         return replace(was.sized(None), dtype=value.dtype) if value.ndim == 2 and is_label_dtype(value.dtype) else None
     if untouched:
         return was if was.is_padded or was.meaning else None
-    lies_on_image = family_of(was.meaning) in TORCHVISION_TYPES  # Such as keypoints, which stages must not pass over.
-    return Spec("array", value.dtype, tuple(value.shape), meaning=was.meaning) if lies_on_image else None
+    return Spec("array", value.dtype, tuple(value.shape), meaning=was.meaning) if lies_on_pixels(was) else None
 
 
 def _is_only_json(value: object) -> bool:

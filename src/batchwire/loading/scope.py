@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from batchwire.data.kinds.meaning import TORCHVISION_TYPES, family_of
+from batchwire.data.kinds.meaning import lies_on_pixels
 from batchwire.errors import PlanError
 from batchwire.loading.picture_track import PictureTrack
 from batchwire.loading.steps.base import Step
@@ -95,7 +95,7 @@ class Scope:
         if stage.keys is not None and not any(track.was_array or _is_plain_array(track) for track in named):
             return []
         others = [*(track for key, track in self.tracks.items() if key not in targets), *self._outside]
-        return [track for track in others if family_of(track.spec.meaning) in TORCHVISION_TYPES]
+        return [track for track in others if lies_on_pixels(track.spec)]
 
     def check_nothing_stays(self, stage: Stage, label: str, targets: Sequence[Key]) -> None:
         stranded = self.left_behind(stage, targets)

@@ -83,7 +83,7 @@ class SampleEncoder:
         ]
         for encoder in self.encoders.values():
             if isinstance(encoder, ImageEncoder):
-                encoder.has_boxes = bool(self._coordinates)
+                encoder.coordinates = self._coordinates
         check_length_keys(
             first, [key for key, own in self.encoders.items() if isinstance(own, RaggedEncoder | BoxesEncoder)]
         )

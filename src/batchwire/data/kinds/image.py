@@ -1,7 +1,7 @@
 """The `Image` field, which is lossless unless it is asked to re-encode."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -17,7 +17,7 @@ from batchwire.data.images.decode import decode_image
 from batchwire.data.kinds.array import with_dtype
 from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
 from batchwire.errors import FormatError, SchemaError
-from batchwire.schema import Spec, quote
+from batchwire.schema import Key, Spec, key_names, quote
 
 IMAGE_DTYPES = (torch.uint8, torch.uint16)
 
@@ -123,7 +123,8 @@ class ImageEncoder:
         self._lossy = field.max_side is not None or field.quality is not None
         self.channels = _CHANNELS[field.mode] if field.mode else int(field.channels or 0)
         self._dtype = None if field.dtype is None else as_dtype(field.dtype)
-        self.has_boxes = False
+        self.coordinates: Sequence[Key] = ()
+        """The sample's keys that count in pixels, such as boxes."""
 
     def capture(self, value: object) -> File | StoredImage:
         """Checks and copies the value, which its maker may then reuse, close or delete."""
@@ -193,10 +194,10 @@ class ImageEncoder:
             return StoredImage.of_pixels(imagefile.to_pixels(pixels, self.channels))
         max_side = self._field.max_side
         if max_side is not None and max(pixels.size) > max_side:
-            if self.has_boxes:
+            if self.coordinates:
                 raise SchemaError(
-                    "max_side would shrink it, and leave its boxes where they were. Give quality= alone, or resize "
-                    "the image and its boxes first"
+                    "max_side would shrink it, and leave its boxes where they were, or its keypoints: "
+                    f"{key_names(self.coordinates)}. Give quality= alone, or resize them with the image first"
                 )
             width, height = (max(1, round(side * max_side / max(pixels.size))) for side in pixels.size)
             pixels = pixels.resize((width, height), PIL.Image.Resampling.BICUBIC)

@@ -35,6 +35,11 @@ def family_of(meaning: str | None) -> str:
     return (meaning or "").partition("[")[0]
 
 
+def lies_on_pixels(spec: Spec) -> bool:
+    """Whether a key should move with its image, although its kind does not say so."""
+    return family_of(spec.meaning) in TORCHVISION_TYPES
+
+
 def meaning_of(value: Any) -> str | None:
     """The meaning of one of torchvision's tensors, or of a list that starts with one. torchvision is not imported."""
     if isinstance(value, list | tuple) and value:

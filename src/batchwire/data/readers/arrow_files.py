@@ -7,6 +7,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from batchwire.data.readers.files import unpacked
+from batchwire.data.readers.int96 import check_int96
 from batchwire.data.readers.options import Options
 from batchwire.data.readers.table_extras import range_names
 from batchwire.errors import FormatError, SchemaError
@@ -76,6 +77,7 @@ def _parquet(path: Path, options: Options, others: Collection[str]) -> pa.Table:
         pa.OSFile(bytes(path)), buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
     ) as file:
         schema = _narrowed(file.schema_arrow, column_names(file.schema_arrow, options, others))
+        check_int96(path, file, schema.names, options)
         return _unpacked_table(schema, _row_groups(file, schema.names))
 
 

@@ -3,11 +3,13 @@
 import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from batchwire.data.cells import Cells
+from batchwire.data.cells import Cells, Typed
 from batchwire.data.class_names import names_in, shared_names
+from batchwire.data.kinds.meaning import with_common_meanings
 from batchwire.data.readers.fingerprints import Interpreted, plain_specs
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
@@ -26,7 +28,9 @@ class JoinedSource(Interpreted):
         self._starts = np.cumsum([0, *map(len, sources)])
         for source, title in zip(sources, titles, strict=True):
             _check_alike(source.specs, title, sources[0].specs, titles[0])
-        self.specs = _merged([source.specs for source in sources if len(source)] or [sources[0].specs])
+        merged = _merged([source.specs for source in sources if len(source)] or [sources[0].specs])
+        schemas = {f"in {title}": source.specs for source, title in zip(sources, titles, strict=True) if len(source)}
+        self.specs = with_common_meanings(merged, schemas)
         named = {title: names_in(source) for source, title in zip(sources, titles, strict=True) if len(source)}
         (self.classes, self.label_names), self.doubts = shared_names(named, strict)
         self.skipped = [message for source in sources for message in source.skipped]
@@ -56,7 +60,7 @@ class JoinedSource(Interpreted):
     def sample(self, row: int) -> dict[Key, object]:
         index, inner = self._locate(row)
         sample = self._sources[index].sample(inner)
-        return {key: sample[key] for key in self.specs}
+        return {key: _with_meaning(sample[key], spec.meaning) for key, spec in self.specs.items()}
 
     def plain_specs(self) -> dict[Key, Spec]:
         schemas = [plain_specs(source) for source in self._sources if len(source)]
@@ -74,7 +78,8 @@ class JoinedSource(Interpreted):
         return np.concatenate([source.known_faults() + self._starts[i] for i, source in enumerate(self._sources)])
 
     def measured_specs(self) -> dict[Key, Spec]:
-        return _merged([source.measured_specs() for source in self._sources if len(source)] or [self.specs])
+        measured = _merged([source.measured_specs() for source in self._sources if len(source)] or [self.specs])
+        return {key: measured[key] if spec.is_picture else spec for key, spec in self.specs.items()}
 
     def stored_bytes(self) -> int | None:
         sizes = [source.stored_bytes() for source in self._sources]
@@ -108,6 +113,13 @@ class JoinedSource(Interpreted):
             own = np.clip(spans - start, 0, len(source))
             if (inside := own[:, 0] < own[:, 1]).any():
                 yield source, own[inside]
+
+
+def _with_meaning(value: object, meaning: str | None) -> object:
+    """The writer goes by the first sample, whose own source may not know the meaning."""
+    if isinstance(value, Typed) and value.spec.meaning != meaning:
+        return Typed(replace(value.spec, meaning=meaning), value.value)
+    return value
 
 
 def _check_alike(specs: Mapping[Key, Spec], title: str, first: Mapping[Key, Spec], first_title: str) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire.data.class_names import Doubt, keyed_names
+from batchwire.data.kinds.meaning import common_meaning
 from batchwire.data.mask_hints import mask_doubts
 from batchwire.data.readers.arrow_columns import Leaf, arrow_column, leaves
 from batchwire.data.readers.arrow_files import column_names, read_table
@@ -164,7 +165,9 @@ def _shard(
         found: dict[Key, Leaf] = {}
         for name, chunks in columns.items():
             feature = features.get(name)
-            found.update(leaves((name,), Leaf(chunks, feature if isinstance(feature, dict) else {}), options.fields))
+            metadata = table.field(name).metadata if name in table.column_names else None
+            whole = Leaf(chunks, feature if isinstance(feature, dict) else {}, metadata)
+            found.update(leaves((name,), whole, options.fields))
         return found
 
     ranges = range_columns(table)
@@ -189,7 +192,7 @@ def _chosen(shard: _Shard, options: Options) -> dict[Key, Leaf]:
 def _joined(shards: Sequence[Mapping[Key, Leaf]]) -> dict[Key, Leaf]:
     """The keys that all shards have, and in one type."""
     return {
-        key: Leaf([chunk for shard in shards for chunk in shard[key].chunks], first.feature)
+        key: first._replace(chunks=[chunk for shard in shards for chunk in shard[key].chunks])
         for key, first in shards[0].items()
         if all(key in shard and outline(shard[key].chunks[0].type) == outline(first.chunks[0].type) for shard in shards)
     }
@@ -221,6 +224,7 @@ def _check_alike(shard: Mapping[Key, Leaf], first: Mapping[Key, Leaf], path: Pat
         own, other = outline(leaf.chunks[0].type), outline(first[key].chunks[0].type)
         if own != other:
             raise SchemaError(f"{key_name(key)} is {quote(own)}, but {quote(other)} in {quote(path)}. Cast one")
+        common_meaning(key, {"here": leaf.meaning, f"in {quote(path)}": first[key].meaning})
         if leaf.classes != first[key].classes:
             raise SchemaError(
                 f"{key_name(key)} has other class names than in {quote(path)}, so labels would be mixed. "

@@ -39,7 +39,7 @@ def encoded_column(
             refusals[0] if refusals else f"{key_name(key)} has no value in any row. Leave it out with keys="
         )
     if isinstance(own := encoder.encoders[key], ImageEncoder):  # It sees no other column.
-        own.has_boxes = any(isinstance(other, Boxes) for other in options.fields.values())
+        own.coordinates = [name for name, other in options.fields.items() if isinstance(other, Boxes)]
 
     def cells(rows: Ints) -> Cells:
         return encoder.cells(key, [encoder.capture({key: value(row)})[key] for row in rows.tolist()])

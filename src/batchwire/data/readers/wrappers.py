@@ -8,7 +8,8 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from batchwire.data.class_names import Doubt
-from batchwire.data.dataset import Dataset, as_rows
+from batchwire.data.dataset import Dataset, as_rows, source_of
+from batchwire.data.kinds.meaning import common_meaning
 from batchwire.data.readers.fingerprints import plain_bytes, with_plain_keys
 from batchwire.data.readers.indexed import identity_of, inferred_specs
 from batchwire.data.readers.joined import JoinedSource
@@ -26,6 +27,18 @@ def wraps_only_ours(data: object) -> bool:
     """Whether this is made of `Subset` and `ConcatDataset`, at any depth, around datasets that we opened."""
     parts = parts_of(data)
     return bool(parts) and all(reads_like(part, Dataset) or wraps_only_ours(part) for part in parts)
+
+
+def check_meanings(data: object) -> None:
+    """Refuses wrappers of our datasets whose meanings differ, even where they would be read sample by sample."""
+    schemas = list(_schemas_in(data))
+    for key in schemas[0]:
+        common_meaning(key, {f"in dataset {n}": specs[key].meaning for n, specs in enumerate(schemas) if key in specs})
+
+
+def _schemas_in(data: Any) -> Iterator[dict[Key, Spec]]:
+    for part in parts_of(data):
+        yield from _schemas_in(part) if parts_of(part) else [source_of(part).specs]
 
 
 def unwrapped(data: Any, source_for: Callable[[Any], Source], doubts: list[Doubt]) -> Source:

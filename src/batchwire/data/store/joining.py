@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from batchwire.data.class_names import Names, longest_classes, longest_names, names_in
+from batchwire.data.kinds.meaning import common_meaning, with_common_meanings
 from batchwire.data.store.manifest import Manifest
 from batchwire.errors import SchemaError
 from batchwire.schema import Key, Spec, key_name
@@ -19,6 +20,7 @@ def joined(manifests: Mapping[str, Manifest]) -> Manifest:
         for key, spec in other.specs.items():
             if spec.is_picture:
                 specs[key] = specs[key].covering(spec.extent or [spec.size])
+    specs = with_common_meanings(specs, {place: manifest.specs for place, manifest in manifests.items()})
     names = appended_names({place: names_in(manifest) for place, manifest in manifests.items()})
     parts = [part for one in manifests.values() for part in one.parts]
     return Manifest(specs, parts, names.classes, first.settings, names.by_key)
@@ -41,6 +43,7 @@ def check_specs(here: str, specs: Mapping[Key, Spec], there: str, others: Mappin
                 f"{key_name(key)} is {one} {here} but {other} {there}. "
                 "Give every sample the same keys and types, or declare the key in fields="
             )
+        common_meaning(key, {here: specs[key].meaning, there: others[key].meaning})
 
 
 def joined_classes(named: Mapping[str, list[str] | None]) -> list[str] | None:

@@ -14,7 +14,7 @@ from batchwire.data.first_sample import examined
 from batchwire.data.kinds.encoder import Field, whole_keys
 from batchwire.data.kinds.image import Image
 from batchwire.data.origins import with_specs
-from batchwire.data.readers.wrappers import WrapperSource, unwrapped, wraps_only_ours
+from batchwire.data.readers.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.data.samples import class_names_of, flatten, is_map_style, tuple_names
 from batchwire.data.source import Source
 from batchwire.errors import FormatError, SchemaError
@@ -47,6 +47,7 @@ class Feed:
         elif isinstance(samples, Mapping):
             raise TypeError("samples is one dict. Give a list of samples, or a TensorDict with a batch size")
         elif names is None and wraps_only_ours(samples):
+            check_meanings(samples)
             with contextlib.suppress(SchemaError):  # Parts with different fields may still give samples that are alike.
                 self.source = unwrapped(samples, source_of, self.doubts)
             self.expect_arrays([key for key, field in fields.items() if not isinstance(field, Image)])
