@@ -133,6 +133,13 @@ def test_the_names_of_every_key_reach_a_packed_dataset(tmp_path, way):
     assert names_of(WAYS[way](tmp_path)) == {"fine": FINE, "coarse": COARSE, "tags": TAGS}
 
 
+def test_the_names_of_every_key_are_read_at_a_url(tmp_path):
+    pack(tmp_path / "stored", table())
+    ds = bw.open((tmp_path / "stored").as_uri(), cache_dir=tmp_path / "cache")
+    for data in (ds, pickle.loads(pickle.dumps(ds)), pack(tmp_path / "copy", ds)):
+        assert names_of(data) == {"fine": FINE, "coarse": COARSE, "tags": TAGS}
+
+
 def test_an_append_checks_and_extends_the_names_of_every_key(tmp_path):
     pack(tmp_path, table())
     with pytest.raises(bw.SchemaError, match=r'"fine": label 0 means "oak".*classes=\{"fine": names\}'):

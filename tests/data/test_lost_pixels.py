@@ -149,6 +149,11 @@ def test_every_way_of_reading_outside_files_refuses_it(tmp_path, any_setting, ma
         assert len(pack(tmp_path / "packed", data, on_error="skip")) == 3
 
 
+def test_a_first_sample_that_pillow_has_opened_is_refused_as_damage(tmp_path):
+    with pytest.raises(bw.FormatError, match="sample 0"):
+        bw.open(outside.OpenedByPillow(tmp_path, [LOST["a gap"]]))
+
+
 def test_a_mask_that_is_cut_off_is_refused(tmp_path, any_setting):
     whole = encoded(PIXELS[:, :, 0], "PNG")
     with pytest.raises(bw.FormatError, match='sample 1: "mask"'):

@@ -135,6 +135,12 @@ def test_reading_through_large_rows_holds_few_of_them(tmp_path):
     assert len(reads) < 100
 
 
+def test_looking_for_rows_to_skip_holds_few_large_ones(tmp_path):
+    shard = outside.tar(tmp_path, [bytes(MIB)] * ROWS, "bin")
+    bw.open(shard, on_error="skip")
+    assert peak_of(lambda: bw.open(shard, on_error="skip")) < 8 * MIB
+
+
 def test_jpegs_that_are_written_as_pixels_are_not_all_held(tmp_path):
     kept = pack(tmp_path / "kept", [{"image": blank("JPEG")}])
     pack(tmp_path / "warm", kept, {"image": bw.fields.Image(mode="RGBA")})

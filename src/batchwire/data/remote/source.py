@@ -46,6 +46,7 @@ class RemoteSource(Source):
     def __init__(self, location: Location, manifest: Manifest, folder: Path | None, limit: int | None) -> None:
         self._location, self._manifest, self._folder, self._limit = location, manifest, folder, limit
         self.specs, self.classes, self._parts = manifest.specs, manifest.classes, manifest.parts
+        self.label_names = manifest.label_names
         self._sizes = np.array([(part.rows, part.bytes) for part in self._parts], np.int64)
         self._starts = np.cumsum([0, *self._sizes[:, 0]], dtype=np.int64)
         self._readers: dict[int, Reader] = {}
