@@ -50,6 +50,7 @@ plugins:
 
 nav:
   - Home: index.md
+  - guarantees.md
   - Moving over:
       - from-dataloader.md
       - from-ffcv.md

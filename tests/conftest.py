@@ -3,8 +3,9 @@ import os
 import secrets
 from pathlib import Path
 
-# Kernels check no bounds in use. The tests turn the checks on, unless asked not to.
-os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
+# Kernels check no bounds in use. The tests turn the checks on, unless asked to run as users do.
+if not os.environ.get("BATCHWIRE_UNCHECKED"):
+    os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 # Tests share the cores, so idle torch threads should not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # botocore would otherwise ask the network for credentials that a test left out.

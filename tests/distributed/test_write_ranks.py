@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 import torch.distributed as dist
+from torch.utils.data import Subset
 
 import batchwire as bw
 from batchwire.data.store.local import LocalTarget
@@ -13,7 +14,10 @@ from batchwire.data.store.manifest import Manifest
 from batchwire.data.writing import team
 from tests.distributed.frameworks import launched, start
 from tests.distributed.harness import RankDied
-from tests.helpers import numbers, pack
+from tests.helpers import encoded, numbers, pack
+
+PHOTO = encoded(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8))
+IMAGES = {"image": bw.fields.Image()}
 
 
 def write(folder, samples, group=None, **options):
@@ -107,6 +111,8 @@ def disagreeing(folder):
         "keys": write(folder, own(one, [{"other": 1}], one), sharded=True),
         "classes": write(folder, Named(own(["cat"], ["cat"], ["dog"])), sharded=True),
         "samples": write(folder, own(one, other, one)),
+        "subsets": write(folder, [Subset(bw.open(numbers(4) + own(0, 1, 0)), [0, 1])] * 2),
+        "damage": write(folder, [{"image": own(PHOTO, PHOTO[:900], PHOTO)}], fields=IMAGES, sharded=True),
         "lengths": write(folder, numbers(own(5, 5, 6))),
         "path": write(folder / own("a", "b", "a"), one),
         "seed": write(folder, one, shuffle=True, seed=dist.get_rank()),
@@ -128,6 +134,8 @@ def test_ranks_that_disagree_all_raise_and_can_then_write(ranks, tmp_path):
         ("keys", bw.SchemaError, '"row" is int64 .* on rank 0 but missing'),
         ("classes", bw.SchemaError, '"cat" on rank 0 but "dog" on rank 2'),
         ("samples", bw.MismatchError, "on rank 1 are not those on rank 0.*sharded=True"),
+        ("subsets", bw.MismatchError, "on rank 1 are not those on rank 0"),
+        ("damage", bw.FormatError, '"image"'),
         ("lengths", bw.MismatchError, "on rank 2"),
         ("path", bw.MismatchError, "path is .* on rank 1"),
         ("seed", bw.MismatchError, "seed"),

@@ -85,7 +85,8 @@ class TensorSource(Source):
             if key in self._objects:
                 digest.update(ascii(cells.table.tolist()).encode())
             else:
-                digest.update(to_numpy(gather(cells, self.specs[key])).tobytes())
+                for address in cells.table:  # One at a time, since a row may be large.
+                    digest.update(to_numpy(gather(Cells(address[None], cells.owner), self.specs[key])).tobytes())
         return digest.digest()
 
 

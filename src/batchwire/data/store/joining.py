@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from batchwire.data.class_names import Names, longest_classes, longest_names, names_in
+from batchwire.data.class_names import Names, longest_names, names_in
 from batchwire.data.kinds.meaning import common_meaning, with_common_meanings
 from batchwire.data.store.manifest import Manifest
 from batchwire.errors import SchemaError
@@ -44,7 +44,3 @@ def check_specs(here: str, specs: Mapping[Key, Spec], there: str, others: Mappin
                 "Give every sample the same keys and types, or declare the key in fields="
             )
         common_meaning(key, {here: specs[key].meaning, there: others[key].meaning})
-
-
-def joined_classes(named: Mapping[str, list[str] | None]) -> list[str] | None:
-    return longest_classes(named)

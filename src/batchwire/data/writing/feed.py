@@ -61,10 +61,6 @@ class Feed:
         """The keys under which a dict is one value."""
         self._stream: int | None = None
 
-    @property
-    def classes(self) -> list[str] | None:
-        return self.names.classes
-
     def expect_arrays(self, keys: Iterable[Key]) -> None:
         """These keys are not to be stored as images. A wrapper's images are then taken as the tensors that it gives."""
         specs = self.source.specs if self.source is not None and wraps_only_ours(self._samples) else {}

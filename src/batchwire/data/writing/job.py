@@ -89,7 +89,7 @@ class Job:
             names = feed.names
             if self.team.size > 1:
                 names = _common_names(self.team, names)
-                common = common_model(self.team, packer.specs, feed.classes)
+                common = common_model(self.team, packer.specs)
                 packer.prime(model or common)
             for message in _doubts(feed, fields, names, model, found):
                 warnings.warn(message, stacklevel=_CALLER + 1)

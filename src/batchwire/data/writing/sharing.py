@@ -5,7 +5,7 @@ from typing import Any
 
 from batchwire.data.kinds.encoder import Field, SampleEncoder
 from batchwire.data.store.entries import field_entry, field_spec
-from batchwire.data.store.joining import joined, joined_classes
+from batchwire.data.store.joining import joined
 from batchwire.data.store.manifest import Manifest
 from batchwire.data.store.transaction import Transaction
 from batchwire.data.writing.feed import Feed
@@ -28,15 +28,14 @@ def require_same_samples(team: Team, feed: Feed, fields: dict[Key, Field]) -> No
     team.decide(_digest(feed, fields), compare)
 
 
-def common_model(team: Team, specs: dict[Key, Spec], classes: list[str] | None) -> Model | None:
+def common_model(team: Team, specs: dict[Key, Spec]) -> Model | None:
     """The keys on the first rank that has a sample, as one process would have taken them from the first of all."""
 
     def first(ranks: list[Any]) -> Any:
-        joined_classes({f"on {team.name(rank)}": names for rank, (_, names) in enumerate(ranks)})
-        return next(([rank, entries] for rank, (entries, _) in enumerate(ranks) if entries), None)
+        return next(([rank, entries] for rank, entries in enumerate(ranks) if entries), None)
 
     own = [field_entry(key, spec.sized((1, 1)) if spec.is_picture else spec) for key, spec in specs.items()]
-    if (chosen := team.decide([own, classes], first)) is None:
+    if (chosen := team.decide(own, first)) is None:
         return None
     return Model(f"on {team.name(chosen[0])}", {tuple(entry["key"]): field_spec(entry) for entry in chosen[1]})
 
@@ -53,11 +52,13 @@ def commit_together(team: Team, transaction: Transaction, own: Manifest) -> None
 
 
 def _digest(feed: Feed, fields: dict[Key, Field]) -> str:
-    """Of the length, and the first, middle and last sample."""
-    if feed.source is not None and not feed.source.runs_python:
-        return feed.source.fingerprint()
+    """Of the length, a source's fingerprint, and the first, middle and last sample unless those must be downloaded."""
     length = feed.length or 0
     digest = hashlib.sha256(str(length).encode())
+    if feed.source is not None and not feed.source.runs_python:
+        digest.update(feed.source.fingerprint().encode())  # That of a `Subset` does not cover the data in it.
+        if feed.source.fetched_parts() is not None:
+            return digest.hexdigest()
     for row, sample in map(feed.fetch, (0, length // 2, length - 1) if length else ()):
         if isinstance(sample, dict):
             try:

@@ -21,6 +21,7 @@ from tensordict import TensorDict
 from batchwire.collectives import td_all_gather
 from batchwire.collectives.board import Board, RollCall, polls
 from batchwire.collectives.channel import Channel, GroupLike
+from batchwire.data.damage import DamagedImageError
 from batchwire.errors import BatchwireError, FormatError, MismatchError, SchemaError
 
 SILENCE_SECONDS = 60.0
@@ -28,7 +29,9 @@ SILENCE_SECONDS = 60.0
 _PULSE_SECONDS = 0.5
 _LINGER_SECONDS = 2.0
 _NO_TIMEOUT = datetime.timedelta(days=365)
-_RELAYED = {kind.__name__: kind for kind in (SchemaError, FormatError, MismatchError, FileExistsError)}
+_RELAYED = {
+    kind.__name__: kind for kind in (SchemaError, FormatError, DamagedImageError, MismatchError, FileExistsError)
+}
 
 
 class Team:
