@@ -27,7 +27,7 @@ from tensordict import TensorDict
 
 import batchwire as bw
 from batchwire.data.dataset import Dataset
-from batchwire.data.readers.packed import PackedSource
+from batchwire.data.sources.packed import PackedSource
 
 MIB, BATCH = 1 << 20, 256
 PHOTO_BYTES = 110_000  # As an average ImageNet file.

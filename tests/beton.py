@@ -43,12 +43,12 @@ def _row(fields, sample, allocate):
     row, widest = b"", 1
     for kind, value in zip(fields.values(), sample, strict=True):
         alignment = 8 if kind in ("float", "int", "ndarray", "tensor") else 1
-        row += bytes(-len(row) % alignment) + _cell(kind, value, allocate)
+        row += bytes(-len(row) % alignment) + _ref(kind, value, allocate)
         widest = max(widest, alignment)
     return row + bytes(-len(row) % widest)
 
 
-def _cell(kind, value, allocate):
+def _ref(kind, value, allocate):
     if kind in ("float", "int"):
         return struct.pack("<d" if kind == "float" else "<q", value)
     if kind in ("raw", "jpeg"):

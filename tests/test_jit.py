@@ -4,7 +4,7 @@ import numba
 import pytest
 from numba.core import codegen
 
-from batchwire import jit
+from batchwire.native import jit
 from tests.helpers import ROOT, python
 
 COUNTING = """
@@ -17,14 +17,14 @@ print(len(compiles.buffer), batch["image"].double().abs().mean().item())
 """
 
 SMALL = """
-from batchwire.loading.runs import _draws
+from batchwire.loading.sampling.runs import _draws
 print(_draws(0, 2).tolist(), sum(_draws.stats.cache_misses.values()))
 """
 DRAWS = str([0xE220A8397B1DCDAF >> 1, 0x6E789E6AA1B965F4 >> 1])  # SplitMix64's first outputs for seed 0.
 
 AT_ONCE = """
 import multiprocessing, numba, numpy as np
-from batchwire.loading.runs import _draws
+from batchwire.loading.sampling.runs import _draws
 numba.njit(lambda: np.empty(1))()  # Loads the compiler once, for all.
 context = multiprocessing.get_context("fork")
 barrier = context.Barrier(8)
@@ -38,7 +38,7 @@ with context.Pool(8) as ranks:
 FORKING = """
 import os, signal, threading, time
 from numba.core.compiler_lock import global_compiler_lock
-from batchwire.loading.runs import _draws
+from batchwire.loading.sampling.runs import _draws
 def compile_slowly():
     with global_compiler_lock:
         compiling.set()
@@ -92,7 +92,8 @@ def test_kernels_run_where_no_cache_can_be_written(tmp_path):
 
 
 def test_a_cache_folder_may_stop_being_writable(tmp_path):
-    lose = f"import shutil, batchwire.loading.runs; shutil.rmtree(path := {str(tmp_path / 'c')!r}); open(path, 'w')"
+    lose = "import shutil, batchwire.loading.sampling.runs; "
+    lose += f"shutil.rmtree(path := {str(tmp_path / 'c')!r}); open(path, 'w')"
     assert python("-c", lose + SMALL, NUMBA_CACHE_DIR=tmp_path / "c") == f"{DRAWS} 1\n"
 
 
@@ -137,9 +138,9 @@ def test_a_routine_has_no_machine_code_of_its_own_but_runs_and_raises_in_a_kerne
 
 
 def test_the_pixel_kernels_release_the_gil():
-    from batchwire.data.images.tiles import _splice
-    from batchwire.memory import copy_rows
-    from batchwire.stages.render import render
+    from batchwire.codecs.jpeg_tiles import _splice
+    from batchwire.native.memory import copy_rows
+    from batchwire.pixels.render import render
 
     assert all(kernel.targetoptions["nogil"] for kernel in (_splice, copy_rows, render))
 

@@ -7,8 +7,8 @@ import numba
 import numpy as np
 import pytest
 
-from batchwire.memory import address_of, array_at, copy
-from batchwire.stages import lanes
+from batchwire.native import vectors
+from batchwire.native.memory import address_of, array_at, copy
 from tests.helpers import ROOT, python
 
 # numba uses these names itself, so they cannot be deleted. Its source is edited as it is imported.
@@ -31,7 +31,8 @@ assert edits
 
 KERNELS = """
 import numpy as np
-from batchwire import jit, memory, rng
+from batchwire.native import jit, memory
+from batchwire import rng
 
 @jit.routine
 def checked(value):
@@ -101,7 +102,7 @@ modules = {name: importlib.import_module(f"numba.core.{name}") for name in hidde
 for name in hidden:
     sys.modules[f"numba.core.{name}"] = None
     delattr(numba.core, name)
-import batchwire.memory, batchwire.rng
+import batchwire.native.memory, batchwire.rng
 for name, module in modules.items():
     sys.modules[f"numba.core.{name}"] = module
     setattr(numba.core, name, module)
@@ -132,7 +133,7 @@ def test_a_newer_numba_compiles_routines_itself_and_keeps_the_cache(tmp_path):
 @pytest.mark.skipif(os.environ.get("NUMBA_BOUNDSCHECK") != "1", reason="needs the bounds checks")
 def test_the_bounds_check_sees_indices_and_vectors_but_no_address():
     index = numba.njit(lambda array, count, at: array_at(address_of(array), count, np.float32)[at])
-    store = numba.njit(lambda array, at: lanes.store(array, at, lanes.zeros(4)))
+    store = numba.njit(lambda array, at: vectors.store(array, at, vectors.zeros(4)))
     copy_into = numba.njit(lambda array, source: copy(address_of(array), address_of(source), source.nbytes))
     memory = np.arange(8, dtype=np.float32)
     half = memory[:4]

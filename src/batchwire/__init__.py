@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         td_scatter,
     )
     from batchwire.data.opening import open
-    from batchwire.data.store.verification import verify
+    from batchwire.data.verification import verify
     from batchwire.data.writing.writer import write
     from batchwire.loading.loader import Loader
     from batchwire.previews.preview import preview
@@ -70,7 +70,7 @@ _HOMES = {
     "move": "batch",
     "open": "data.opening",
     "preview": "previews.preview",
-    "verify": "data.store.verification",
+    "verify": "data.verification",
     "write": "data.writing.writer",
     **{name: "collectives" for name in __all__ if name.startswith("td_")},
 }

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from batchwire.jit import Ints, brief_kernel, routine
+from batchwire.native.jit import Ints, brief_kernel, routine
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 8

@@ -71,7 +71,7 @@ def test_sac():
     policy = nn.Sequential(nn.Linear(3, 2), NormalParamExtractor())
     module = TensorDictModule(policy, ["observation"], ["loc", "scale"])
     actor = ProbabilisticActor(module, ["loc", "scale"], distribution_class=AtTheMean)
-    critics = [MLP(4, 1, num_cells=[8]) for _ in range(2)]
+    critics = [MLP(4, 1, num_refs=[8]) for _ in range(2)]
     operators = [ValueOperator(critic, ["observation", "action"]) for critic in critics]
     objective = SACLoss(actor, operators, alpha_init=0.3, target_entropy=-1.0, loss_function="l2")
     objective.make_value_estimator(gamma=GAMMA)

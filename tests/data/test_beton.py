@@ -16,7 +16,7 @@ import torch
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.data.dataset import source_of
-from batchwire.data.readers import columns
+from batchwire.data.sources import columns
 from tests.beton import write_beton
 from tests.helpers import chw, encoded, pack, photo
 
@@ -81,7 +81,7 @@ def test_every_field_type_comes_back_directly_pickled_and_packed(beton, tmp_path
 
 
 @pytest.mark.parametrize("kinds", ["raw int", "raw bytes", "int raw bytes", "int", "bytes"])
-def test_cells_are_found_at_any_alignment(tmp_path, kinds):
+def test_refs_are_found_at_any_alignment(tmp_path, kinds):
     values = {"int": lambda row: row, "raw": lambda row: photo(2, 3, row), "bytes": lambda row: b"x" * row}
     fields = {kind: kind for kind in kinds.split()}
     samples = [tuple(values[kind](row) for kind in fields) for row in range(3)]

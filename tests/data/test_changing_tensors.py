@@ -13,7 +13,7 @@ from tensordict import TensorDict
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.data.readers.anchors import CAN_ANCHOR
+from batchwire.data.sources.anchors import CAN_ANCHOR
 from tests.helpers import flat, rows_of
 
 needs_anchors = pytest.mark.skipif(not CAN_ANCHOR, reason="this torch cannot hand memory to another storage")

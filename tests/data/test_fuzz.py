@@ -17,10 +17,10 @@ import pytest
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.data.cells import IMAGE_CELL, TILED
+from batchwire.codecs import jpeg_tiles
+from batchwire.codecs.decode import WINDOW, decode
 from batchwire.data.dataset import source_of
-from batchwire.data.images import tiles
-from batchwire.data.images.decode import WINDOW, decode
+from batchwire.native.refs import IMAGE_REF, TILED
 from tests.helpers import ROOT, photo
 
 LENGTH = int(os.environ.get("BATCHWIRE_FUZZ", 1))
@@ -84,8 +84,8 @@ def check_addresses(ds, folder):
     for key, spec in source.specs.items():
         for row in range(len(ds)) if not spec.is_object else ():
             with contextlib.suppress(bw.FormatError):
-                cell = source.read_one(row, [key])[key].table[0].item()
-                address, size = (cell, 1) if spec.kind == "array" else cell[:2]
+                ref = source.read_one(row, [key])[key].table[0].item()
+                address, size = (ref, 1) if spec.kind == "array" else ref[:2]
                 size *= 1 if spec.is_picture else spec.nbytes
                 assert size == 0 or any(begin <= address < address + size <= end for begin, end in spans)
 
@@ -164,10 +164,12 @@ def test_damaged_tiles_give_pixels_inside_their_buffer_or_a_format_error():
     rng, fences, decoded = random.Random(0), [Fenced(4) for _ in range(3)], 0
     sizes = [(1, 1), (16, 16), (17, 90), (70, 33), (64, 64)]
     jpegs = [
-        (tiles.encode_tiled(PIL.Image.fromarray(photo(*size)), q).tobytes(), size) for size in sizes for q in (9, 90)
+        (jpeg_tiles.encode_tiled(PIL.Image.fromarray(photo(*size)), q).tobytes(), size)
+        for size in sizes
+        for q in (9, 90)
     ]
     for _ in range(rounds := 3000 * LENGTH):
-        cells, windows, channels = [], [], rng.choice([1, 3])
+        refs, windows, channels = [], [], rng.choice([1, 3])
         for fence in fences[: rng.randint(1, 3)]:
             data, size = rng.choice(jpegs)
             if rng.random() < 0.2:  # Another size, which the header agrees with.
@@ -178,11 +180,11 @@ def test_damaged_tiles_give_pixels_inside_their_buffer_or_a_format_error():
                 data = damaged(data, rng, [rng.choice(markers) + rng.randrange(9) for _ in range(6)])
             if rng.random() < 0.15:
                 data = data[: rng.randrange(len(data))]
-            cells.append((fence.place(data, rng.random() < 0.8), len(data), *size, TILED, 1, 0))
+            refs.append((fence.place(data, rng.random() < 0.8), len(data), *size, TILED, 1, 0))
             windows.append(window_in(*size, rng))
         windows = np.array(windows, WINDOW)
         try:
-            lines = decode(np.array(cells, IMAGE_CELL), windows, channels)
+            lines = decode(np.array(refs, IMAGE_REF), windows, channels)
         except bw.FormatError:
             continue
         decoded += 1
@@ -194,8 +196,8 @@ def test_damaged_tiles_give_pixels_inside_their_buffer_or_a_format_error():
 
 def test_more_tiles_than_one_jpeg_holds_are_spliced_into_several():
     pixels = np.broadcast_to(np.arange(1024, dtype=np.uint16)[:, None] // 4, (1024, 2016)).astype(np.uint8)
-    data = tiles.encode_tiled(PIL.Image.fromarray(pixels), 90)
-    cells = np.array([(data.ctypes.data, len(data), 1024, 2016, TILED, 1, 0)] * 65, IMAGE_CELL)  # 66,560 lines
-    lines = decode(cells, np.array([(0, 0, 1024, 2016, 0)] * 65, WINDOW), 1)
+    data = jpeg_tiles.encode_tiled(PIL.Image.fromarray(pixels), 90)
+    refs = np.array([(data.ctypes.data, len(data), 1024, 2016, TILED, 1, 0)] * 65, IMAGE_REF)  # 66,560 lines
+    lines = decode(refs, np.array([(0, 0, 1024, 2016, 0)] * 65, WINDOW), 1)
     ends = np.array([ctypes.c_uint8.from_address(address + 2015).value for address in lines.addresses.tolist()])
     assert np.abs(ends.reshape(65, 1024) - pixels[:, -1]).max() <= 2

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.data.cells import IMAGE_CELL, TILED, StoredImage
-from batchwire.data.images.decode import WINDOW, decode
-from batchwire.data.images.tiles import encode_tiled
+from batchwire.codecs.decode import WINDOW, decode
+from batchwire.codecs.jpeg_tiles import encode_tiled
 from batchwire.fields import Image
-from batchwire.memory import bytes_at
+from batchwire.native.memory import bytes_at
+from batchwire.native.refs import IMAGE_REF, TILED, StoredImage
 from tests.helpers import chw, encoded, pack, photo
 
 PIXELS = photo(70, 90)
@@ -170,7 +170,7 @@ def tiled_image(height, width, quality=90, seed=0):
 
 def decoded_windows(images, boxes):
     windows = np.array([(*box, 0) for box in boxes], WINDOW)
-    lines = decode(np.array([image.cell() for image in images], IMAGE_CELL), windows, 3)
+    lines = decode(np.array([image.ref() for image in images], IMAGE_REF), windows, 3)
     for _, _, height, width, line in windows.tolist():
         yield np.stack([bytes_at(at, 3 * width).reshape(width, 3) for at in lines.addresses[line : line + height]])
 

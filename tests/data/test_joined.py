@@ -8,8 +8,8 @@ from tensordict import TensorDict
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.data.dataset import Dataset, source_of
-from batchwire.data.readers.selection import Selection
-from batchwire.data.readers.tensors import TensorSource
+from batchwire.data.sources.tensors import TensorSource
+from batchwire.data.views.selection import Selection
 from tests.beton import write_beton
 from tests.helpers import chw, encoded, flat, numbers, pack, photo, rows_of
 from tests.readers import assert_reads

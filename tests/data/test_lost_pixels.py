@@ -11,7 +11,7 @@ import torch
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.data.images import decode
+from batchwire.codecs import decode
 from batchwire.fields import Image, Mask
 from tests import outside
 from tests.helpers import chw, encoded, pack, photo

@@ -7,8 +7,8 @@ import torch
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.data.images import imagefile
-from batchwire.data.images.upper import decode_upper
+from batchwire.codecs import image_files
+from batchwire.codecs.jpeg_partial import decode_upper
 from tests.helpers import photo
 
 
@@ -25,7 +25,7 @@ def pillows(data):
 @pytest.mark.parametrize(("mode", "subsampling"), [("RGB", "4:2:0"), ("RGB", "4:2:2"), ("RGB", "4:4:4"), ("L", -1)])
 def test_any_number_of_lines_has_pillows_pixels_and_the_rest_is_not_decoded(mode, subsampling):
     data = jpeg(mode, subsampling=subsampling, optimize=True, comment="a photo")
-    image, whole = imagefile.read_file(data, 3), pillows(data)
+    image, whole = image_files.read_file(data, 3), pillows(data)
     for lines in range(1, 58):
         upper = decode_upper(image, lines).reshape(-1, 53, 3)
         assert len(upper) == lines + 2
@@ -46,13 +46,13 @@ def test_a_file_that_is_cut_off_below_the_crop_is_still_refused():
 
 def test_a_changed_byte_gives_the_lines_of_a_whole_decode_or_none():
     data, rng, compared = jpeg(), np.random.default_rng(0), 0
-    sound = imagefile.read_file(data, 3)
+    sound = image_files.read_file(data, 3)
     for at in range(len(data)):
         image = sound._replace(data=sound.data.copy())
         image.data[at] = rng.choice([0, 0xFF, 0xD9, rng.integers(256)])
         if (upper := decode_upper(image, 20)) is not None:
             try:
-                whole = imagefile.decode_jpeg(image).data
+                whole = image_files.decode_jpeg(image).data
             except bw.FormatError:
                 continue
             assert np.array_equal(upper[: 20 * 53 * 3], whole[: 20 * 53 * 3]), at

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import batchwire as bw
-from batchwire.data.kinds.image import ImageEncoder
+from batchwire.fields.image import ImageEncoder
 from tests.helpers import encoded, flat, pack, photo, rows_of
 
 

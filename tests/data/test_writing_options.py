@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 import batchwire as bw
-from batchwire.data.readers.tensors import TensorSource
+from batchwire.data.sources.tensors import TensorSource
 from batchwire.data.store.manifest import Manifest
 from tests.helpers import ROOT, chw, encoded, numbers, pack, photo
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import batchwire as bw
-from batchwire.loading import agreement
+from batchwire.loading.sampling import agreement
 from tests.distributed.spmd import on_ranks
 from tests.helpers import numbers, rows_of
 

@@ -97,7 +97,7 @@ LARGE_VALUES = {
 
 @pytest.mark.parametrize(("field", "value"), LARGE_VALUES.values(), ids=LARGE_VALUES)
 def test_only_a_few_batches_of_large_values_are_made_ahead(tmp_path, monkeypatch, field, value):
-    monkeypatch.setattr("batchwire.loading.prefetch._LOOSE_BYTES", MIB, raising=False)
+    monkeypatch.setattr("batchwire.loading.runtime.prefetch._LOOSE_BYTES", MIB, raising=False)
     ds = pack(tmp_path, [{"x": value(MIB // 4)}], {"x": field})
     asked = []
 
@@ -129,7 +129,7 @@ def test_small_values_are_made_on_all_threads(tmp_path):
 def test_reading_through_large_rows_holds_few_of_them(tmp_path):
     source = source_of(pack(tmp_path, [{"x": b"a"}, {"x": bytes(MIB)}], {"x": bw.fields.Bytes()}))
     rows = np.array([1] * 50 + [0] * 500)
-    reads = [list(map(len, cells["x",].table)) for cells in costs.read_through(source, rows, [("x",)])]
+    reads = [list(map(len, refs["x",].table)) for refs in costs.read_through(source, rows, [("x",)])]
     assert flat(reads) == [MIB] * 50 + [1] * 500
     assert max(map(sum, reads)) == MIB
     assert len(reads) < 100

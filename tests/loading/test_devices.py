@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.loading import prefetch, transfer
+from batchwire.loading.runtime import prefetch, transfer
 from tests.helpers import MEAN, STD, assert_same_batches, lazy_device, numbers, pack, photo, rows_of, training_stages
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

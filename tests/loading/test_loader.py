@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.loading import prefetch
+from batchwire.loading.runtime import prefetch
 from tests.helpers import MEAN, ROOT, STD, assert_same_batches, numbers, pack, python, rows_of, training_stages
 
 
@@ -162,7 +162,7 @@ def test_a_loop_that_outlives_the_modules_ends_quietly(tmp_path):
     script = f"""
 import os, batchwire as bw
 from batchwire import threads
-from batchwire.data.readers import pages
+from batchwire.data.sources import pages
 from tests.helpers import numbers, pack
 os.loop = iter(bw.Loader(pack({str(tmp_path)!r}, numbers(10_000)), 10, "quasi", num_workers=2))
 next(os.loop)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import batchwire as bw
-from batchwire.loading.order import Order
+from batchwire.loading.sampling.order import Order
 from tests.helpers import flat, numbers, rows_of
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import batchwire as bw
 from batchwire.data.dataset import Dataset, source_of
 from batchwire.data.source import Source
-from batchwire.loading.quasi import QuasiOrder
-from batchwire.loading.sharding import Schedule, Shard
+from batchwire.loading.sampling.quasi import QuasiOrder
+from batchwire.loading.sampling.sharding import Schedule, Shard
 from tests.helpers import ROOT, assert_same_batches, flat, numbers, rows_of, training_stages
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*size 0")

@@ -135,15 +135,15 @@ def test_ranks_finish_with_a_limit_below_one_part(store):
 
 def test_a_part_stays_while_another_process_reads_it(store):
     source = source_of(store.fill(6).open(room=2))
-    cells = source.read(np.arange(3), [("row",)])["row",]
+    refs = source.read(np.arange(3), [("row",)])["row",]
     spec = source.specs["row",]
     del source
     with children(lambda: [store.open(room=2)[row] for row in range(PART_ROWS, 6 * PART_ROWS, PART_ROWS)]):
         pass
     assert store.cached(f"{store.parts[0].sha256}*")
     assert len(store.cached()) == 2
-    assert gather(cells, spec).tolist() == [0, 1, 2]
-    del cells
+    assert gather(refs, spec).tolist() == [0, 1, 2]
+    del refs
     with children(lambda: store.open(room=2)[PART_ROWS]):
         pass
     assert not store.cached(f"{store.parts[0].sha256}*")

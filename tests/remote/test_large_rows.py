@@ -3,7 +3,7 @@ import numpy as np
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.data.remote.reader import Reader
-from batchwire.loading import prefetch
+from batchwire.loading.runtime import prefetch
 from tests.helpers import pack
 
 

@@ -7,10 +7,10 @@ from tensordict import TensorDict
 from torchvision.transforms.v2 import functional as F
 
 import batchwire as bw
-from batchwire.data.cells import raw_cells
+from batchwire.native.refs import raw_refs
+from batchwire.pixels import programs as ops
+from batchwire.pixels.viewport import whole_views
 from batchwire.rng import stream_of, uniforms
-from batchwire.stages import ops
-from batchwire.stages.view import whole_views
 
 DRAWS = 3000
 
@@ -29,7 +29,7 @@ def repeated(pixels, count):
 
 def drawn(stage, height, width, positions, stream=0):
     """The views that a stage makes, at epoch 0, as the random stage with that number."""
-    views = whole_views(raw_cells(np.zeros(len(positions), np.int64), height, width, 3))
+    views = whole_views(raw_refs(np.zeros(len(positions), np.int64), height, width, 3))
     stage.edit(views, stream_of(0, 0, f"stage {stream}"), np.array(positions))
     return views[:, 0], views[:, 1]
 

@@ -5,7 +5,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 from batchwire import stages as S
-from batchwire.stages import ops
+from batchwire.pixels import programs as ops
 from tests.helpers import MEAN, STD, chw, photo
 from tests.stages.support import (
     DRAWS,

@@ -8,8 +8,8 @@ from torchvision.transforms import v2
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.jit import kernel
-from batchwire.stages.formats import ELEMENTS, narrow
+from batchwire.native.float_formats import ELEMENTS, narrow
+from batchwire.native.jit import kernel
 from tests.helpers import MEAN, STD, assert_same_batches
 
 PIXELS = torch.from_numpy(np.random.default_rng(0).integers(256, size=(6, 21, 37, 3), dtype=np.uint8))

@@ -10,7 +10,7 @@ from torchvision.transforms.v2 import functional as F
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.fields import Boxes, Image, Mask
-from batchwire.stages.ops import WARP
+from batchwire.pixels.programs import WARP
 from tests.helpers import MEAN, STD, assert_same_batches, chw, pack, photo
 from tests.stages.support import assert_within_rounding, drawn, first_batch, programs, replay
 

@@ -7,7 +7,7 @@ from scipy.stats import chi2_contingency
 from torchvision.transforms import InterpolationMode, v2
 
 from batchwire import stages as S
-from batchwire.stages import ops
+from batchwire.pixels import programs as ops
 from tests.helpers import chw, photo
 from tests.stages.support import (
     DRAWS,

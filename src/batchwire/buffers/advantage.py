@@ -16,7 +16,7 @@ from batchwire.buffers.trajectories import before_starts
 from batchwire.buffers.windows import STEPS
 from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError
-from batchwire.jit import kernel, routine
+from batchwire.native.jit import kernel, routine
 from batchwire.schema import Key, KeyLike, key_name
 
 _VALUE, _NEXT_VALUE = ("state_value",), ("next", "state_value")

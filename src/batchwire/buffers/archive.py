@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from batchwire.errors import FormatError
 from batchwire.files import lock, sync, sync_folder
-from batchwire.jit import Bytes
+from batchwire.native.jit import Bytes
 from batchwire.schema import quote
 
 HEADER = "batchwire-replay.json"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from batchwire.jit import Bytes, routine
-from batchwire.memory import array_at
+from batchwire.native.jit import Bytes, routine
+from batchwire.native.memory import array_at
 
 _PRIVATE: dict[str, int] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from batchwire.buffers.blocks import Block, clear
 from batchwire.buffers.columns import IS_INIT, REWARD, Columns
 from batchwire.errors import FormatError, PlanError, SchemaError
-from batchwire.jit import Bytes, Ints, Record, kernel, routine
-from batchwire.memory import address_of, array_at, copy
+from batchwire.native.jit import Bytes, Ints, Record, kernel, routine
+from batchwire.native.memory import address_of, array_at, copy
 from batchwire.schema import Key, Spec, key_name
 
 _SMALL_BYTES = 16  # The links to a frame of this size would cost as much as they save.

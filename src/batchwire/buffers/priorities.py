@@ -16,8 +16,8 @@ from batchwire.buffers.blocks import Block
 from batchwire.buffers.tensors import as_tensor, on_host
 from batchwire.dtypes import has_data
 from batchwire.errors import PlanError, SchemaError
-from batchwire.jit import Floats, Ints, brief_kernel, routine
-from batchwire.memory import address_of, array_at, prefetch
+from batchwire.native.jit import Floats, Ints, brief_kernel, routine
+from batchwire.native.memory import address_of, array_at, prefetch
 from batchwire.rng import uniform
 
 Doubles: TypeAlias = NDArray[np.float64]

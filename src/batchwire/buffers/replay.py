@@ -22,7 +22,7 @@ from batchwire.buffers.ring import Ring
 from batchwire.buffers.settings import Settings
 from batchwire.buffers.tensors import as_mask, on_host
 from batchwire.errors import BatchwireError, FormatError, PlanError, SchemaError
-from batchwire.jit import Bytes
+from batchwire.native.jit import Bytes
 from batchwire.rng import stream_of
 
 Device = torch.device | str | int | None

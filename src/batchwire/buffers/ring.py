@@ -15,8 +15,8 @@ from batchwire.buffers.frames import POOL, Pool, link
 from batchwire.buffers.priorities import Doubles, Tree, admit
 from batchwire.buffers.processes import Writes
 from batchwire.dtypes import as_dtype, carrier
-from batchwire.jit import Bytes, Ints, Records, brief_kernel, kernel, routine
-from batchwire.memory import CACHE_LINE, address_of, array_at, copy, prefetch
+from batchwire.native.jit import Bytes, Ints, Records, brief_kernel, kernel, routine
+from batchwire.native.memory import CACHE_LINE, address_of, array_at, copy, prefetch
 from batchwire.schema import Key
 
 # What the table says of each leaf in a row.

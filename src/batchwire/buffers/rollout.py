@@ -17,7 +17,7 @@ from batchwire.buffers.tensors import as_mask
 from batchwire.buffers.trajectories import before_padding, before_starts, stop_traces
 from batchwire.collectives import td_all_gather
 from batchwire.errors import PlanError
-from batchwire.jit import Ints
+from batchwire.native.jit import Ints
 from batchwire.rng import stream_of
 
 

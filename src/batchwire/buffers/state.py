@@ -17,7 +17,7 @@ from batchwire.buffers.ring import Ring
 from batchwire.buffers.tensors import on_host
 from batchwire.dtypes import as_dtype, dtype_name
 from batchwire.errors import FormatError
-from batchwire.jit import Bytes
+from batchwire.native.jit import Bytes
 from batchwire.schema import Spec, as_key
 
 FORMAT, VERSION = "batchwire-replay", 1

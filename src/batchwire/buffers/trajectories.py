@@ -5,7 +5,7 @@ import torch
 from tensordict import TensorDictBase
 
 from batchwire.buffers.columns import FLAGS, IS_INIT, TRAJECTORY_ID, Tensors
-from batchwire.jit import Ints
+from batchwire.native.jit import Ints
 from batchwire.schema import Key
 
 

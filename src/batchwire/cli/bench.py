@@ -17,7 +17,7 @@ from batchwire.data.dataset import Dataset, source_of
 from batchwire.errors import SchemaError, inert
 from batchwire.loading.arguments import as_device
 from batchwire.loading.loader import Loader
-from batchwire.loading.stats import Stats
+from batchwire.loading.runtime.stats import Stats
 from batchwire.stages.base import Stage
 
 _ORDERS: dict[str, bool | Literal["quasi"]] = {"full": True, "quasi": "quasi", "none": False}

@@ -7,10 +7,10 @@ from typing import Any
 
 from batchwire.cli import sources, terminal
 from batchwire.data.dataset import source_of
+from batchwire.data.destination import target_of
 from batchwire.data.remote.location import is_url
 from batchwire.data.source import Source
 from batchwire.data.store.manifest import MANIFEST, Manifest
-from batchwire.data.store.targets import target_of
 from batchwire.dtypes import dtype_name
 from batchwire.schema import Key, Spec, key_name, quote
 

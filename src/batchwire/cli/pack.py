@@ -9,11 +9,11 @@ import torch
 from batchwire.cli import sources, terminal
 from batchwire.cli.terminal import UsageError, counted
 from batchwire.data.dataset import Dataset, source_of
-from batchwire.data.kinds.encoder import Field
-from batchwire.data.kinds.image import Image
 from batchwire.data.store.parts import PART_BYTES
 from batchwire.data.writing.writer import write
 from batchwire.errors import BatchwireError, SchemaError
+from batchwire.fields.encoder import Field
+from batchwire.fields.image import Image
 from batchwire.schema import KeyLike, Spec, key_name, quote
 
 _MOST_NAMED = 20

@@ -13,11 +13,11 @@ from batchwire.cli.terminal import UsageError
 from batchwire.data import opening
 from batchwire.data.class_names import names_in
 from batchwire.data.dataset import Dataset
-from batchwire.data.kinds.encoder import Field
-from batchwire.data.readers.options import Options
-from batchwire.data.readers.relabelled import ClassesLike
 from batchwire.data.remote.location import Location, is_remote, is_url
+from batchwire.data.sources.options import Options
+from batchwire.data.views.relabelled import ClassesLike
 from batchwire.errors import BatchwireError
+from batchwire.fields.encoder import Field
 from batchwire.schema import KeyLike, quote
 
 

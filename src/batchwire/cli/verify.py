@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from batchwire.cli import FAILED, sources, terminal
-from batchwire.data.store.verification import verify
+from batchwire.data.verification import verify
 from batchwire.errors import FormatError
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from batchwire.data.cells import Cells
 from batchwire.data.source import Source
-from batchwire.jit import Ints
+from batchwire.native.jit import Ints
+from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec
 
 PORTION_BYTES = 24 << 20
@@ -31,7 +31,7 @@ def unmeasured(specs: Mapping[Key, Spec]) -> dict[Key, Spec]:
 
 
 def weight(table: np.ndarray, spec: Spec) -> int:
-    """The bytes of the values in a table of cells. Text counts by its characters, and JSON in a compact form."""
+    """The bytes of the values in a table of refs. Text counts by its characters, and JSON in a compact form."""
     if spec.is_picture:
         return sum(table["length"].tolist())
     if spec.is_padded:
@@ -51,16 +51,16 @@ class Meter:
         self._most_rows = _PICTURES_AT_ONCE if any(spec.is_picture for spec in specs.values()) else _VALUES_AT_ONCE
         self.held, self.next_rows = 0, 1
 
-    def add(self, cells: Mapping[Key, Cells], rows: int) -> None:
-        added = sum(weight(cells[key].table, spec) for key, spec in self._specs.items())
+    def add(self, refs: Mapping[Key, Refs], rows: int) -> None:
+        added = sum(weight(refs[key].table, spec) for key, spec in self._specs.items())
         self.held += added
         self.next_rows = min(max(PORTION_BYTES // _SMALL_SHARE * rows // max(added, 1), 1), self._most_rows)
 
 
-def joined(parts: Sequence[Mapping[Key, Cells]]) -> dict[Key, Cells]:
-    """The cells of several runs of rows as those of one."""
+def joined(parts: Sequence[Mapping[Key, Refs]]) -> dict[Key, Refs]:
+    """The refs of several runs of rows as those of one."""
     return {
-        key: Cells(
+        key: Refs(
             np.concatenate([part[key].table for part in parts], dtype=first.table.dtype),
             [part[key].owner for part in parts],
         )
@@ -68,15 +68,15 @@ def joined(parts: Sequence[Mapping[Key, Cells]]) -> dict[Key, Cells]:
     }
 
 
-def read_through(source: Source, rows: Ints, keys: Sequence[Key]) -> Iterator[dict[Key, Cells]]:
-    """The cells of these rows, in order and so few at a time that they take a bounded amount of memory."""
+def read_through(source: Source, rows: Ints, keys: Sequence[Key]) -> Iterator[dict[Key, Refs]]:
+    """The refs of these rows, in order and so few at a time that they take a bounded amount of memory."""
     specs = {key: source.specs[key] for key in keys}
     meter, at = Meter(specs), 0
     fitting = max(PORTION_BYTES // max(sum(spec.nbytes for spec in specs.values()), 1), 1)
     is_known = not unmeasured(specs)
     while at < len(rows):
         some = rows[at : at + (fitting if is_known else meter.next_rows)]
-        cells = source.read(some, keys)
-        meter.add(cells, len(some))
+        refs = source.read(some, keys)
+        meter.add(refs, len(some))
         at += len(some)
-        yield cells
+        yield refs

@@ -8,13 +8,13 @@ import torch
 from tensordict import TensorDictBase, lazy_stack
 
 from batchwire.batch import Leaves, to_tensordict
-from batchwire.data.cells import RAGGED_CELL, RAW, Cells, StoredImage
-from batchwire.data.images.decode import decode_image
-from batchwire.data.loose import Padded
+from batchwire.codecs.decode import decode_image
 from batchwire.data.origins import remember
 from batchwire.data.source import Source, gather, value_at
 from batchwire.errors import FormatError, SchemaError
-from batchwire.jit import Ints
+from batchwire.fields.collation import Padded
+from batchwire.native.jit import Ints
+from batchwire.native.refs import RAGGED_REF, RAW, Refs, StoredImage
 from batchwire.schema import Schema, Spec, check_length_keys, length_key
 
 
@@ -65,14 +65,14 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         padded = [key for key, spec in specs.items() if spec.is_padded]
         check_length_keys(specs, padded)
         try:
-            cells = self._source.read(rows, specs) if len(rows) else {key: _no_cells(specs[key]) for key in specs}
-            columns = {key: _column(cells[key], spec) for key, spec in specs.items()}
+            refs = self._source.read(rows, specs) if len(rows) else {key: _no_refs(specs[key]) for key in specs}
+            columns = {key: _column(refs[key], spec) for key, spec in specs.items()}
         except (SchemaError, FormatError):
             for row in rows.tolist():  # One by one, which names the one at fault.
                 self._sample(row)
             raise
         for key in padded:
-            columns[length_key(key)] = torch.from_numpy(cells[key].table["count"].copy())
+            columns[length_key(key)] = torch.from_numpy(refs[key].table["count"].copy())
         if any(spec.is_picture and isinstance(columns[key], list) for key, spec in specs.items()):
             return lazy_stack(
                 [to_tensordict({key: own[i] for key, own in columns.items()}, ()) for i in range(len(rows))]
@@ -80,13 +80,13 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         return to_tensordict(columns, rows.shape)
 
     def _sample(self, row: int) -> Leaves:
-        specs, cells = self._source.specs, self._source.read_one(row, self._source.specs)
+        specs, refs = self._source.specs, self._source.read_one(row, self._source.specs)
         with self._source.naming(row):
-            return {key: _decoded(value_at(cells[key], spec)) for key, spec in specs.items()}
+            return {key: _decoded(value_at(refs[key], spec)) for key, spec in specs.items()}
 
 
-def _no_cells(spec: Spec) -> Cells:
-    return Cells(np.empty(0, RAGGED_CELL if spec.is_padded else np.int64), None)
+def _no_refs(spec: Spec) -> Refs:
+    return Refs(np.empty(0, RAGGED_REF if spec.is_padded else np.int64), None)
 
 
 def _decoded(value: Any) -> Any:
@@ -96,14 +96,14 @@ def _decoded(value: Any) -> Any:
     return torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
 
 
-def _column(cells: Cells, spec: Spec) -> Any:
+def _column(refs: Refs, spec: Spec) -> Any:
     """One tensor for arrays, ragged keys and boxes, and for pictures of one size. Otherwise a list."""
     if spec.kind == "array":
-        return gather(cells, spec)
+        return gather(refs, spec)
     if spec.is_padded:
         padded = Padded(spec)
-        return padded.joined([padded.part(cells.table)] if len(cells.table) else [])
-    values = [_decoded(value_at(cells, spec, at)) for at in range(len(cells.table))]
+        return padded.joined([padded.part(refs.table)] if len(refs.table) else [])
+    values = [_decoded(value_at(refs, spec, at)) for at in range(len(refs.table))]
     if not spec.is_picture or len({value.shape for value in values}) > 1:
         return values
     if not values:

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import PIL.Image
 
+from batchwire.codecs import image_files
 from batchwire.data.class_names import Doubt
-from batchwire.data.images import imagefile
-from batchwire.data.kinds.image import File
+from batchwire.fields.image import File
 from batchwire.schema import Key, key_name
 
 _MASK_WORD = re.compile(r"mask|label|annot|trimap|semantic|panoptic|(?<![a-z])(seg|gt)", re.IGNORECASE)
@@ -52,12 +52,12 @@ def _labels(value: object) -> tuple[np.ndarray, bool] | None:
     """The values of a lossless image with one channel, and whether they are the indices of a palette."""
     try:
         if isinstance(value, PIL.Image.Image):
-            return None if value.format == "JPEG" else (imagefile.labels_of(value), value.mode == "P")
+            return None if value.format == "JPEG" else (image_files.labels_of(value), value.mode == "P")
         file = File.of(value)  # type: ignore[arg-type]
-        reader = imagefile.reader_of(file.data)
+        reader = image_files.reader_of(file.data)
         if file.is_jpeg or reader is None:
             return None
-        return imagefile.read_labels(file.data, exif=False), reader(io.BytesIO(file.data)).mode == "P"
+        return image_files.read_labels(file.data, exif=False), reader(io.BytesIO(file.data)).mode == "P"
     except (OSError, ValueError):  # It has several channels, or is damaged, which reading the row reports.
         return None
 

@@ -14,25 +14,25 @@ from tensordict import is_tensor_collection
 from batchwire.data import paths
 from batchwire.data.class_names import LABEL, Doubt, Names, label_key, names_in
 from batchwire.data.dataset import Dataset, source_of
-from batchwire.data.kinds.encoder import Field, declared
-from batchwire.data.readers.beton import BetonSource
-from batchwire.data.readers.folder import FolderSource
-from batchwire.data.readers.indexed import IndexedSource
-from batchwire.data.readers.joined import JoinedSource
-from batchwire.data.readers.npy import NumpySource
-from batchwire.data.readers.options import Options
-from batchwire.data.readers.packed import PackedSource
-from batchwire.data.readers.relabelled import ClassesLike, Relabelled, given_names
-from batchwire.data.readers.selection import Selection, without_unreadable
-from batchwire.data.readers.tables import TableSource, held_table, is_table
-from batchwire.data.readers.tensors import TensorSource
-from batchwire.data.readers.webdataset import WebDatasetSource
-from batchwire.data.readers.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.data.remote.location import is_url
 from batchwire.data.samples import is_hugging_face, is_map_style, parts_of
 from batchwire.data.source import Source
+from batchwire.data.sources.beton import BetonSource
+from batchwire.data.sources.folder import FolderSource
+from batchwire.data.sources.indexed import IndexedSource
+from batchwire.data.sources.npy import NumpySource
+from batchwire.data.sources.options import Options
+from batchwire.data.sources.packed import PackedSource
+from batchwire.data.sources.tables import TableSource, held_table, is_table
+from batchwire.data.sources.tensors import TensorSource
+from batchwire.data.sources.webdataset import WebDatasetSource
 from batchwire.data.store.manifest import MANIFEST
+from batchwire.data.views.joined import JoinedSource
+from batchwire.data.views.relabelled import ClassesLike, Relabelled, given_names
+from batchwire.data.views.selection import Selection, without_unreadable
+from batchwire.data.views.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.errors import SchemaError
+from batchwire.fields.encoder import Field, declared
 from batchwire.schema import Key, KeyLike, as_key, as_keys, quote
 
 

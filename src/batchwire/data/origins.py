@@ -10,14 +10,14 @@ import torch
 from torch.utils.data import StackDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
-from batchwire.data.cells import Typed
+from batchwire.codecs.image_files import reader_of
 from batchwire.data.class_names import Doubt, Names, keyed_names, longest_classes, names_in
-from batchwire.data.images.imagefile import reader_of
-from batchwire.data.kinds.image import torchvision_type
-from batchwire.data.kinds.mask import is_label_dtype
-from batchwire.data.kinds.meaning import lies_on_pixels
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
+from batchwire.fields.image import torchvision_type
+from batchwire.fields.mask import is_label_dtype
+from batchwire.fields.meaning import lies_on_pixels
+from batchwire.native.refs import Typed
 from batchwire.schema import Key, Spec, key_name
 
 _MOST_WRAPPERS = 8

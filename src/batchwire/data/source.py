@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwire.data.cells import Cells, StoredImage, Typed, array_cells
-from batchwire.data.damage import reworded
+from batchwire.codecs.damage import reworded
 from batchwire.dtypes import carrier, to_torch
 from batchwire.errors import FormatError, SchemaError
-from batchwire.jit import Ints
-from batchwire.memory import bytes_at, copy_rows
+from batchwire.native.jit import Ints
+from batchwire.native.memory import bytes_at, copy_rows
+from batchwire.native.refs import Refs, StoredImage, Typed, array_refs
 from batchwire.schema import Key, Schema, Spec
 
 
@@ -36,8 +36,8 @@ class Source(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
-        """The cells of these rows, which the caller has checked to be in range."""
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
+        """The refs of these rows, which the caller has checked to be in range."""
 
     @abstractmethod
     def identity(self) -> bytes:
@@ -75,9 +75,9 @@ class Source(ABC):
         """A hint that the rows from `spans[i, 0]` up to `spans[i, 1]` are needed soon. It does not wait for them."""
 
     def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:  # noqa: B027
-        """Takes back one `will_read` of the same spans. Rows stay readable, and their cells valid."""
+        """Takes back one `will_read` of the same spans. Rows stay readable, and their refs valid."""
 
-    def read_one(self, row: int, keys: Iterable[Key]) -> dict[Key, Cells]:
+    def read_one(self, row: int, keys: Iterable[Key]) -> dict[Key, Refs]:
         with self.naming(row):
             return self.read(np.array([row]), keys)
 
@@ -91,27 +91,27 @@ class Source(ABC):
 
     def sample(self, row: int) -> dict[Key, object]:
         """A row in a form that the writer stores without loss, and under the same specs."""
-        values = {key: value_at(cells, self.specs[key]) for key, cells in self.read_one(row, self.specs).items()}
+        values = {key: value_at(refs, self.specs[key]) for key, refs in self.read_one(row, self.specs).items()}
         return {key: Typed(self.specs[key], value) for key, value in values.items()}
 
 
-def gather(cells: Cells, spec: Spec) -> torch.Tensor:
-    """The cells of an array key as one new tensor."""
-    out = np.empty((len(cells.table), *spec.dims), carrier(spec.dtype))
-    copy_rows(array_cells(out).table, cells.table, spec.nbytes)
+def gather(refs: Refs, spec: Spec) -> torch.Tensor:
+    """The refs of an array key as one new tensor."""
+    out = np.empty((len(refs.table), *spec.dims), carrier(spec.dtype))
+    copy_rows(array_refs(out).table, refs.table, spec.nbytes)
     return to_torch(out, spec.dtype)
 
 
-def value_at(cells: Cells, spec: Spec, at: int = 0) -> Any:
+def value_at(refs: Refs, spec: Spec, at: int = 0) -> Any:
     """A copy of one row's value: a tensor without padding, a Python value, or an image as it is stored."""
-    cell = cells.table[at]
+    ref = refs.table[at]
     if spec.is_object:
-        return cell
+        return ref
     if spec.is_picture:
-        view = StoredImage.of_cell(cell, spec.channels, spec.dtype)
+        view = StoredImage.of_ref(ref, spec.channels, spec.dtype)
         image = view._replace(data=view.data.copy())
         return image if spec.kind == "image" else to_torch(image.raw_pixels()[:, :, 0], spec.dtype)
-    address, *count = cell.item() if spec.is_padded else (int(cell),)
+    address, *count = ref.item() if spec.is_padded else (int(ref),)
     out = np.empty((*count, *spec.dims), carrier(spec.dtype))
     out.reshape(-1).view(np.uint8)[:] = bytes_at(address, out.nbytes)
     return to_torch(out, spec.dtype)

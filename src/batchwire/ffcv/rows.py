@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from batchwire.dtypes import carrier
-from batchwire.jit import Ints
-from batchwire.memory import bytes_at
+from batchwire.native.jit import Ints
+from batchwire.native.memory import bytes_at
 from batchwire.schema import Key, Spec
 from batchwire.stages.user_kernel import Kernel
 

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from batchwire.data.cells import Cells, array_cells
 from batchwire.data.costs import read_through
-from batchwire.data.readers.beton import BetonSource
-from batchwire.data.readers.beton_layout import read_layout
-from batchwire.data.readers.files import map_file
-from batchwire.data.readers.selection import Selection
 from batchwire.data.source import Source
+from batchwire.data.sources.beton import BetonSource
+from batchwire.data.sources.beton_layout import read_layout
+from batchwire.data.sources.files import map_file
+from batchwire.data.views.selection import Selection
 from batchwire.errors import FormatError
-from batchwire.jit import Ints
-from batchwire.memory import bytes_at
+from batchwire.native.jit import Ints
+from batchwire.native.memory import bytes_at
+from batchwire.native.refs import Refs, array_refs
 from batchwire.schema import Key, Spec, key_name
 
 
@@ -40,21 +40,21 @@ class Shaped(Selection):
         """That of the data as stored, so that a `batchwire.Loader` can go on from this loader's state."""
         return self._source.fingerprint()
 
-    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
-        cells = super().read(rows, keys)
-        return cells | {key: self._padded(key, cells[key]) for key in self._widths if key in cells}
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
+        refs = super().read(rows, keys)
+        return refs | {key: self._padded(key, refs[key]) for key in self._widths if key in refs}
 
-    def _padded(self, key: Key, cells: Cells) -> Cells:
-        padded = np.zeros((len(cells.table), self._widths[key]), np.uint8)
-        for row, payload in zip(padded, _payloads(cells, self.stored[key]), strict=True):
+    def _padded(self, key: Key, refs: Refs) -> Refs:
+        padded = np.zeros((len(refs.table), self._widths[key]), np.uint8)
+        for row, payload in zip(padded, _payloads(refs, self.stored[key]), strict=True):
             if len(payload) > len(row):
                 raise FormatError(f"{key_name(key)} has {len(payload)} bytes, but the longest had {len(row)}")
             row[: len(payload)] = np.frombuffer(payload, np.uint8)
-        return array_cells(padded)
+        return array_refs(padded)
 
 
-def _payloads(cells: Cells, spec: Spec) -> list[bytes | memoryview]:
-    values = cells.table.tolist()
+def _payloads(refs: Refs, spec: Spec) -> list[bytes | memoryview]:
+    values = refs.table.tolist()
     if spec.kind == "ragged":
         return [bytes_at(address, count).data for address, count in values]
     return [json.dumps(value).encode() + b"\0" if spec.kind == "json" else value for value in values]
@@ -65,7 +65,7 @@ def _longest(source: Source, key: Key, path: object) -> int:
         return int(read_layout(map_file(Path(path))).rows[key[0]]["size"].max(initial=0))  # It reads no value.
     spec, longest = source.specs[key], 0
     for some in read_through(source, np.arange(len(source)), [key]):
-        cells = some[key]
-        lengths = cells.table["count"].tolist() if spec.is_padded else map(len, _payloads(cells, spec))
+        refs = some[key]
+        lengths = refs.table["count"].tolist() if spec.is_padded else map(len, _payloads(refs, spec))
         longest = max(longest, *lengths)
     return longest

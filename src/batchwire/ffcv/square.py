@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from batchwire.jit import Ints, Records, brief_kernel
+from batchwire.native.jit import Ints, Records, brief_kernel
+from batchwire.pixels import viewport
+from batchwire.pixels.viewport import X, Y
 from batchwire.schema import Size, Spec
-from batchwire.stages import view
 from batchwire.stages.base import Geometry, Keys
-from batchwire.stages.view import X, Y
 
 
 class CentralSquare(Geometry):
@@ -22,7 +22,7 @@ class CentralSquare(Geometry):
         return spec.sized(self._target)
 
     def edit(self, views: Records, stream: int, positions: Ints) -> None:
-        _central_square(views, self._target, self._ratio, view.BILINEAR)
+        _central_square(views, self._target, self._ratio, viewport.BILINEAR)
 
 
 @brief_kernel
@@ -31,5 +31,5 @@ def _central_square(views: Records, size: Size, ratio: float, filter: int) -> No
         side = max(1, int(ratio * min(views[i, Y]["size"], views[i, X]["size"])))
         for dimension in range(2):
             axis = views[i, dimension]
-            view.crop(axis, (axis["size"] - side) // 2, side)
-            view.resize(axis, size[dimension], filter)
+            viewport.crop(axis, (axis["size"] - side) // 2, side)
+            viewport.resize(axis, size[dimension], filter)

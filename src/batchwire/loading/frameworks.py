@@ -12,8 +12,8 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from batchwire.errors import PlanError
-from batchwire.loading.cursor import Cursor
-from batchwire.loading.plan import Request
+from batchwire.loading.planning.plan import Request
+from batchwire.loading.sampling.cursor import Cursor
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

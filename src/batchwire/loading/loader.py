@@ -16,8 +16,6 @@ from batchwire.data import opening
 from batchwire.data.dataset import source_of
 from batchwire.errors import PlanError
 from batchwire.loading import arguments as check
-from batchwire.loading.agreement import Agreement
-from batchwire.loading.cursor import Cursor, Place
 from batchwire.loading.frameworks import (
     Recipe,
     RowBatches,
@@ -27,16 +25,18 @@ from batchwire.loading.frameworks import (
     rebuildable,
     refuse_to_collate,
 )
-from batchwire.loading.order import Order, OrderFunction
-from batchwire.loading.plan import DTypes, Request, make_plan
-from batchwire.loading.prefetch import Prefetcher
-from batchwire.loading.quasi import QuasiOrder
-from batchwire.loading.readahead import ReadAhead
+from batchwire.loading.planning.plan import DTypes, Request, make_plan
+from batchwire.loading.planning.report import PlanReport
 from batchwire.loading.replicas import FollowsReplicas
-from batchwire.loading.report import PlanReport
-from batchwire.loading.sharding import Schedule, Slice, group_of
-from batchwire.loading.stats import Clock, Stats
-from batchwire.loading.transfer import Transfer
+from batchwire.loading.runtime.prefetch import Prefetcher
+from batchwire.loading.runtime.stats import Clock, Stats
+from batchwire.loading.runtime.transfer import Transfer
+from batchwire.loading.sampling.agreement import Agreement
+from batchwire.loading.sampling.cursor import Cursor, Place
+from batchwire.loading.sampling.order import Order, OrderFunction
+from batchwire.loading.sampling.quasi import QuasiOrder
+from batchwire.loading.sampling.readahead import ReadAhead
+from batchwire.loading.sampling.sharding import Schedule, Slice, group_of
 from batchwire.schema import as_keys
 from batchwire.stages.base import Keys, Stage
 from batchwire.threads import thread_count

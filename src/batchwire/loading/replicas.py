@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from batchwire.errors import PlanError
-from batchwire.loading.cursor import Cursor
-from batchwire.loading.sharding import Shard
+from batchwire.loading.sampling.cursor import Cursor
+from batchwire.loading.sampling.sharding import Shard
 
 _PACKAGES = ("lightning.", "lightning_fabric.", "pytorch_lightning.", "accelerate.")
 

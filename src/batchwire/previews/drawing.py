@@ -7,8 +7,8 @@ import math
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from batchwire.data.cells import check_pixels
 from batchwire.errors import SchemaError
+from batchwire.native.refs import check_pixels
 from batchwire.previews.cards import Box, Card, Panel, title
 
 _PAPER, _INK, _FAINT, _BOX = (245, 245, 245), (20, 20, 20), (110, 110, 110), (255, 230, 0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from batchwire.loading.plan import Plan
+from batchwire.loading.planning.plan import Plan
 from batchwire.loading.steps.batch import LateConversion
 from batchwire.loading.steps.pictures import Render
 from batchwire.schema import Key

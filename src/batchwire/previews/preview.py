@@ -14,8 +14,8 @@ from batchwire.data import opening
 from batchwire.data.dataset import Dataset, as_rows, source_of
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
-from batchwire.loading.plan import Plan
-from batchwire.loading.report import PlanReport
+from batchwire.loading.planning.plan import Plan
+from batchwire.loading.planning.report import PlanReport
 from batchwire.previews.cards import Names, cards_of
 from batchwire.previews.drawing import sheet_of
 from batchwire.previews.levels import conversions

@@ -12,7 +12,7 @@ from batchwire.stages.combinators import RandomApply, RandomChoice, Views
 from batchwire.stages.conversion import Convert, Normalize
 from batchwire.stages.crops import CenterCrop, RandomResizedCrop, Resize
 from batchwire.stages.erasing import Cutout, RandomErasing
-from batchwire.stages.jitter import RandomHorizontalFlip, RandomTranslate, RandomVerticalFlip
+from batchwire.stages.flips import RandomHorizontalFlip, RandomTranslate, RandomVerticalFlip
 from batchwire.stages.mixing import CutMix, MixUp
 from batchwire.stages.padding import Pad, RandomCrop
 from batchwire.stages.policies import RandAugment, TrivialAugmentWide

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from batchwire.jit import Ints, Records
+from batchwire.native.jit import Ints, Records
+from batchwire.pixels.programs import WARP
+from batchwire.pixels.viewport import X, Y
 from batchwire.stages.base import Keys, PerChannel, Retouching, between
-from batchwire.stages.ops import WARP
-from batchwire.stages.view import X, Y
 
 
 class Warping(Retouching):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from batchwire.errors import PlanError
-from batchwire.jit import Ints, Records
+from batchwire.native.jit import Ints, Records
 from batchwire.schema import KeyLike, Size, Spec, as_keys
 
 Keys: TypeAlias = KeyLike | Iterable[KeyLike] | None

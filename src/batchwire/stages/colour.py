@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from batchwire.jit import Ints, Records
+from batchwire.native.jit import Ints, Records
+from batchwire.pixels.programs import BLUR, BRIGHTNESS, CONTRAST, HUE, NOTHING, SATURATION, SOLARIZE
 from batchwire.schema import Spec
 from batchwire.stages.base import Keys, Retouching, between
-from batchwire.stages.ops import BLUR, BRIGHTNESS, CONTRAST, HUE, NOTHING, SATURATION, SOLARIZE
 
 Spread: TypeAlias = float | Sequence[float] | None
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from batchwire.jit import Ints, Record, Records, brief_kernel, routine
+from batchwire.native.jit import Ints, Record, Records, brief_kernel, routine
+from batchwire.pixels import viewport
+from batchwire.pixels.viewport import X, Y
 from batchwire.rng import below, uniform
 from batchwire.schema import Size, Spec
-from batchwire.stages import view
 from batchwire.stages.base import Geometry, Keys
-from batchwire.stages.view import X, Y
 
-_FILTERS = {"bilinear": view.BILINEAR, "bicubic": view.BICUBIC}
+_FILTERS = {"bilinear": viewport.BILINEAR, "bicubic": viewport.BICUBIC}
 _TRIES = 10
 
 
@@ -94,10 +94,10 @@ def _random_resized_crop(
             height = max(1, round(min(full_height, full_width / ratio[0])))
             width = max(1, round(min(full_width, full_height * ratio[1])))
             top, left = (full_height - height) // 2, (full_width - width) // 2
-        view.crop(down, top, height)
-        view.crop(across, left, width)
-        view.resize(down, size[0], filter)
-        view.resize(across, size[1], filter)
+        viewport.crop(down, top, height)
+        viewport.crop(across, left, width)
+        viewport.resize(down, size[0], filter)
+        viewport.resize(across, size[1], filter)
 
 
 class Resize(_Resampling):
@@ -159,8 +159,8 @@ def _resized(height: int, width: int, target: Size, max_size: int) -> Size:
 def _resize(views: Records, target: Size, max_size: int, filter: int) -> None:
     for i in range(len(views)):
         height, width = _resized(views[i, Y]["size"], views[i, X]["size"], target, max_size)
-        view.resize(views[i, Y], height, filter)
-        view.resize(views[i, X], width, filter)
+        viewport.resize(views[i, Y], height, filter)
+        viewport.resize(views[i, X], width, filter)
 
 
 class CenterCrop(Geometry):
@@ -203,7 +203,7 @@ class CenterCrop(Geometry):
 @routine
 def _center(axis: Record, size: int) -> None:
     spare = axis["size"] - size  # torchvision rounds a crop's margin to even, and padding's down.
-    view.crop(axis, round(spare / 2) if spare >= 0 else -(-spare // 2), size)
+    viewport.crop(axis, round(spare / 2) if spare >= 0 else -(-spare // 2), size)
 
 
 @brief_kernel

@@ -7,15 +7,15 @@ from typing import Literal
 import numpy as np
 
 from batchwire.errors import PlanError
-from batchwire.jit import Floats, Ints, Records, brief_kernel, kernel
-from batchwire.memory import array_at
+from batchwire.native.float_formats import narrow
+from batchwire.native.jit import Floats, Ints, Records, brief_kernel, kernel
+from batchwire.native.memory import array_at
+from batchwire.pixels import viewport
+from batchwire.pixels.render import Finish
+from batchwire.pixels.viewport import X, Y
 from batchwire.rng import below, uniform
 from batchwire.schema import Size, Spec
-from batchwire.stages import view
 from batchwire.stages.base import Geometry, Keys, PerChannel, Range
-from batchwire.stages.formats import narrow
-from batchwire.stages.render import Finish
-from batchwire.stages.view import X, Y
 
 _TRIES = 10
 _FIRST_NOISE_DRAW = 3 + 2 * _TRIES
@@ -60,7 +60,7 @@ def _cutout(views: Records, stream: int, positions: Ints, size: Size) -> None:
             if axis["size"] < size[dimension]:
                 raise ValueError("the cutout does not fit in the image. Put it after a crop, or lower its size")
             begin = below(stream, positions[i], dimension, axis["size"] - size[dimension] + 1)
-            view.erase(axis, begin, size[dimension])
+            viewport.erase(axis, begin, size[dimension])
 
 
 class RandomErasing(_Erasing):
@@ -107,8 +107,8 @@ def _erase(views: Records, stream: int, positions: Ints, p: float, scale: Range,
             area = share * down["size"] * across["size"]
             height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
             if height < down["size"] and width < across["size"]:
-                view.erase(down, below(stream, position, 0, down["size"] - height + 1), height)
-                view.erase(across, below(stream, position, 1, across["size"] - width + 1), width)
+                viewport.erase(down, below(stream, position, 0, down["size"] - height + 1), height)
+                viewport.erase(across, below(stream, position, 1, across["size"] - width + 1), width)
                 break
 
 

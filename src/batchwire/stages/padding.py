@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from batchwire.errors import PlanError
-from batchwire.jit import Ints, Records, brief_kernel
+from batchwire.native.jit import Ints, Records, brief_kernel
+from batchwire.pixels import viewport
+from batchwire.pixels.render_plain import BORDERS
 from batchwire.rng import below
 from batchwire.schema import Size, Spec
-from batchwire.stages import view
 from batchwire.stages.base import Geometry, Keys, PerChannel
-from batchwire.stages.general import BORDERS
 
 PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]
 
@@ -68,7 +68,7 @@ def _pad(views: Records, before: Size, added: Size) -> None:
     for i in range(len(views)):
         for dimension in range(2):
             axis = views[i, dimension]
-            view.crop(axis, -before[dimension], axis["size"] + added[dimension])
+            viewport.crop(axis, -before[dimension], axis["size"] + added[dimension])
 
 
 class RandomCrop(_Padding):
@@ -127,4 +127,4 @@ def _random_crop(
             if spare < 0 and not if_needed:
                 raise ValueError("the image is smaller than the crop. Give pad_if_needed=True, or resize it first")
             begin = min(spare, 0) + below(stream, positions[i], dimension, abs(spare) + 1)
-            view.crop(axis, begin - before[dimension], size[dimension])
+            viewport.crop(axis, begin - before[dimension], size[dimension])

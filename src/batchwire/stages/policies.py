@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwire.jit import Ints, Records
-from batchwire.stages import ops as codes
+from batchwire.native.jit import Ints, Records
+from batchwire.pixels import programs as codes
+from batchwire.pixels.viewport import X, Y
 from batchwire.stages.affine import Warping
 from batchwire.stages.base import Keys, PerChannel
-from batchwire.stages.view import X, Y
 
 _CHOICES = 14
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from batchwire.dtypes import carrier, dtype_name
 from batchwire.errors import PlanError
-from batchwire.jit import Ints, routine
-from batchwire.memory import array_at
+from batchwire.native.jit import Ints, routine
+from batchwire.native.memory import array_at
 from batchwire.rng import bits
 from batchwire.schema import Spec
 from batchwire.stages.base import Keys

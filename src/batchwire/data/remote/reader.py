@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from batchwire.data.cells import Cells
-from batchwire.data.readers.packed import open_part
 from batchwire.data.remote.cache import Cache
 from batchwire.data.remote.fetcher import Fetcher
 from batchwire.data.remote.location import Location
 from batchwire.data.remote.locks import Hold
+from batchwire.data.sources.packed import open_part
 from batchwire.data.store.blocks import Blocks, Located, locate
 from batchwire.data.store.manifest import Manifest
 from batchwire.errors import FormatError
-from batchwire.jit import Ints, brief_kernel
-from batchwire.memory import stretch_of
+from batchwire.native.jit import Ints, brief_kernel
+from batchwire.native.memory import stretch_of
+from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec, quote
 
 _UNANNOUNCED = 2
@@ -44,12 +44,12 @@ class _View:
         self._firsts = np.full(len(starts) - 1, -1, np.int64)
         self._firsts[indices] = np.cumsum(counts) - counts
 
-    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells] | None:
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs] | None:
         """None if a row is in another part."""
         own = _renumbered(self._starts, self._firsts, rows)
         if len(own) < len(rows):
             return None
-        return {key: Cells(cells.table, (cells.owner, self)) for key, cells in self._blocks.read(own, keys).items()}
+        return {key: Refs(refs.table, (refs.owner, self)) for key, refs in self._blocks.read(own, keys).items()}
 
 
 @brief_kernel
@@ -97,16 +97,16 @@ class Reader:
                 self.withdraw(throughout)
                 self.cache.trim()
 
-    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
-        if (cells := self._view.read(rows, keys)) is not None:
-            return cells
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
+        if (refs := self._view.read(rows, keys)) is not None:
+            return refs
         indices = np.searchsorted(self._starts, rows, side="right") - 1
         needed = list(dict.fromkeys(indices.tolist()))
         if sum(not self._fetcher.is_announced(index) for index in needed) > _UNANNOUNCED:
             return self._read_copies(rows, indices, keys)
-        cells = self._keep({index: self._map(index) for index in needed}).read(rows, keys)
-        assert cells is not None
-        return cells
+        refs = self._keep({index: self._map(index) for index in needed}).read(rows, keys)
+        assert refs is not None
+        return refs
 
     def _keep(self, parts: dict[int, _Mapped]) -> _View:
         """Lets go of all but these and the announced parts."""
@@ -136,7 +136,7 @@ class Reader:
                 if self.cache.has(part) or not tries_left:
                     raise FormatError(f"the copy of {quote(self._location.name(part.file))} at {error}") from error
 
-    def _read_copies(self, rows: Ints, indices: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
+    def _read_copies(self, rows: Ints, indices: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
         """Visits one part at a time, for rows that lie in more of them than the cache may hold."""
         copies, order = [], []
         for index in sorted(set(indices.tolist()), key=lambda index: not self.cache.has(self._parts[index])):

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from batchwire.data.cells import Cells
 from batchwire.data.remote.cache import Cache, default_folder
 from batchwire.data.remote.download import read_manifest
 from batchwire.data.remote.location import Location
 from batchwire.data.remote.reader import Reader
 from batchwire.data.source import Source
 from batchwire.data.store.manifest import MANIFEST, Manifest
-from batchwire.jit import Ints
+from batchwire.native.jit import Ints
+from batchwire.native.refs import Refs
 from batchwire.schema import Key, quote
 
 _WINDOW_BYTES = 4 << 30  # A window holds whole parts, and needs several to mix.
@@ -67,7 +67,7 @@ class RemoteSource(Source):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
         return self._reader.read(rows, keys)
 
     def identity(self) -> bytes:

@@ -1,4 +1,4 @@
-"""Rows that lie in Arrow record batches of our layout, as cells."""
+"""Rows that lie in Arrow record batches of our layout, as refs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from batchwire.data.cells import IMAGE_CELL, MAX_PIXELS, RAGGED_CELL, RAW, Cells
-from batchwire.data.kinds.text import parsed_cells
 from batchwire.data.store import layout
 from batchwire.errors import FormatError
-from batchwire.jit import Ints, Records, brief_kernel, routine
-from batchwire.memory import array_at, bytes_at, stretch_of
+from batchwire.fields.text import parsed_refs
+from batchwire.native.jit import Ints, Records, brief_kernel, routine
+from batchwire.native.memory import array_at, bytes_at, stretch_of
+from batchwire.native.refs import IMAGE_REF, MAX_PIXELS, RAGGED_REF, RAW, Refs
 from batchwire.schema import Key, Size, Spec, key_name
 
 _ANY_LENGTH, _ANY_SIZE = 2**63 - 1, (0, 0)
@@ -41,32 +41,32 @@ class Blocks:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Cells]:
-        cells = {}
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
+        refs = {}
         for key in keys:
             try:
-                cells[key] = self._cells(rows, key)
+                refs[key] = self._refs(rows, key)
             except FormatError as error:
                 raise FormatError(f"{key_name(key)}: {error}") from None
-        return cells
+        return refs
 
-    def _cells(self, rows: Ints, key: Key) -> Cells:
+    def _refs(self, rows: Ints, key: Key) -> Refs:
         spec, places = self.specs[key], self._places[key]
         if spec.kind == "array":
-            return Cells(_array_cells(self._starts, places, rows, spec.nbytes), self._blocks)
+            return Refs(_array_refs(self._starts, places, rows, spec.nbytes), self._blocks)
         if spec.is_picture:
             only_raw = spec.kind == "mask" or spec.dtype != torch.uint8 or spec.channels > 4
             pixel_bytes, size = spec.channels * spec.dtype.itemsize, _ANY_SIZE if spec.varies else spec.size
-            return Cells(_image_cells(self._starts, places, rows, pixel_bytes, only_raw, size), self._blocks)
+            return Refs(_image_refs(self._starts, places, rows, pixel_bytes, only_raw, size), self._blocks)
         if spec.is_padded:
             spans = _spans(self._starts, places, rows, spec.nbytes, spec.pad_to or _ANY_LENGTH)
-            return Cells(spans, self._blocks)
+            return Refs(spans, self._blocks)
         spans = _spans(self._starts, places, rows, 1, _ANY_LENGTH)
-        return parsed_cells(spec, (bytes_at(*span).data for span in spans.tolist()))
+        return parsed_refs(spec, (bytes_at(*span).data for span in spans.tolist()))
 
 
 @brief_kernel
-def _array_cells(starts: Ints, places: Ints, rows: Ints, nbytes: int) -> Ints:
+def _array_refs(starts: Ints, places: Ints, rows: Ints, nbytes: int) -> Ints:
     addresses = np.empty(len(rows), np.int64)
     for i in range(len(rows)):
         block = stretch_of(starts, rows[i])
@@ -85,7 +85,7 @@ def _span(place: Ints, count: int, at: int, item_bytes: int) -> tuple[int, int]:
 
 @brief_kernel
 def _spans(starts: Ints, places: Ints, rows: Ints, item_bytes: int, longest: int) -> Records:
-    spans = np.empty(len(rows), RAGGED_CELL)
+    spans = np.empty(len(rows), RAGGED_REF)
     for i in range(len(rows)):
         block = stretch_of(starts, rows[i])
         span, at, count = spans[i], rows[i] - starts[block], starts[block + 1] - starts[block]
@@ -96,21 +96,21 @@ def _spans(starts: Ints, places: Ints, rows: Ints, item_bytes: int, longest: int
 
 
 @brief_kernel
-def _image_cells(starts: Ints, places: Ints, rows: Ints, pixel_bytes: int, only_raw: bool, size: Size) -> Records:
-    cells = np.empty(len(rows), IMAGE_CELL)
+def _image_refs(starts: Ints, places: Ints, rows: Ints, pixel_bytes: int, only_raw: bool, size: Size) -> Records:
+    refs = np.empty(len(rows), IMAGE_REF)
     for i in range(len(rows)):
         block = stretch_of(starts, rows[i])
-        cell, at, count = cells[i], rows[i] - starts[block], starts[block + 1] - starts[block]
-        cell["address"], cell["length"] = _span(places[block], count, at, 1)
-        cell["height"] = array_at(places[block, 3], count, np.int32)[at]
-        cell["width"] = array_at(places[block, 4], count, np.int32)[at]
-        cell["encoding"] = array_at(places[block, 5], count, np.uint8)[at]
-        cell["orientation"] = array_at(places[block, 6], count, np.uint8)[at]
-        if min(cell["height"], cell["width"]) < 1 or cell["height"] * cell["width"] > MAX_PIXELS:
+        ref, at, count = refs[i], rows[i] - starts[block], starts[block + 1] - starts[block]
+        ref["address"], ref["length"] = _span(places[block], count, at, 1)
+        ref["height"] = array_at(places[block, 3], count, np.int32)[at]
+        ref["width"] = array_at(places[block, 4], count, np.int32)[at]
+        ref["encoding"] = array_at(places[block, 5], count, np.uint8)[at]
+        ref["orientation"] = array_at(places[block, 6], count, np.uint8)[at]
+        if min(ref["height"], ref["width"]) < 1 or ref["height"] * ref["width"] > MAX_PIXELS:
             raise FormatError("the stored image is damaged: its size is impossible")
-        if size[0] and (cell["height"], cell["width"]) != size:
+        if size[0] and (ref["height"], ref["width"]) != size:
             raise FormatError("the stored image is larger or smaller than its dataset's schema says")
-        raw, raw_bytes = cell["encoding"] == RAW, cell["height"] * cell["width"] * pixel_bytes
-        if (raw and cell["length"] != raw_bytes) or (only_raw and not raw):
+        raw, raw_bytes = ref["encoding"] == RAW, ref["height"] * ref["width"] * pixel_bytes
+        if (raw and ref["length"] != raw_bytes) or (only_raw and not raw):
             raise FormatError("the stored image is damaged: its bytes do not fit its size and encoding")
-    return cells
+    return refs

@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from batchwire.data.cells import MAX_CHANNELS, MAX_PIXELS
-from batchwire.data.kinds.array import MAX_ELEMENTS
-from batchwire.data.kinds.image import IMAGE_DTYPES
-from batchwire.data.kinds.mask import is_label_dtype
-from batchwire.data.kinds.ragged import BOX_DTYPES, Ragged
-from batchwire.data.kinds.text import OBJECTS
 from batchwire.dtypes import as_dtype, dtype_name
 from batchwire.errors import FormatError
+from batchwire.fields.array import MAX_ELEMENTS
+from batchwire.fields.image import IMAGE_DTYPES
+from batchwire.fields.mask import is_label_dtype
+from batchwire.fields.ragged import BOX_DTYPES, Ragged
+from batchwire.fields.text import OBJECTS
+from batchwire.native.refs import MAX_CHANNELS, MAX_PIXELS
 from batchwire.schema import MAX_DEPTH, Key, Spec
 
 

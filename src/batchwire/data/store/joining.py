@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from batchwire.data.class_names import Names, longest_names, names_in
-from batchwire.data.kinds.meaning import common_meaning, with_common_meanings
 from batchwire.data.store.manifest import Manifest
 from batchwire.errors import SchemaError
+from batchwire.fields.meaning import common_meaning, with_common_meanings
 from batchwire.schema import Key, Spec, key_name
 
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 import torch
 
 from batchwire.batch import nest
-from batchwire.data.cells import StoredImage
 from batchwire.dtypes import carrier
 from batchwire.errors import FormatError
+from batchwire.native.refs import StoredImage
 from batchwire.schema import Key, Spec
 
 _IMAGE_NUMBERS = {

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from batchwire.data.class_names import Names, label_key
-from batchwire.data.kinds.text import is_nested_past
 from batchwire.data.store.entries import field_entry, field_spec
 from batchwire.data.store.layout import arrow_schema
 from batchwire.errors import FormatError
+from batchwire.fields.text import is_nested_past
 from batchwire.schema import MAX_DEPTH, Key, Spec, as_key, key_name, quote
 
 MANIFEST = "manifest.json"

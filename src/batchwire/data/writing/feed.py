@@ -11,14 +11,14 @@ from batchwire.data import opening
 from batchwire.data.class_names import Doubt, Names, names_in
 from batchwire.data.dataset import source_of
 from batchwire.data.first_sample import examined
-from batchwire.data.kinds.encoder import Field, whole_keys
-from batchwire.data.kinds.image import Image
 from batchwire.data.origins import with_specs
-from batchwire.data.readers.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.data.samples import class_names_of, flatten, is_map_style, tuple_names
 from batchwire.data.source import Source
+from batchwire.data.views.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.errors import FormatError, SchemaError
-from batchwire.jit import Ints
+from batchwire.fields.encoder import Field, whole_keys
+from batchwire.fields.image import Image
+from batchwire.native.jit import Ints
 from batchwire.rng import permuted, stream_of
 from batchwire.schema import Key, Spec
 

@@ -11,9 +11,7 @@ from tqdm.auto import tqdm
 
 from batchwire.data.class_names import Names, longest_names, names_in
 from batchwire.data.dataset import Dataset
-from batchwire.data.kinds.encoder import Field
-from batchwire.data.kinds.image import Image
-from batchwire.data.readers.packed import PackedSource
+from batchwire.data.sources.packed import PackedSource
 from batchwire.data.store.joining import appended_names
 from batchwire.data.store.local import LocalTarget
 from batchwire.data.store.manifest import Manifest
@@ -27,6 +25,8 @@ from batchwire.data.writing.skipping import Skipped
 from batchwire.data.writing.team import Team
 from batchwire.dtypes import dtype_name
 from batchwire.errors import FormatError, SchemaError
+from batchwire.fields.encoder import Field
+from batchwire.fields.image import Image
 from batchwire.schema import Key, key_name, quote
 
 _CALLER = 3

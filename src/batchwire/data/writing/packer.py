@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
-from batchwire.data.damage import reworded
-from batchwire.data.kinds.encoder import Block, Field, SampleEncoder, field_of
-from batchwire.data.kinds.image import expected_bytes
+from batchwire.codecs.damage import reworded
 from batchwire.data.source import Source, gather
 from batchwire.data.store import layout
 from batchwire.data.store.joining import check_specs
 from batchwire.data.writing.feed import Feed, Numbered, Sample
 from batchwire.dtypes import to_numpy
 from batchwire.errors import FormatError, SchemaError
-from batchwire.jit import Ints
+from batchwire.fields.encoder import Block, Field, SampleEncoder, field_of
+from batchwire.fields.image import expected_bytes
+from batchwire.native.jit import Ints
 from batchwire.schema import Key, Spec
 from batchwire.threads import ordered_map
 
@@ -135,9 +135,9 @@ class Packer:
         return results
 
     def _gathered(self, source: Source, rows: Ints) -> Block:
-        cells = source.read(rows, self.specs)
+        refs = source.read(rows, self.specs)
         columns = {
-            key: layout.array_column(spec, to_numpy(gather(cells[key], spec)).reshape(-1), len(rows))
+            key: layout.array_column(spec, to_numpy(gather(refs[key], spec)).reshape(-1), len(rows))
             for key, spec in self.specs.items()
         }
         return Block(layout.record_batch(columns), {})

@@ -3,7 +3,6 @@
 import hashlib
 from typing import Any
 
-from batchwire.data.kinds.encoder import Field, SampleEncoder
 from batchwire.data.store.entries import field_entry, field_spec
 from batchwire.data.store.joining import joined
 from batchwire.data.store.manifest import Manifest
@@ -12,6 +11,7 @@ from batchwire.data.writing.feed import Feed
 from batchwire.data.writing.packer import Model
 from batchwire.data.writing.team import Team
 from batchwire.errors import MismatchError, SchemaError
+from batchwire.fields.encoder import Field, SampleEncoder
 from batchwire.schema import Key, Spec
 
 

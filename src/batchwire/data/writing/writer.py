@@ -8,15 +8,15 @@ from typing import Any, get_args
 from batchwire.collectives.channel import GroupLike
 from batchwire.data import opening
 from batchwire.data.dataset import Dataset
-from batchwire.data.kinds.encoder import Field, declared
+from batchwire.data.destination import target_of
 from batchwire.data.store.parts import PART_BYTES
-from batchwire.data.store.targets import target_of
 from batchwire.data.store.transaction import Mode
 from batchwire.data.writing.feed import Feed
 from batchwire.data.writing.job import Job
 from batchwire.data.writing.sharing import require_same_samples
 from batchwire.data.writing.skipping import OnError, Skipped
 from batchwire.data.writing.team import team_of
+from batchwire.fields.encoder import Field, declared
 from batchwire.schema import KeyLike, as_key
 from batchwire.threads import thread_count
 

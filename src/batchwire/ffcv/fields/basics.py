@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from batchwire.data.kinds.array import Array
 from batchwire.ffcv.fields.base import Field
 from batchwire.ffcv.pipeline.operation import Decoder
+from batchwire.fields.array import Array
 from batchwire.schema import Spec
 
 

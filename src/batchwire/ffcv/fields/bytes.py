@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwire.data.kinds.encoder import Field as NativeField
-from batchwire.data.kinds.ragged import Ragged
 from batchwire.ffcv.fields.base import Field
 from batchwire.ffcv.pipeline.operation import Decoder
 from batchwire.ffcv.source import holds_bytes
+from batchwire.fields.encoder import Field as NativeField
+from batchwire.fields.ragged import Ragged
 from batchwire.schema import Spec
 
 

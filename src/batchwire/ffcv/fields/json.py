@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwire.data.kinds.text import Json
 from batchwire.errors import SchemaError
 from batchwire.ffcv.fields.bytes import BytesField
+from batchwire.fields.text import Json
 
 
 class JSONField(BytesField):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from batchwire.data.kinds.array import Array, with_dtype
 from batchwire.dtypes import DTypeLike, as_dtype, to_torch
 from batchwire.ffcv.fields.base import Field
 from batchwire.ffcv.pipeline.operation import Decoder
+from batchwire.fields.array import Array, with_dtype
 from batchwire.schema import Spec
 
 

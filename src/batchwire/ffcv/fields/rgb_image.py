@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from batchwire.data.cells import TILED, StoredImage, check_pixels
-from batchwire.data.images import tiles
-from batchwire.data.kinds.image import Image
+from batchwire.codecs import jpeg_tiles
 from batchwire.errors import SchemaError
 from batchwire.ffcv.chain import Chain
 from batchwire.ffcv.fields.base import Field
 from batchwire.ffcv.pipeline.operation import Decoder
 from batchwire.ffcv.square import CentralSquare
+from batchwire.fields.image import Image
+from batchwire.native.refs import TILED, StoredImage, check_pixels
 from batchwire.rng import generator, stream_of
 from batchwire.schema import Spec
 from batchwire.stages import RandomResizedCrop
@@ -56,9 +56,9 @@ class RGBImageField(Field):
             image = image.resize((width, height), PIL.Image.Resampling.BILINEAR)
         if not self._compresses(3 * image.height * image.width, row):
             return StoredImage.of_pixels(np.asarray(image))
-        if max(image.size) > tiles.MAX_SIDE:
-            raise SchemaError(f"a JPEG's sides end at {tiles.MAX_SIDE} pixels. Pass max_resolution")
-        return StoredImage(tiles.encode_tiled(image, int(self.jpeg_quality)), image.height, image.width, 3, TILED)
+        if max(image.size) > jpeg_tiles.MAX_SIDE:
+            raise SchemaError(f"a JPEG's sides end at {jpeg_tiles.MAX_SIDE} pixels. Pass max_resolution")
+        return StoredImage(jpeg_tiles.encode_tiled(image, int(self.jpeg_quality)), image.height, image.width, 3, TILED)
 
     def _compresses(self, nbytes: int, row: int) -> bool:
         if self.write_mode == "smart":

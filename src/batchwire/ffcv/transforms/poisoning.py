@@ -10,7 +10,7 @@ from batchwire.errors import PlanError, SchemaError
 from batchwire.ffcv.chain import Chain
 from batchwire.ffcv.pipeline.operation import Operation
 from batchwire.ffcv.rows import EditRows
-from batchwire.loading.order import checked_rows
+from batchwire.loading.sampling.order import checked_rows
 
 
 @dataclass(eq=False)

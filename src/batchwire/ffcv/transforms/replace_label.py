@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchwire.data.kinds.array import with_dtype
 from batchwire.errors import PlanError
 from batchwire.ffcv.chain import Chain
 from batchwire.ffcv.pipeline.operation import Operation
 from batchwire.ffcv.rows import EditRows
-from batchwire.loading.order import checked_rows
+from batchwire.fields.array import with_dtype
+from batchwire.loading.sampling.order import checked_rows
 
 
 @dataclass(eq=False)

@@ -8,11 +8,11 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from batchwire.data.cells import Cells
-from batchwire.data.damage import reworded
+from batchwire.codecs.damage import reworded
 from batchwire.data.source import Source
 from batchwire.errors import BatchwireError, FormatError, SchemaError, StageError
-from batchwire.jit import Ints
+from batchwire.native.jit import Ints
+from batchwire.native.refs import Refs
 from batchwire.rng import stream_of, uniforms
 from batchwire.schema import Key, key_name
 from batchwire.stages.base import Stage
@@ -32,7 +32,7 @@ class Chunk:
     rows: Ints
     targets: dict[Key, Ints]
     """For each key of a fixed size, the address of each sample's place in its batch."""
-    cells: dict[Key, Cells] = field(default_factory=dict)
+    refs: dict[Key, Refs] = field(default_factory=dict)
     """Where each key's value is so far. Ragged keys and Python values are taken from here at the end."""
     sizes: dict[tuple[str, Key], Ints] = field(default_factory=dict)
     """By a stage's label, the sizes at which it met an image that masks or boxes follow."""
@@ -40,14 +40,14 @@ class Chunk:
     """The time that each step has taken, and under `DECODING` that of decoding. A chunk's parts share it."""
 
     def part(self, part: slice) -> "Chunk":
-        """Some of the samples, as far as they have come. What steps do to the part's cells is not seen here."""
+        """Some of the samples, as far as they have come. What steps do to the part's refs is not seen here."""
         return Chunk(
             self.seed,
             self.epoch,
             self.positions[part],
             self.rows[part],
             {key: addresses[part] for key, addresses in self.targets.items()},
-            {key: Cells(cells.table[part], cells.owner) for key, cells in self.cells.items()},
+            {key: Refs(refs.table[part], refs.owner) for key, refs in self.refs.items()},
             {met: sizes[part] for met, sizes in self.sizes.items()},
             self.seconds,
         )

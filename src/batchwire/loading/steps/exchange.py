@@ -1,4 +1,4 @@
-"""Between cells and the values that a user's Python function takes and returns."""
+"""Between refs and the values that a user's Python function takes and returns."""
 
 import sys
 from collections.abc import Sequence
@@ -9,8 +9,10 @@ import numpy as np
 import PIL.Image
 import torch
 
-from batchwire.data.cells import RAGGED_CELL, Cells, StoredImage, image_cells, object_cells
-from batchwire.data.kinds.meaning import (
+from batchwire.data.source import value_at
+from batchwire.dtypes import as_dtype, carrier, fits_storage, has_data, to_numpy, to_torch
+from batchwire.errors import SchemaError
+from batchwire.fields.meaning import (
     COORDINATES,
     CORNER_BOXES,
     TORCHVISION_TYPES,
@@ -18,18 +20,16 @@ from batchwire.data.kinds.meaning import (
     family_of,
     meaning_of,
 )
-from batchwire.data.source import value_at
-from batchwire.dtypes import as_dtype, carrier, fits_storage, has_data, to_numpy, to_torch
-from batchwire.errors import SchemaError
-from batchwire.memory import address_of
+from batchwire.native.memory import address_of
+from batchwire.native.refs import RAGGED_REF, Refs, StoredImage, image_refs, object_refs
 from batchwire.schema import Key, Kind, Spec, key_name
 
 _OBJECTS: dict[Kind, type] = {"text": str, "bytes": bytes, "json": object}
 
 
-def value_of(cells: Cells, i: int, spec: Spec) -> Any:
+def value_of(refs: Refs, i: int, spec: Spec) -> Any:
     """A copy of one row's value. The pixels of an image or a mask are raw."""
-    value = value_at(cells, spec, i)
+    value = value_at(refs, spec, i)
     if spec.kind != "image":
         return value
     return to_torch(np.ascontiguousarray(value.raw_pixels().transpose(2, 0, 1)), spec.dtype)
@@ -92,7 +92,7 @@ def _bare_spec(key: Key, value: object, kind: Kind | None, before: Spec | None, 
 
 
 def checked(key: Key, value: object, spec: Spec, interleaved: bool) -> Any:
-    """A copy of the value for `as_cells`, if it fits the spec."""
+    """A copy of the value for `as_refs`, if it fits the spec."""
     if spec.is_object:
         if not isinstance(value, _OBJECTS[spec.kind]):
             raise SchemaError(f"{key_name(key)} is {type(value).__name__}, but was {spec} for sample 0")
@@ -113,14 +113,14 @@ def checked(key: Key, value: object, spec: Spec, interleaved: bool) -> Any:
     return array
 
 
-def as_cells(values: Sequence[Any], spec: Spec) -> Cells:
+def as_refs(values: Sequence[Any], spec: Spec) -> Refs:
     if spec.is_object:
-        return object_cells(values)
+        return object_refs(values)
     if spec.is_picture:
-        return image_cells([StoredImage.of_pixels(pixels.reshape(*pixels.shape[:2], -1)) for pixels in values])
+        return image_refs([StoredImage.of_pixels(pixels.reshape(*pixels.shape[:2], -1)) for pixels in values])
     if spec.is_padded:
-        return Cells(np.array([(address_of(array), len(array)) for array in values], RAGGED_CELL), values)
-    return Cells(np.array([address_of(array) for array in values], np.int64), values)
+        return Refs(np.array([(address_of(array), len(array)) for array in values], RAGGED_REF), values)
+    return Refs(np.array([address_of(array) for array in values], np.int64), values)
 
 
 def _as_array(key: Key, value: object, kind: Kind, interleaved: bool) -> tuple[np.ndarray, torch.dtype]:

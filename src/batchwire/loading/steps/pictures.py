@@ -9,24 +9,25 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from batchwire.data.cells import IMAGE_CELL, RAW, TILED, UPRIGHT, Cells, raw_cells
-from batchwire.data.images.decode import decode
-from batchwire.data.images.tiles import TILE
+from batchwire.codecs.decode import decode
+from batchwire.codecs.jpeg_tiles import TILE
 from batchwire.dtypes import carrier
 from batchwire.errors import SchemaError
-from batchwire.jit import Bytes, Floats, Ints, Records, brief_kernel
-from batchwire.loading.fusion import Fill
+from batchwire.loading.planning.fusion import Fill
 from batchwire.loading.steps.base import DECODING, Chunk, Placed, names_of
 from batchwire.loading.steps.values import own_copy
-from batchwire.memory import address_of
+from batchwire.native.jit import Bytes, Floats, Ints, Records, brief_kernel
+from batchwire.native.memory import address_of
+from batchwire.native.refs import IMAGE_REF, RAW, TILED, UPRIGHT, Refs, raw_refs
+from batchwire.pixels import boxes, render_plain
+from batchwire.pixels import programs as ops
+from batchwire.pixels.render import Finish, render, repaint
+from batchwire.pixels.resample import windows_of
+from batchwire.pixels.viewport import X, Y, whole_views
 from batchwire.rng import uniforms
 from batchwire.schema import Key, Spec, key_name
-from batchwire.stages import boxes, general, ops
 from batchwire.stages.base import Geometry, Retouching
 from batchwire.stages.erasing import paint_noise
-from batchwire.stages.render import Finish, render, repaint
-from batchwire.stages.resample import windows_of
-from batchwire.stages.view import X, Y, whole_views
 
 _MOSAIC_BYTES = 28 << 20  # With its padding under 32 MiB, above which malloc maps fresh pages each time.
 _WHOLE_BYTES = 1 << 20  # Untouched JPEGs take a call each anyway, so they are drawn while they are still in the cache.
@@ -77,18 +78,18 @@ class Render:
 
     def run(self, chunk: Chunk) -> None:
         pixel_bytes = self._pixel_bytes
-        given = chunk.cells[self.key]  # Its owner must outlive the drawing, though the chunk gets other cells.
-        cells, views = self._views(chunk)
+        given = chunk.refs[self.key]  # Its owner must outlive the drawing, though the chunk gets other refs.
+        refs, views = self._views(chunk)
         if self.final:
             _check_sizes(views, *self.result.size)
             targets = chunk.targets[self.key]
         else:
-            chunk.cells[self.key] = room = Cells(*_room_for(views, pixel_bytes))
+            chunk.refs[self.key] = room = Refs(*_room_for(views, pixel_bytes))
             targets = room.table["address"].copy()
-        windows = self._windows(cells, views)
-        for part in _parts(cells, windows, pixel_bytes):
+        windows = self._windows(refs, views)
+        for part in _parts(refs, windows, pixel_bytes):
             began = time.perf_counter()
-            lines = decode(cells[part], windows[part], pixel_bytes)
+            lines = decode(refs[part], windows[part], pixel_bytes)
             chunk.seconds[DECODING] += time.perf_counter() - began
             self._draw(views[part], windows[part], lines.addresses, targets[part])
             del lines  # Or two parts would be held while the next is decoded.
@@ -100,18 +101,18 @@ class Render:
         return self.result.channels * self.source.dtype.itemsize
 
     def _views(self, chunk: Chunk) -> tuple[Records, Records]:
-        """The cells as images, and how the edits cut each result from them."""
-        cells = chunk.cells[self.key].table
+        """The refs as images, and how the edits cut each result from them."""
+        refs = chunk.refs[self.key].table
         if not self.source.is_picture:
-            cells = raw_cells(cells, self.source.dims[0], self.source.dims[1], self._pixel_bytes)
-        views = whole_views(cells)
+            refs = raw_refs(refs, self.source.dims[0], self.source.dims[1], self._pixel_bytes)
+        views = whole_views(refs)
         for placed in self.edits:
             if placed.leader is not None:
                 placed.line_up(chunk, self.key, views["size"])
             _edit(placed, chunk, views)
-        return cells, views
+        return refs, views
 
-    def _windows(self, cells: Records, views: Records) -> Records:
+    def _windows(self, refs: Records, views: Records) -> Records:
         return windows_of(views)
 
     def _draw(self, views: Records, windows: Records, lines: Ints, targets: Ints) -> None:
@@ -151,17 +152,17 @@ class RenderWithNoise(Render):
 class RenderNearest(Render):
     border: str
 
-    def _windows(self, cells: Records, views: Records) -> Records:
-        return general.whole_windows(cells)
+    def _windows(self, refs: Records, views: Records) -> Records:
+        return render_plain.whole_windows(refs)
 
     def _draw(self, views: Records, windows: Records, lines: Ints, targets: Ints) -> None:
-        general.render_nearest(views, windows, lines, self.finish, targets, general.BORDERS[self.border])
+        render_plain.render_nearest(views, windows, lines, self.finish, targets, render_plain.BORDERS[self.border])
 
 
 class RenderWide(Render):
     def _draw(self, views: Records, windows: Records, lines: Ints, targets: Ints) -> None:
         highest = 0 if self.source.dtype.is_floating_point else torch.iinfo(self.source.dtype).max
-        general.render_wide(views, windows, lines, self.finish, targets, float(highest))
+        render_plain.render_wide(views, windows, lines, self.finish, targets, float(highest))
 
 
 @dataclass(frozen=True)
@@ -175,8 +176,8 @@ class Retouch:
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        cells = chunk.cells[self.key].table
-        sizes = np.stack([cells["height"], cells["width"]], 1)
+        refs = chunk.refs[self.key].table
+        sizes = np.stack([refs["height"], refs["width"]], 1)
         for placed in self.stages:
             if placed.leader is not None:
                 placed.line_up(chunk, self.key, sizes)
@@ -184,11 +185,11 @@ class Retouch:
         if is_mask:
             programs["bilinear"] = False
         recolours = not is_mask and any(placed.stage.recolours for placed in self.stages)
-        (ops.run_programs if recolours else ops.run_warps)(cells, programs, self.fills)
+        (ops.run_programs if recolours else ops.run_warps)(refs, programs, self.fills)
         if (channels := self.fills.shape[1]) != self.result.channels:
-            room = Cells(*_room_for(whole_views(cells), self.result.channels))
-            ops.copy_grey(cells, channels, room.table, self.result.channels)
-            chunk.cells[self.key] = room
+            room = Refs(*_room_for(whole_views(refs), self.result.channels))
+            ops.copy_grey(refs, channels, room.table, self.result.channels)
+            chunk.refs[self.key] = room
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: {' + '.join(names_of(self.stages))}"
@@ -203,7 +204,7 @@ class Follow:
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        chunk.cells[self.key] = own = own_copy(chunk.cells[self.key], self.result)
+        chunk.refs[self.key] = own = own_copy(chunk.refs[self.key], self.result)
         like = np.empty(0, carrier(self.result.dtype))
         for placed in self.stages:
             assert placed.leader is not None
@@ -211,7 +212,7 @@ class Follow:
             if isinstance(placed.stage, Retouching):
                 boxes.follow_warps(own.table, like, _programs([placed], chunk, sizes), sizes)
                 continue
-            canvases = np.zeros(len(sizes), IMAGE_CELL)
+            canvases = np.zeros(len(sizes), IMAGE_REF)
             canvases["height"], canvases["width"] = sizes.T
             views = whole_views(canvases)
             _edit(placed, chunk, views)
@@ -230,38 +231,38 @@ def _check_sizes(views: Records, height: int, width: int) -> None:
 
 @brief_kernel
 def _room_for(views: Records, pixel_bytes: int) -> tuple[Records, np.ndarray]:
-    cells, total = np.empty(len(views), IMAGE_CELL), 0
+    refs, total = np.empty(len(views), IMAGE_REF), 0
     for i in range(len(views)):
-        cell = cells[i]
-        cell["height"], cell["width"] = views[i, Y]["size"], views[i, X]["size"]
-        cell["address"], cell["length"] = total, cell["height"] * cell["width"] * pixel_bytes
-        cell["encoding"], cell["orientation"] = RAW, UPRIGHT
-        total += cell["length"]
+        ref = refs[i]
+        ref["height"], ref["width"] = views[i, Y]["size"], views[i, X]["size"]
+        ref["address"], ref["length"] = total, ref["height"] * ref["width"] * pixel_bytes
+        ref["encoding"], ref["orientation"] = RAW, UPRIGHT
+        total += ref["length"]
     pixels = np.empty(total, np.uint8)
     for i in range(len(views)):
-        cells[i]["address"] += address_of(pixels)
-    return cells, pixels
+        refs[i]["address"] += address_of(pixels)
+    return refs, pixels
 
 
-def _parts(cells: Records, windows: Records, pixel_bytes: int) -> Iterator[slice]:
+def _parts(refs: Records, windows: Records, pixel_bytes: int) -> Iterator[slice]:
     """Cuts a chunk so that large photos are not all decoded at once."""
-    cuts = _cuts(cells, windows, pixel_bytes, _MOSAIC_BYTES, _WHOLE_BYTES)
+    cuts = _cuts(refs, windows, pixel_bytes, _MOSAIC_BYTES, _WHOLE_BYTES)
     return itertools.starmap(slice, itertools.pairwise(cuts.tolist()))
 
 
 @brief_kernel
-def _cuts(cells: Records, windows: Records, pixel_bytes: int, mosaic_bytes: int, whole_bytes: int) -> Ints:
-    cuts, count, held = np.empty(len(cells) + 1, np.int64), 1, 0.0
+def _cuts(refs: Records, windows: Records, pixel_bytes: int, mosaic_bytes: int, whole_bytes: int) -> Ints:
+    cuts, count, held = np.empty(len(refs) + 1, np.int64), 1, 0.0
     cuts[0] = 0
-    for i in range(len(cells)):
-        if cells[i]["encoding"] == RAW:
+    for i in range(len(refs)):
+        if refs[i]["encoding"] == RAW:
             continue
-        if cells[i]["encoding"] == TILED:
+        if refs[i]["encoding"] == TILED:
             share = (windows[i]["height"] + TILE) * (windows[i]["width"] + TILE) * pixel_bytes / mosaic_bytes
         else:
-            share = cells[i]["height"] * cells[i]["width"] * pixel_bytes / whole_bytes
+            share = refs[i]["height"] * refs[i]["width"] * pixel_bytes / whole_bytes
         if held and held + share > 1:
             cuts[count], count, held = i, count + 1, 0.0
         held += share
-    cuts[count] = len(cells)
+    cuts[count] = len(refs)
     return cuts[: count + 1]

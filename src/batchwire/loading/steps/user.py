@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchwire.batch import nest
-from batchwire.data.cells import Cells
 from batchwire.data.samples import flatten
 from batchwire.errors import SchemaError
-from batchwire.loading.fusion import Cast
+from batchwire.loading.planning.fusion import Cast
 from batchwire.loading.steps import exchange
 from batchwire.loading.steps.base import Chunk, Placed
 from batchwire.loading.steps.values import own_copy
+from batchwire.native.refs import Refs
 from batchwire.rng import generator
 from batchwire.schema import Key, Schema, Spec, key_name, key_names
 from batchwire.stages.user import PerSample
@@ -32,8 +32,8 @@ class RunKernel:
     def run(self, chunk: Chunk) -> None:
         spec = self.result
         if not spec.is_picture:
-            chunk.cells[self.key] = own_copy(chunk.cells[self.key], spec)
-        table = chunk.cells[self.key].table
+            chunk.refs[self.key] = own_copy(chunk.refs[self.key], spec)
+        table = chunk.refs[self.key].table
         sides = np.empty((len(table), 2), np.int64)
         if spec.is_picture:
             sides[:, 0], sides[:, 1] = table["height"], table["width"]
@@ -68,10 +68,10 @@ class Call:
     prefix: Key
     given: Mapping[Key, Given]
 
-    def sample(self, cells: Mapping[Key, Cells], i: int) -> dict[str, Any]:
+    def sample(self, refs: Mapping[Key, Refs], i: int) -> dict[str, Any]:
         values = {}
         for key, (stored, casts, _) in self.given.items():
-            value = exchange.value_of(cells[self.prefix + key], i, stored)
+            value = exchange.value_of(refs[self.prefix + key], i, stored)
             for cast in casts:
                 value = cast.affine(value)
             values[key] = value
@@ -105,15 +105,13 @@ class RunPerSample:
         stream, active = placed.stream(chunk.seed, chunk.epoch), placed.active(chunk.seed, chunk.epoch, chunk.positions)
         columns: dict[Key, list[Any]] = {key: [] for key in self.specs}
         for i, position, applies in zip(itertools.count(), chunk.positions.tolist(), active.tolist(), strict=False):
-            sample = self.call.sample(chunk.cells, i)
+            sample = self.call.sample(chunk.refs, i)
             result = flatten(self.call(sample, stream, position) if applies else sample, whole=whole)
             if result.keys() != self.specs.keys():
                 raise SchemaError(f"it returned the keys {key_names(result)}, but for sample 0 {key_names(self.specs)}")
             for key, spec in self.specs.items():
                 columns[key].append(exchange.checked(key, result[key], spec, placed.stage.numpy))
-        chunk.cells |= {
-            self.call.prefix + key: exchange.as_cells(columns[key], spec) for key, spec in self.specs.items()
-        }
+        chunk.refs |= {self.call.prefix + key: exchange.as_refs(columns[key], spec) for key, spec in self.specs.items()}
 
     def __str__(self) -> str:
         return self.call.placed.stage.name

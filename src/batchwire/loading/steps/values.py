@@ -6,25 +6,25 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from batchwire.data.cells import Cells, array_cells
 from batchwire.data.source import Source, gather
 from batchwire.errors import SchemaError
-from batchwire.loading.fusion import Cast
+from batchwire.loading.planning.fusion import Cast
 from batchwire.loading.steps.base import Chunk
-from batchwire.memory import copy_of, copy_rows
+from batchwire.native.memory import copy_of, copy_rows
+from batchwire.native.refs import Refs, array_refs
 from batchwire.schema import Key, Spec, key_name, key_names, length_key
 from batchwire.stages.mixing import one_hot
 
 INDEX = ("index",)
 
 
-def own_copy(cells: Cells, spec: Spec) -> Cells:
+def own_copy(refs: Refs, spec: Spec) -> Refs:
     """Of an array, a ragged key or boxes, to be changed in place."""
     if not spec.is_padded:
-        return Cells(*copy_of(cells.table, np.full(len(cells.table), spec.nbytes)))
-    table = cells.table.copy()
+        return Refs(*copy_of(refs.table, np.full(len(refs.table), spec.nbytes)))
+    table = refs.table.copy()
     table["address"], buffer = copy_of(table["address"].copy(), table["count"] * spec.nbytes)
-    return Cells(table, buffer)
+    return Refs(table, buffer)
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Read:
         return ", ".join(map(str, self.specs.values()))
 
     def run(self, chunk: Chunk) -> None:
-        chunk.cells = self.source.read(chunk.rows, self.specs)
+        chunk.refs = self.source.read(chunk.rows, self.specs)
         if self.with_index:
-            chunk.cells[INDEX] = array_cells(chunk.rows)
+            chunk.refs[INDEX] = array_refs(chunk.rows)
 
     def __str__(self) -> str:
         return f"read {key_names(self.specs)}"
@@ -54,7 +54,7 @@ class Copy:
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        copy_rows(chunk.targets[self.key], chunk.cells[self.key].table, self.result.nbytes)
+        copy_rows(chunk.targets[self.key], chunk.refs[self.key].table, self.result.nbytes)
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: copy"
@@ -69,7 +69,7 @@ class Share:
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        chunk.cells[self.key] = chunk.cells[self.origin]
+        chunk.refs[self.key] = chunk.refs[self.origin]
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: from {key_name(self.origin)}"
@@ -84,10 +84,10 @@ class Count:
     result = Spec("array", torch.int64, ())
 
     def run(self, chunk: Chunk) -> None:
-        counts = chunk.cells[self.key].table["count"].copy()
+        counts = chunk.refs[self.key].table["count"].copy()
         if self.most is not None and counts.max() > self.most:
             raise SchemaError(f"it has {counts.max()} items, but is padded to a length of {self.most}")
-        chunk.cells[length_key(self.key)] = array_cells(counts)
+        chunk.refs[length_key(self.key)] = array_refs(counts)
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: count"
@@ -103,10 +103,10 @@ class OneHot:
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        labels = gather(chunk.cells[self.key], self.stored)
+        labels = gather(chunk.refs[self.key], self.stored)
         for cast in self.casts:
             labels = cast.affine(labels)
-        chunk.cells[self.key] = array_cells(one_hot(labels, self.result.dims[0]).numpy())
+        chunk.refs[self.key] = array_refs(one_hot(labels, self.result.dims[0]).numpy())
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: one-hot"

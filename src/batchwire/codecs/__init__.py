@@ -1,0 +1,1 @@
+"""Encoded bytes and regions in, samples out."""

@@ -1,1 +1,0 @@
-"""Image files and JPEG tiles, to and from pixels."""

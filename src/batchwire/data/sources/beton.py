@@ -1,0 +1,112 @@
+"""The source for FFCV's `.beton` files, read in place."""
+
+from pathlib import Path
+
+import numpy as np
+
+from batchwire.data.sources.beton_layout import Field, Layout, Type, array_type, read_layout
+from batchwire.data.sources.columns import (
+    Column,
+    ColumnSource,
+    array_column,
+    array_spec,
+    copied_refs,
+    object_column,
+    scattered,
+    table_column,
+)
+from batchwire.data.sources.files import map_file, naming_file, sampled_digest
+from batchwire.data.sources.values import parse_json
+from batchwire.errors import FormatError
+from batchwire.fields.text import BYTES, JSON
+from batchwire.native.jit import Bytes, Ints
+from batchwire.native.memory import address_of
+from batchwire.native.refs import IMAGE_REF, RAW, UNCHECKED_JPEG, UPRIGHT, Refs
+from batchwire.schema import Spec, as_key, quote
+
+_JPEG_MODE, _RAW_MODE = 0, 1
+# A JPEG spends at least a bit on each block of 64 pixels.
+_MOST_PIXELS_PER_BYTE = 8 * 64
+
+
+class BetonSource(ColumnSource):
+    """Validates every pointer when it is opened, and keeps them, so that a read only picks rows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        with naming_file(path):
+            self._data = map_file(path)
+            layout = read_layout(self._data)
+            columns = {as_key(field.name): _column(self._data, layout, field) for field in layout.fields}
+        super().__init__(len(layout.rows), columns, (self._path,))
+
+    def identity(self) -> bytes:
+        return sampled_digest(self._data)
+
+    def stored_bytes(self) -> int:
+        return len(self._data)
+
+    def name(self, row: int) -> str:
+        return f"sample {row} (in {quote(self._path)})"
+
+
+def _column(data: Bytes, layout: Layout, field: Field) -> Column:
+    if field.type in (Type.FLOAT, Type.INT):
+        return array_column(layout.rows[field.name])
+    if field.type in (Type.NDARRAY, Type.TENSOR):
+        return _arrays(data, layout, field)
+    return _images(data, layout, field) if field.type == Type.IMAGE else _blobs(data, layout, field)
+
+
+def _require(sound: np.ndarray, field: Field) -> None:
+    if not sound.all():
+        raise FormatError(
+            f"it is damaged: {quote(field.name)} of sample {sound.argmin()} does not fit the allocation table"
+        )
+
+
+def _arrays(data: Bytes, layout: Layout, field: Field) -> Column:
+    dtype, shape = array_type(field, len(data))
+    spec, pointers = array_spec(dtype, shape), np.array(layout.rows[field.name])
+    if spec.nbytes:
+        _require(layout.allocations.sizes(pointers) == spec.nbytes, field)
+    else:
+        pointers[:] = 0
+    addresses = address_of(data) + pointers
+
+    def swapped(rows: Ints) -> Refs:
+        return copied_refs(np.array([np.ndarray(shape, dtype, data, at) for at in pointers[rows].tolist()]))
+
+    column = table_column(spec, addresses, data) if dtype.isnative else Column(spec, swapped)
+    return scattered(column, addresses, np.broadcast_to(spec.nbytes, len(addresses)))
+
+
+def _images(data: Bytes, layout: Layout, field: Field) -> Column:
+    stored, refs = np.array(layout.rows[field.name]), np.empty(len(layout.rows), IMAGE_REF)
+    refs["height"], refs["width"], refs["orientation"] = stored["height"], stored["width"], UPRIGHT
+    lengths, pixels = layout.allocations.sizes(stored["pointer"]), refs["height"] * refs["width"]
+    raw = (stored["mode"] == _RAW_MODE) & (lengths == 3 * pixels)
+    jpeg = (stored["mode"] == _JPEG_MODE) & (lengths * _MOST_PIXELS_PER_BYTE >= pixels)
+    _require((raw | jpeg) & (pixels > 0), field)
+    refs["address"], refs["length"] = address_of(data) + stored["pointer"], lengths
+    refs["encoding"] = np.where(raw, RAW, UNCHECKED_JPEG)
+    refs["origin"] = address_of(refs["encoding"]) + refs.itemsize * np.arange(len(refs))
+    spec = Spec.of_images(3)
+    if len(refs):
+        ranks = pixels << 16 | refs["height"]  # By area and then by height, as `covering` orders them.
+        spec = spec.covering(refs[["height", "width"]][[ranks.argmin(), ranks.argmax()]].tolist())
+    return scattered(table_column(spec, refs, (data, refs)), refs["address"], refs["length"])
+
+
+def _blobs(data: Bytes, layout: Layout, field: Field) -> Column:
+    pointers, sizes = (np.array(layout.rows[field.name][name]) for name in ("pointer", "size"))
+    _require((sizes == 0) | (sizes == layout.allocations.sizes(pointers)), field)
+
+    def blob(row: int) -> bytes:
+        return data[pointers[row] :][: sizes[row]].tobytes()
+
+    def parsed(row: int) -> object:
+        return parse_json(blob(row).removesuffix(b"\0"))
+
+    column = object_column(BYTES, blob) if field.type == Type.BYTES else object_column(JSON, parsed)
+    return scattered(column, address_of(data) + pointers, sizes)

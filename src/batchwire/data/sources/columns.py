@@ -1,0 +1,144 @@
+"""A source made of independent columns, and the columns that several formats share."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchwire.data.source import Source, value_at
+from batchwire.data.sources.pages import fetch_ranges
+from batchwire.data.views.selection import picked, sampled_specs
+from batchwire.dtypes import as_dtype
+from batchwire.errors import FormatError, SchemaError
+from batchwire.native.jit import Ints, brief_kernel
+from batchwire.native.memory import address_of, progressions
+from batchwire.native.refs import Refs, Typed, array_refs, object_refs
+from batchwire.schema import Key, Spec, key_name, quote
+
+NO_ROWS = np.empty(0, np.int64)
+
+
+class Column(NamedTuple):
+    spec: Spec
+    refs: Callable[[Ints], Refs]
+    missing: Ints = NO_ROWS
+    """The rows that have no value, in order. `refs` is never asked for them."""
+    file: Callable[[int], object] | None = None
+    """A row's image file, for the writer to decode on its own threads and in its own way."""
+    extents: Callable[[Ints], Ints] | None = None
+    """From spans of rows to the ranges of addresses that hold them, for a column that lies in mapped files."""
+
+
+class ColumnSource(Source):
+    """Pickles as the `arguments` of its subclass's constructor, since its columns hold addresses."""
+
+    missing_as = "is null"
+
+    def __init__(self, length: int, columns: Mapping[Key, Column], arguments: tuple[Any, ...]) -> None:
+        self._length, self._columns, self._arguments = length, columns, arguments
+        self.specs = {key: column.spec for key, column in columns.items()}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (type(self), self._arguments, self.fingerprint())
+
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
+        refs = {}
+        for key in keys:
+            self._require(key, rows)
+            try:
+                refs[key] = self._columns[key].refs(rows)
+            except (FormatError, SchemaError) as error:
+                named = f"{key_name(key)}: "  # An encoder has said that already.
+                raise type(error)(named + str(error).removeprefix(named)) from error
+        return refs
+
+    def _require(self, key: Key, rows: Ints) -> None:
+        missing = self._columns[key].missing
+        if len(missing) and (missing.take(missing.searchsorted(rows), mode="clip") == rows).any():
+            raise SchemaError(
+                f"{key_name(key)} {self.missing_as}. Leave the key out with batchwire.open(..., keys=), "
+                'or such rows with on_error="skip"'
+            )
+
+    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
+        for extents in filter(None, (self._columns[key].extents for key in keys)):
+            fetch_ranges(extents(spans))
+
+    def known_faults(self) -> Ints:
+        return np.unique(np.concatenate([column.missing for column in self._columns.values()]))
+
+    def sample(self, row: int) -> dict[Key, object]:
+        files = {key: column.file for key, column in self._columns.items() if column.file}
+        others = self.read_one(row, [key for key in self.specs if key not in files])
+        values = {key: value_at(refs, self.specs[key]) for key, refs in others.items()}
+        with self.naming(row):
+            for key, file in files.items():
+                self._require(key, np.array([row]))
+                values[key] = file(row)
+        return {key: Typed(spec, values[key]) for key, spec in self.specs.items()}
+
+    def measured_specs(self) -> dict[Key, Spec]:
+        return sampled_specs(self)
+
+
+def _reopen(kind: Callable[..., Source], arguments: tuple[Any, ...], fingerprint: str) -> Source:
+    source = kind(*arguments)
+    if source.fingerprint() != fingerprint:
+        raise FormatError(f"the data changed after it was opened, from {source.name(0)} on or later. Open it again")
+    return source
+
+
+def array_spec(dtype: np.dtype[Any], shape: Iterable[int]) -> Spec:
+    if dtype.kind in "biufc":
+        with contextlib.suppress(TypeError):
+            return Spec("array", as_dtype(dtype.newbyteorder("=")), tuple(shape))
+    raise SchemaError(f"torch has no dtype for {quote(dtype)}")
+
+
+def array_column(array: np.ndarray) -> Column:
+    """Rows along the first axis of a mapped array. They are read in place, or copied to put their bytes in order."""
+    spec, first, stride = array_spec(array.dtype, array.shape[1:]), address_of(array), array.strides[0]
+
+    def extents(spans: Ints) -> Ints:
+        return np.column_stack([first + stride * spans[:, 0], first + stride * (spans[:, 1] - 1) + spec.nbytes])
+
+    if array.dtype.isnative and array[:1].flags.c_contiguous:
+        return Column(spec, lambda rows: Refs(strided(first, stride, rows), array), extents=extents)
+    return Column(spec, lambda rows: copied_refs(array[rows]))
+
+
+def copied_refs(values: np.ndarray) -> Refs:
+    """The refs of rows in any order of bytes and axes."""
+    return array_refs(np.ascontiguousarray(values, values.dtype.newbyteorder("=")))
+
+
+def table_column(spec: Spec, table: np.ndarray, owner: object) -> Column:
+    """From the ref of every row, each of which has been validated."""
+    return Column(spec, lambda rows: Refs(picked(table, rows), owner))
+
+
+def scattered(column: Column, addresses: Ints, lengths: Ints) -> Column:
+    """The column, knowing where in mapped files each of its rows lies."""
+
+    def extents(spans: Ints) -> Ints:
+        rows = progressions(spans[:, 0].copy(), spans[:, 1] - spans[:, 0], 1)
+        return np.column_stack([addresses[rows], addresses[rows] + lengths[rows]])
+
+    return column._replace(extents=extents)
+
+
+def object_column(spec: Spec, value: Callable[[int], object], missing: Ints = NO_ROWS) -> Column:
+    return Column(spec, lambda rows: object_refs(map(value, rows.tolist())), missing)
+
+
+@brief_kernel
+def strided(first: int, stride: int, rows: Ints) -> Ints:
+    """The addresses of rows that are evenly spaced."""
+    addresses = np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        addresses[i] = first + stride * rows[i]
+    return addresses

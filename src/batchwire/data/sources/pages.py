@@ -1,0 +1,158 @@
+"""Advice to the system about the pages of mapped files. Without `madvise`, as on Windows, none is given."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numba import types
+
+from batchwire.data.store import layout
+from batchwire.native.jit import Ints, kernel
+from batchwire.native.memory import array_at
+from batchwire.schema import Key
+
+_CAN_ADVISE = hasattr(mmap, "MADV_WILLNEED")
+# Linux ignores what one call asks beyond a limit of the device. Large calls are cheaper; small ones fill any gaps.
+_CALL_SIZES = (1 << 20, 128 << 10)
+_STRINGS = (pa.large_binary(), pa.large_string())
+_madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
+
+
+class Pages:
+    """Of Arrow files, whose rows are numbered from 0 through all of them."""
+
+    def __init__(self, files: Sequence[tuple[pa.Buffer, Sequence[pa.RecordBatch]]]) -> None:
+        """`files`: each whole mapping, and its record batches."""
+        self._batches = [batch for _, batches in files for batch in batches]
+        self._starts = np.cumsum([0, *map(len, self._batches)], dtype=np.int64)
+        self._file_starts = np.cumsum([0, *(sum(map(len, batches)) for _, batches in files)], dtype=np.int64)
+        self._mappings = np.array([(file.address, file.address + file.size) for file, _ in files], np.int64)
+        self._tracks: dict[Key, Ints] = {}
+
+    def fetch(self, spans: Ints, keys: Iterable[Key]) -> None:
+        """Starts reading these rows into the page cache, and no others."""
+        pieces, tracks = _pieces(self._starts, spans), [self._tracks_of(key) for key in keys]
+        for indirect in (False, True):  # Offsets first: reading one that is not on its way would fetch much around it.
+            for own in tracks:
+                fetch_ranges(_ranges(pieces, own, indirect))
+
+    def release(self, spans: Ints) -> None:
+        release_ranges(self._mappings[np.unique(_pieces(self._file_starts, spans)[:, 0])])
+
+    def _tracks_of(self, key: Key) -> Ints:
+        if key not in self._tracks:
+            tracks = [list(_tracks(layout.column_of(batch, key))) for batch in self._batches]
+            self._tracks[key] = np.array(tracks, np.int64).reshape(len(tracks), -1, 4)
+        return self._tracks[key]
+
+
+def fetch_ranges(ranges: Ints) -> None:
+    """Starts reading mapped bytes into the page cache. `ranges` is `[n, 2]`: the first address, and the end."""
+    if _CAN_ADVISE:
+        _fetch(ranges, mmap.PAGESIZE, mmap.MADV_WILLNEED)
+
+
+def release_ranges(ranges: Ints) -> None:
+    """Takes whole read-only mappings of files out of the process's memory. Any other memory would be zeroed.
+
+    Their pages stay cached while there is room. Less than a whole mapping would not do, since touching a page also
+    maps its cached neighbours.
+    """
+    if _CAN_ADVISE:
+        _advise(ranges, mmap.MADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def sparingly(mapping: pa.Buffer) -> Iterator[None]:
+    """Within this, touching a page reads no others. The headers of a file then cost pages, not megabytes."""
+    if _CAN_ADVISE:
+        _libc_madvise()(mapping.address, mapping.size, mmap.MADV_RANDOM)
+    yield
+    if _CAN_ADVISE:
+        _libc_madvise()(mapping.address, mapping.size, mmap.MADV_NORMAL)
+
+
+@functools.cache
+def _libc_madvise() -> Any:
+    """For opening, which should not wait for the compiler."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+
+
+def _tracks(column: pa.Array, width: int = 1, offsets: int = 0) -> Iterator[tuple[int, int, int, int]]:
+    """For each buffer: its address, its size, the bytes of an item, and the address of each row's first item, or 0."""
+    kind = column.type
+    if isinstance(column, pa.ExtensionArray):
+        yield from _tracks(column.storage, width, offsets)
+    elif pa.types.is_struct(kind):
+        for number in range(kind.num_fields):
+            yield from _tracks(column.field(number), width, offsets)
+    elif pa.types.is_fixed_size_list(kind):
+        yield from _tracks(column.values, width * kind.list_size, offsets)
+    elif pa.types.is_primitive(kind):
+        yield *_extent(column.buffers()[1]), width * kind.bit_width // 8, offsets
+    elif width == 1 and not offsets and (pa.types.is_large_list(kind) or kind in _STRINGS):
+        address, size = _extent(column.buffers()[1])
+        yield address, size, 8, 0
+        if pa.types.is_large_list(kind):
+            yield from _tracks(column.values, 1, address)
+        else:
+            yield *_extent(column.buffers()[2]), 1, address
+
+
+def _extent(buffer: pa.Buffer | None) -> tuple[int, int]:
+    return (0, 0) if buffer is None else (buffer.address, buffer.size)
+
+
+def _pieces(starts: Ints, spans: Ints) -> Ints:
+    """Spans cut where blocks start: the block, and the first row and the end within it."""
+    firsts = np.searchsorted(starts, spans[:, 0], "right") - 1
+    counts = np.searchsorted(starts, spans[:, 1]) - firsts
+    blocks = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    rows = np.repeat(spans, counts, axis=0).clip(starts[blocks, None], starts[blocks + 1, None]) - starts[blocks, None]
+    return np.column_stack([blocks, rows]).compress(rows[:, 0] < rows[:, 1], axis=0)
+
+
+@kernel
+def _ranges(pieces: Ints, tracks: Ints, indirect: bool) -> Ints:
+    """The addresses of each piece in each track that has offsets, or in each that has none."""
+    ranges = np.zeros((tracks.shape[1] * len(pieces), 2), np.int64)
+    for track in range(tracks.shape[1]):
+        for i in range(len(pieces)):
+            address, size, width, offsets = tracks[pieces[i, 0], track]
+            if (offsets != 0) == indirect:
+                first, end = pieces[i, 1], pieces[i, 2]
+                if indirect:
+                    items = array_at(offsets, end + 1, np.int64)
+                    first, end = items[first], items[end]
+                # Damaged offsets stay inside the buffer. The 8 bytes more hold the offset that ends the last row.
+                low, high = min(max(first * width, 0), size), min(max(end * width + 8, 0), size)
+                ranges[track * len(pieces) + i, 0], ranges[track * len(pieces) + i, 1] = address + low, address + high
+    return ranges
+
+
+@kernel
+def _fetch(ranges: Ints, page: int, advice: int) -> None:
+    """Joins ranges that follow one another within a page."""
+    low = high = 0
+    for i in range(len(ranges) + 1):
+        address, end = (ranges[i, 0], ranges[i, 1]) if i < len(ranges) else (-1, -1)
+        if not low <= address < high + page:
+            for most in _CALL_SIZES:
+                for at in range(low, high, most):
+                    _madvise(at, min(high - at, most), advice)
+            low = high = address - address % page
+        if end > address:
+            high = max(high, end)
+
+
+@kernel
+def _advise(ranges: Ints, advice: int) -> None:
+    for i in range(len(ranges)):
+        _madvise(ranges[i, 0], ranges[i, 1] - ranges[i, 0], advice)

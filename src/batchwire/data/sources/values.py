@@ -1,0 +1,55 @@
+"""Columns whose rows become Python values, one at a time."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+from batchwire.data.sources.columns import NO_ROWS, Column
+from batchwire.data.sources.options import Options
+from batchwire.errors import SchemaError
+from batchwire.fields.encoder import Field, SampleEncoder
+from batchwire.fields.image import Image, ImageEncoder
+from batchwire.fields.mask import Mask
+from batchwire.fields.ragged import Boxes
+from batchwire.fields.text import JSON, TEXT, parsed_refs
+from batchwire.native.jit import Ints
+from batchwire.native.refs import Refs
+from batchwire.schema import Key, key_name
+
+_ROWS_TO_TRY = 100
+
+
+def encoded_column(
+    key: Key, field: Field, value: Callable[[int], object], length: int, options: Options, missing: Ints = NO_ROWS
+) -> Column:
+    """Values as the writer would store them in this field. The first that it takes fixes the spec."""
+    if not options.exif and isinstance(field, Image | Mask):
+        field = replace(field, exif=False)
+    absent = set(missing.tolist())
+    refusals = []
+    for row in itertools.islice((row for row in range(length) if row not in absent), _ROWS_TO_TRY):
+        encoder = SampleEncoder({key: None}, {key: field})
+        try:
+            encoder.encoders[key].capture(value(row))
+            break
+        except (ValueError, TypeError) as error:
+            refusals.append(f"sample {row}: {key_name(key)}: {error}")
+    else:
+        raise SchemaError(
+            refusals[0] if refusals else f"{key_name(key)} has no value in any row. Leave it out with keys="
+        )
+    if isinstance(own := encoder.encoders[key], ImageEncoder):  # It sees no other column.
+        own.coordinates = [name for name, other in options.fields.items() if isinstance(other, Boxes)]
+
+    def refs(rows: Ints) -> Refs:
+        return encoder.refs(key, [encoder.capture({key: value(row)})[key] for row in rows.tolist()])
+
+    return Column(own.spec, refs, missing, value if field == Image() else None)
+
+
+def parse_text(data: bytes) -> str:
+    return str(parsed_refs(TEXT, [data]).table[0])
+
+
+def parse_json(data: bytes | str) -> object:
+    return parsed_refs(JSON, [data.encode() if isinstance(data, str) else data]).table[0]

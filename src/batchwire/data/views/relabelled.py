@@ -1,0 +1,168 @@
+"""The source for `open(classes=)`: labels numbered by the names that the user gives."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from batchwire.data.class_names import Names, holds_integers, keyed_names, label_key, names_in
+from batchwire.data.source import Source, gather, value_at
+from batchwire.data.views.selection import Selection
+from batchwire.dtypes import carrier, dtype_name, to_numpy
+from batchwire.errors import SchemaError
+from batchwire.native.jit import Ints
+from batchwire.native.refs import Refs, StoredImage, Typed, array_refs, image_refs, ragged_refs
+from batchwire.schema import Key, KeyLike, Spec, as_key, key_name, key_names, quote
+
+ClassesLike: TypeAlias = Sequence[str] | Mapping[KeyLike, Sequence[str]]
+
+
+def given_names(classes: ClassesLike | None) -> Names | None:
+    """A `classes=` argument, checked."""
+    if classes is None:
+        return None
+    if isinstance(classes, Mapping):
+        return Names(None, {as_key(key): _checked(names) for key, names in classes.items()})
+    return Names(_checked(classes))
+
+
+def _checked(names: Any) -> list[str]:
+    ordered = isinstance(names, Iterable) and not isinstance(names, str | set | frozenset | Mapping)
+    listed = list(names) if ordered else []
+    if not listed or not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"classes= is a list of names in the order of their labels, not {repr(names)[:60]}")
+    return list(map(str, listed))
+
+
+def label_numbers(found: Iterable[str], classes: list[str]) -> list[int]:
+    """The label that each name has in `classes`."""
+    found = list(found)
+    if found == classes[: len(found)]:  # Even if a name comes twice, as "crane" does in ImageNet.
+        return list(range(len(found)))
+    numbers = _numbering(classes)
+    return [numbers(name) for name in found]
+
+
+def _numbering(classes: list[str]) -> Callable[[str], int]:
+    places: dict[str, list[int]] = {}
+    for number, name in enumerate(classes):
+        places.setdefault(name, []).append(number)
+
+    def number_of(name: str) -> int:
+        if name not in places:
+            raise SchemaError(f"the class {quote(name)} is not in classes=. Add it at the end")
+        if len(places[name]) > 1:
+            raise SchemaError(f"the class {quote(name)} is in classes= twice, so it has no one label. Rename one")
+        return places[name][0]
+
+    return number_of
+
+
+class Relabelled(Selection):
+    """Labels that have names, or are text, are numbered anew. Bare numbers stay as they are, and get the names."""
+
+    def __init__(self, source: Source, given: Names, is_narrowed: bool) -> None:
+        """`is_narrowed` is whether the user chose the keys, and so may have left the labels out."""
+        super().__init__(source)
+        recorded = names_in(source)
+        main = label_key(source.specs, recorded)
+        wanted = dict(given.by_key) if given.classes is None or main is None else {main: given.classes}
+        has_numbers = any(holds_integers(spec) for spec in source.specs.values())
+        if is_narrowed:
+            wanted = {key: classes for key, classes in wanted.items() if key in source.specs}
+        if given.classes is not None and main is None and (has_numbers or not is_narrowed):
+            _check_unchanged(recorded, given.classes, source.specs)
+        self._tables: dict[Key, np.ndarray] = {}
+        self._texts: dict[Key, dict[str, int]] = {}
+        for key, classes in wanted.items():
+            # Where it is unknown which key the data's `classes` are about, they are about the one that the user names.
+            unplaced = recorded.classes if main is None and len(wanted) == 1 else None
+            try:
+                self._plan(key, recorded.by_key.get(key, unplaced), classes)
+            except SchemaError as error:
+                raise SchemaError(f"{key_name(key)}: {error}") from None
+        names = keyed_names({**recorded.by_key, **wanted}, self.specs)
+        self.label_names = names.by_key
+        self.classes = (main and names.by_key.get(main)) or names.classes or (given.classes if has_numbers else None)
+
+    def _plan(self, key: Key, recorded: list[str] | None, classes: list[str]) -> None:
+        if key not in self.specs:
+            raise SchemaError(f"classes= names this key, but the keys are {key_names(self.specs)}")
+        spec = self.specs[key]
+        if spec.kind == "text":
+            self._texts[key] = dict(zip(classes, map(_numbering(classes), classes), strict=True))
+            self.specs[key] = Spec("array", torch.int64, ())
+        elif recorded is not None and recorded != classes[: len(recorded)]:
+            numbers = label_numbers(recorded, classes)
+            if not holds_integers(spec) or max(numbers) > np.iinfo(carrier(spec.dtype)).max:
+                raise SchemaError(f"it is {spec}, which cannot be numbered as in classes=. Store it as int64 labels")
+            if spec.kind == "array" and spec.shape[-1:] == (len(recorded),):
+                raise SchemaError(
+                    f"it is {spec}, which may be a flag for each class, so it cannot be numbered as in classes=. "
+                    "If it is a list of labels, declare it as fields.Ragged()"
+                )
+            self._tables[key] = np.array(numbers, dtype_name(spec.dtype))
+
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
+        return {key: self._numbered(key, refs) for key, refs in super().read(rows, keys).items()}
+
+    def _numbered(self, key: Key, refs: Refs) -> Refs:
+        if key in self._texts:
+            return array_refs(self._text_labels(key, refs.table.tolist()))
+        if key not in self._tables:
+            return refs
+        spec = self.specs[key]
+        if spec.kind == "array":
+            return array_refs(self._mapped(key, gather(refs, spec)))
+        values = [self._mapped(key, value_at(refs, spec, at)) for at in range(len(refs.table))]
+        if spec.kind == "mask":
+            return image_refs([StoredImage.of_pixels(value[:, :, None]) for value in values])
+        return ragged_refs([value.tobytes() for value in values], spec.nbytes)
+
+    def _text_labels(self, key: Key, texts: list[str]) -> Ints:
+        numbers = self._texts[key]
+        for text in (text for text in texts if text not in numbers):
+            raise SchemaError(f"{key_name(key)}: the class {quote(text)} is not in classes=. Add it at the end")
+        return np.array([numbers[text] for text in texts], np.int64)
+
+    def _mapped(self, key: Key, value: Any) -> np.ndarray:
+        """A number that has no name, such as -1 or 255 for "unlabelled", stays, unless it would get one."""
+        labels, table = np.array(to_numpy(value) if isinstance(value, torch.Tensor) else value), self._tables[key]
+        named = (labels >= 0) & (labels < len(table))
+        taken = labels[~named & (labels >= 0) & (labels < len(self.label_names[key]))]
+        if taken.size:
+            raise SchemaError(
+                f"{key_name(key)}: label {taken[0]} has no name in the data, so it cannot be numbered as in classes="
+            )
+        labels[named] = table[labels[named]]
+        return labels
+
+    def sample(self, row: int) -> dict[Key, object]:
+        sample, changed = self._source.sample(row), [*self._texts, *self._tables]
+        for key, refs in self.read_one(row, changed).items() if changed else ():
+            sample[key] = Typed(self.specs[key], value_at(refs, self.specs[key]))
+        return sample
+
+    def identity(self) -> bytes:
+        changed = [self.label_names[key] for key in (*self._texts, *self._tables)]
+        return super().identity() + (hashlib.sha256(json.dumps(changed).encode()).digest() if changed else b"")
+
+    def measured_specs(self) -> dict[Key, Spec]:
+        return {**self._source.measured_specs(), **{key: self.specs[key] for key in self._texts}}
+
+
+def _check_unchanged(recorded: Names, classes: list[str], specs: Mapping[Key, Spec]) -> None:
+    """Without a key for them, names can be added, but no label can be numbered anew."""
+    if not any(holds_integers(spec) or spec.kind == "text" for spec in specs.values()):
+        raise SchemaError(f"classes= names labels, but the data has only {key_names(specs)}. Leave it out")
+    if recorded.classes is None:
+        is_plain = not recorded.by_key and any(map(holds_integers, specs.values()))
+    else:
+        is_plain = recorded.classes == classes[: len(recorded.classes)]
+    if not is_plain:
+        raise SchemaError(
+            f"it is not clear which of {key_names(specs)} holds the labels. Name it: classes={{key: names}}"
+        )

@@ -1,0 +1,78 @@
+"""Conversions and fills, and how a kernel does several of them as one."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from batchwire.dtypes import to_numpy
+from batchwire.native.float_formats import ELEMENTS
+from batchwire.native.jit import Floats
+from batchwire.pixels.render import Finish
+from batchwire.schema import Spec
+from batchwire.stages.conversion import Affine
+
+_UNCHANGED = Affine(torch.uint8)
+
+
+class Cast(NamedTuple):
+    """A conversion in its place in a pipeline."""
+
+    name: str
+    affine: Affine
+    on_host: bool
+
+
+class Fill(NamedTuple):
+    """A colour, which the conversions after it apply to."""
+
+    colour: tuple[float, ...] = (0,)
+    casts_before: int = 0
+    label: str = ""
+
+
+def fusable(casts: Sequence[Cast]) -> int:
+    """How many conversions of uint8, from the first, a kernel can do as one. None may round but the last."""
+    before = torch.uint8
+    for count, cast in enumerate(casts):
+        after = cast.affine.dtype
+        if after not in ELEMENTS or before not in (after, torch.uint8, torch.float32):
+            return count
+        if (after == torch.uint8 and before != after) or (before.itemsize == 2 and cast.affine != Affine(after)):
+            return count
+        before = after
+    return len(casts)
+
+
+def compose(casts: Sequence[Cast]) -> Affine:
+    return functools.reduce(Affine.then, (cast.affine for cast in casts), _UNCHANGED)
+
+
+def by_channel(affine: Affine, channels: int) -> tuple[Floats, Floats]:
+    return np.full(channels, affine.scale, np.float32), np.full(channels, affine.shift, np.float32)
+
+
+def converting_finish(padding: Fill, hole: Fill, casts: Sequence[Cast], channels: int, planar: bool) -> Finish:
+    whole = compose(casts)
+
+    def element(fill: Fill) -> np.ndarray:
+        pixel = torch.tensor(fill.colour, dtype=torch.float32, device="cpu").view(1, -1, 1, 1)
+        converted = replace(compose(casts[fill.casts_before :]), dtype=whole.dtype)(pixel.expand(1, channels, 1, 1))
+        return np.array(to_numpy(converted.flatten()).view(ELEMENTS[whole.dtype]))
+
+    return Finish(*by_channel(whole, channels), element(padding), element(hole), planar)
+
+
+def plain_finish(padding: Fill, hole: Fill, spec: Spec, planar: bool, as_bits: bool) -> Finish:
+    fills = (pixel_of(fill.colour, spec, as_bits) for fill in (padding, hole))
+    return Finish(*by_channel(_UNCHANGED, spec.channels), next(fills), next(fills), planar)
+
+
+def pixel_of(colour: tuple[float, ...], spec: Spec, as_bits: bool) -> np.ndarray:
+    """With `as_bits`, as unsigned integers, so that one compiled kernel serves all dtypes of a width."""
+    exact = torch.float64 if spec.dtype.is_floating_point else torch.int64
+    pixel = np.full(spec.channels, to_numpy(torch.tensor(colour, dtype=exact, device="cpu").to(spec.dtype)))
+    return pixel.view(f"u{pixel.itemsize}") if as_bits else pixel

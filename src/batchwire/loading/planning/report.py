@@ -1,0 +1,37 @@
+"""`loader.plan`."""
+
+from collections.abc import Iterable
+
+from batchwire.loading.planning.plan import Plan, Tail
+from batchwire.schema import Schema
+
+
+class PlanReport:
+    """Prints as a table of the steps that make a batch: where each runs, what it does, and what it yields.
+
+    Stages joined by `+` are fused into one pass over the pixels. A `?` marks one that is in a
+    `RandomApply` or a `RandomChoice`.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    @property
+    def schema(self) -> Schema:
+        """What each key of a batch holds, per sample."""
+        return self._plan.schema
+
+    def __repr__(self) -> str:
+        plan = self._plan
+        lines = [("threads", str(step), f"-> {step.result}") for step in plan.steps]
+        lines += _tail_lines("cpu", plan.before_transfer)
+        if plan.device.type != "cpu":
+            lines.append(("transfer", f"to {plan.device}", ""))
+        lines += _tail_lines(str(plan.device), plan.after_transfer)
+        lines += [(str(plan.device), str(step), "") for step in plan.batch_steps]
+        first, second = (max(len(line[column]) for line in lines) for column in range(2))
+        return "\n".join(f"{where:{first}}  {what:{second}}  {result}".rstrip() for where, what, result in lines)
+
+
+def _tail_lines(where: str, tails: Iterable[Tail]) -> list[tuple[str, str, str]]:
+    return [(where, tail.title, f"-> {tail.result}") for tail in tails]

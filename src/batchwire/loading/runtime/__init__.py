@@ -1,0 +1,1 @@
+"""Runs a plan: prefetching, memory, and the transfer to a device."""

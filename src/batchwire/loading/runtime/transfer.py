@@ -1,0 +1,97 @@
+"""From filled host tensors to the TensorDicts that the caller gets. It all runs in the caller's thread."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeAlias, cast
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from batchwire.batch import Leaves, to_tensordict
+from batchwire.errors import BatchwireError
+from batchwire.loading.planning.plan import Plan, Tail
+from batchwire.loading.runtime.stats import Clock
+from batchwire.loading.sampling.sharding import Slice
+from batchwire.loading.steps.base import located
+from batchwire.loading.steps.batch import Moment
+
+
+class Ticket(NamedTuple):
+    """Says which batch some leaves are."""
+
+    slice: Slice
+    moment: Moment
+
+
+_Stream: TypeAlias = Iterator[tuple[Ticket, Leaves]]
+
+
+def uses_streams(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class Transfer:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._tensors = [key for key, spec in plan.staged.items() if not spec.is_object]
+        self._batch_steps = [(str(step), step) for step in plan.batch_steps]
+        self._side: torch.cuda.Stream | None = None  # Kept, since each stream has device memory of its own.
+
+    def deliver(self, filled: _Stream, clock: Clock) -> Iterator[tuple[Slice, TensorDict]]:
+        plan, device = self._plan, self._plan.device
+        batches: _Stream = ((own, _cast(leaves, plan.before_transfer, clock)) for own, leaves in filled)
+        if device.type != "cpu":
+            device = torch.empty(0, device=device).device  # "cuda" is the current device, as of now.
+            if uses_streams(device):
+                batches = self._overlapped(batches, device)
+            else:
+                batches = ((own, self._moved(leaves, device, non_blocking=False)) for own, leaves in batches)
+        for (own, moment), leaves in batches:
+            batch: TensorDictBase = to_tensordict(_cast(leaves, plan.after_transfer, clock), (own.size,), device)
+            for title, step in self._batch_steps:
+                began = time.perf_counter()
+                try:
+                    batch = step.run(batch, moment)
+                except Exception as cause:
+                    raise located(cause, f"the batch at position {moment.position}, {title}") from cause
+                clock.steps[title] += time.perf_counter() - began
+            yield own, cast(TensorDict, batch)
+
+    def _moved(self, leaves: Leaves, device: torch.device, non_blocking: bool) -> Leaves:
+        with torch.inference_mode(False):  # It may be copied during one step and used in the next.
+            return leaves | {key: leaves[key].to(device, non_blocking=non_blocking) for key in self._tensors}
+
+    def _overlapped(self, batches: _Stream, device: torch.device) -> _Stream:
+        """Starts each copy on a side stream one step early, so that it runs during the training step."""
+        if self._side is None or self._side.device != device:
+            self._side = torch.cuda.Stream(device)
+        side, sent, failure = self._side, None, None
+        try:
+            for own, leaves in batches:
+                with torch.cuda.stream(side):
+                    arriving, sent = sent, (own, self._moved(leaves, device, non_blocking=True), side.record_event())
+                if arriving:
+                    yield self._received(*arriving, device)
+        except BatchwireError as error:  # The batch before the faulty one is still good.
+            failure = error
+        if sent:
+            yield self._received(*sent, device)
+        if failure:
+            raise failure
+
+    def _received(
+        self, own: Ticket, leaves: Leaves, copied: torch.cuda.Event, device: torch.device
+    ) -> tuple[Ticket, Leaves]:
+        current = torch.cuda.current_stream(device)
+        current.wait_event(copied)
+        for key in self._tensors:  # Or the side stream could reuse their memory while the caller's reads it.
+            leaves[key].record_stream(current)
+        return own, leaves
+
+
+def _cast(leaves: Leaves, tails: Iterable[Tail], clock: Clock) -> Leaves:
+    for tail in tails:
+        began = time.perf_counter()
+        leaves[tail.key] = tail.cast.affine(leaves[tail.key])
+        clock.steps[tail.title] += time.perf_counter() - began
+    return leaves

@@ -1,0 +1,1 @@
+"""Which samples come when: orders, sharding, resuming, and the agreement of ranks."""

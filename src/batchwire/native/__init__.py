@@ -1,0 +1,1 @@
+"""The kernel decorators, raw memory, and helpers for vectors."""

@@ -1,0 +1,1 @@
+"""The kernels that resample, render, warp and recolour images."""

@@ -1,0 +1,104 @@
+"""Plain kernels for what `render` does not do: masks, mirrored borders, and images that are wider than 4 bytes.
+
+They convert nothing. The type of `finish.padding` is that of both the source and the output.
+"""
+
+import numpy as np
+
+from batchwire.codecs.decode import WINDOW
+from batchwire.native.jit import Ints, Record, Records, brief_kernel, kernel, routine
+from batchwire.native.memory import array_at
+from batchwire.pixels.render import Finish, paint
+from batchwire.pixels.resample import taps
+from batchwire.pixels.viewport import X, Y
+
+_CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
+BORDERS = {"constant": _CONSTANT, "edge": _EDGE, "reflect": _REFLECT, "symmetric": _SYMMETRIC}
+
+
+@routine
+def reflected(index: int, size: int) -> int:
+    """An index of any size, mirrored about the first and the last pixel until it is in range."""
+    period = max(2 * size - 2, 1)
+    return min(index % period, period - index % period)
+
+
+@routine
+def _folded(index: int, size: int, border: int) -> int:
+    if border == _REFLECT:
+        return reflected(index, size)
+    if border == _SYMMETRIC:
+        return min(index % (2 * size), 2 * size - 1 - index % (2 * size))
+    return min(max(index, 0), size - 1)
+
+
+@routine
+def _nearest(axis: Record, border: int) -> Ints:
+    """The source pixel of each output pixel. The ratio is a float32, as in torch's `"nearest"`."""
+    indices, ratio = np.empty(axis["size"], np.int64), np.float32(axis["span"]) / np.float32(axis["scaled"])
+    for i in range(len(indices)):
+        pixel = _folded(axis["offset"] + axis["step"] * i, axis["scaled"], border)
+        if axis["span"] != axis["scaled"]:
+            pixel = min(int(np.float32(pixel) * ratio), axis["span"] - 1)
+        indices[i] = axis["start"] + pixel
+    return indices
+
+
+@brief_kernel
+def whole_windows(refs: Records) -> Records:
+    windows = np.empty(len(refs), WINDOW)
+    for i in range(len(refs)):
+        window = windows[i]
+        window["top"] = window["left"] = 0
+        window["height"], window["width"] = refs[i]["height"], refs[i]["width"]
+    return windows
+
+
+@kernel
+def render_nearest(views: Records, windows: Records, lines: Ints, finish: Finish, targets: Ints, border: int) -> None:
+    """Like `render`, for `whole_windows`. A border other than constant needs views that have been cropped once."""
+    channels, dtype = len(finish.padding), finish.padding.dtype
+    for i in range(len(views)):
+        down, across, window = views[i, Y], views[i, X], windows[i]
+        rows, columns = _nearest(down, border), _nearest(across, border)
+        area = len(rows) * len(columns)
+        out = array_at(targets[i], area * channels, dtype)
+        channel_step, pixel_step = (area, 1) if finish.planar else (1, channels)
+        for y in range(len(rows)):
+            line = array_at(lines[window["line"] + rows[y]], window["width"] * channels, dtype)
+            for channel in range(channels):
+                own = out[channel * channel_step + y * len(columns) * pixel_step :]
+                for x in range(len(columns)):
+                    own[np.uint64(x * pixel_step)] = line[np.uint64(columns[x] * channels + channel)]
+        if border == _CONSTANT:
+            paint(down, across, finish.padding, finish.hole, finish.planar, out)
+
+
+@kernel
+def render_wide(views: Records, windows: Records, lines: Ints, finish: Finish, targets: Ints, highest: float) -> None:
+    """Like `render`. Results are rounded and clamped to `highest`, unless that is 0."""
+    channels, dtype = len(finish.padding), finish.padding.dtype
+    for i in range(len(views)):
+        down, across, window = views[i, Y], views[i, X], windows[i]
+        area = down["size"] * across["size"]
+        out = array_at(targets[i], area * channels, dtype)
+        channel_step, pixel_step = (area, 1) if finish.planar else (1, channels)
+        if window["height"]:
+            tops, down_weights = taps(down, window["top"], window["height"])
+            lefts, across_weights = taps(across, window["left"], window["width"])
+            row = np.empty(window["width"] * channels, np.float32)
+            for y in range(len(tops)):
+                row[:] = 0
+                for k in range(down_weights.shape[1]):
+                    line, weight = array_at(lines[window["line"] + tops[y] + k], len(row), dtype), down_weights[y, k]
+                    for j in range(len(row)):
+                        row[j] += weight * np.float32(line[j])
+                corner = (down["begin"] + y) * across["size"] + across["begin"]
+                for x in range(len(lefts)):
+                    for channel in range(channels):
+                        total = np.float32(0)
+                        for k in range(across_weights.shape[1]):
+                            total += across_weights[x, k] * row[np.uint64((lefts[x] + k) * channels + channel)]
+                        at = np.uint64(channel * channel_step + (corner + x) * pixel_step)
+                        out[at] = min(max(total + 0.5, 0.0), highest) if highest else total
+        paint(down, across, finish.padding, finish.hole, finish.planar, out)
