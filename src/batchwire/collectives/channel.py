@@ -6,23 +6,15 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from batchwire.batch import CPU
+from batchwire.collectives.groups import GroupLike, process_group
 
 _FIRST_TAG = 1 << 30  # far from the tags that programs choose
-
-
-class Fabric(Protocol):
-    @property
-    def world_size(self) -> int: ...
-
-
-GroupLike: TypeAlias = "dist.ProcessGroup | DeviceMesh | Fabric | None"
 
 
 class _Facts:
@@ -49,7 +41,7 @@ class Channel:
 
     @classmethod
     def of(cls, group: GroupLike) -> "Channel":
-        return cls(_process_group(group))
+        return cls(process_group(group))
 
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
         self.group = group
@@ -106,23 +98,3 @@ def _facts_of(group: "dist.ProcessGroup") -> _Facts:
         ranks = dist.get_process_group_ranks(group)
         facts = _FACTS[group] = _Facts(ranks, dist.get_rank(group), dist.get_backend_config(group))
     return facts
-
-
-def _process_group(group: Any) -> "dist.ProcessGroup | None":
-    running = dist.is_available() and dist.is_initialized()
-    if group is None:
-        return dist.group.WORLD if running else None
-    if running and isinstance(group, dist.ProcessGroup):
-        return group
-    if isinstance(group, DeviceMesh):
-        if group.ndim != 1:
-            raise ValueError(f'group is a {group.ndim}-D DeviceMesh; pass one dimension, such as mesh["dp"]')
-        if group.get_coordinate() is not None:
-            return group.get_group()
-    elif any(c.__name__ == "Fabric" and c.__module__.startswith("lightning") for c in type(group).__mro__):
-        if group.world_size > 1 and not running:
-            raise ValueError("group is a Fabric with no process group; call fabric.launch() first")
-        return dist.group.WORLD if group.world_size > 1 else None
-    elif not running or group != dist.GroupMember.NON_GROUP_MEMBER:
-        raise TypeError(f"group must be a live process group, a 1-D DeviceMesh or a Fabric, not {group!r}")
-    raise ValueError(f"rank {dist.get_rank()} is not in the group; make the call only on the group's ranks")

@@ -9,8 +9,9 @@ import torch
 from batchwire.collectives import geometry, gradients, reducing, tree, values
 from batchwire.collectives.agreement import signature_of
 from batchwire.collectives.arithmetic import OpLike, require_no_plain_sums, with_ops
-from batchwire.collectives.channel import Channel, GroupLike
+from batchwire.collectives.channel import Channel
 from batchwire.collectives.geometry import Axis, Mode
+from batchwire.collectives.groups import GroupLike
 from batchwire.collectives.handle import run
 from batchwire.collectives.layout import CACHE_SIZE, Layout
 from batchwire.collectives.meeting import Call, Meeting, Steps

@@ -21,7 +21,8 @@ from tensordict import TensorDict
 from batchwire.codecs.damage import DamagedImageError
 from batchwire.collectives import td_all_gather
 from batchwire.collectives.board import Board, RollCall, polls
-from batchwire.collectives.channel import Channel, GroupLike
+from batchwire.collectives.channel import Channel
+from batchwire.collectives.groups import GroupLike
 from batchwire.errors import BatchwireError, FormatError, MismatchError, SchemaError
 
 SILENCE_SECONDS = 60.0

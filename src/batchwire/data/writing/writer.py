@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-from batchwire.collectives.channel import GroupLike
+from batchwire.collectives.groups import GroupLike
 from batchwire.data import opening
 from batchwire.data.dataset import Dataset
 from batchwire.data.destination import target_of
