@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 
 from batchwire.errors import PlanError
 from batchwire.schema import Key, Spec, key_name
+from batchwire.stages import Convert, Kernel
 from batchwire.stages.base import Stage
 
 
@@ -45,7 +46,7 @@ class Chain:
         if self.changed_by:
             raise PlanError(f"it works on samples, so move it before {self.changed_by}")
         self.stages.append(stage)
-        self.is_image |= stage.images_only
+        self.is_image |= not isinstance(stage, Convert | Kernel)  # The others take a plain array for an image.
 
     def add_view(self, name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """For a function that changes only shape and layout, so that later stages may run before it."""

@@ -6,7 +6,8 @@ from batchwire.native.jit import Ints, Records, brief_kernel
 from batchwire.pixels import viewport
 from batchwire.pixels.viewport import X, Y
 from batchwire.schema import Size, Spec
-from batchwire.stages.base import Geometry, Keys
+from batchwire.stages.base import Keys
+from batchwire.stages.images import Geometry
 
 
 class CentralSquare(Geometry):
@@ -14,9 +15,9 @@ class CentralSquare(Geometry):
 
     def __init__(self, size: Sequence[int], ratio: float, *, keys: Keys) -> None:
         super().__init__(keys, size=size, ratio=ratio)
-        self._target, self._ratio = self._size("output_size", size), self._number("ratio", ratio, 0, 1)
+        self._target, self._ratio = self._check.size("output_size", size), self._check.number("ratio", ratio)
         if not self._ratio:
-            raise self._refuse("ratio", "above 0", ratio)
+            raise self._check.refusal("ratio", "above 0", ratio)
 
     def output(self, spec: Spec) -> Spec:
         return spec.sized(self._target)

@@ -14,7 +14,8 @@ from batchwire.ffcv.pipeline.operation import INSTEAD, Decoder, Operation, exten
 from batchwire.ffcv.transforms import ModuleWrapper
 from batchwire.schema import Key, KeyLike, Spec, as_key, key_name, key_names
 from batchwire.stages import Kernel, PerBatch
-from batchwire.stages.base import Geometry, Retouching, Stage
+from batchwire.stages.base import Stage
+from batchwire.stages.images import Geometry, Retouching
 
 Pipelines: TypeAlias = Mapping[Key, Sequence[Any]]
 

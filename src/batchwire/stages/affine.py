@@ -8,7 +8,8 @@ import numpy as np
 from batchwire.native.jit import Ints, Records
 from batchwire.pixels.programs import WARP
 from batchwire.pixels.viewport import X, Y
-from batchwire.stages.base import Keys, PerChannel, Retouching, between
+from batchwire.stages.base import Keys
+from batchwire.stages.images import PerChannel, Retouching, between
 
 
 class Warping(Retouching):
@@ -16,7 +17,7 @@ class Warping(Retouching):
     moves = True
 
     def _set_sampling(self, interpolation: Any, fill: PerChannel | None, mask_fill: int) -> None:
-        self._bilinear = self._choice("interpolation", interpolation, ("nearest", "bilinear")) == "bilinear"
+        self._bilinear = self._check.choice("interpolation", interpolation, ("nearest", "bilinear")) == "bilinear"
         self._set_fills(fill, mask_fill)
 
 
@@ -55,20 +56,20 @@ class RandomAffine(Warping):
     ) -> None:
         super().__init__(keys, degrees=degrees, translate=translate, scale=scale, shear=shear, center=center)
         self._set_sampling(interpolation, fill, mask_fill)
-        self._degrees = self._spread("degrees", degrees, 0)
-        self._scale = self._positive_range("scale", (1, 1) if scale is None else scale)
+        self._degrees = self._check.spread("degrees", degrees, 0)
+        self._scale = self._check.positive_range("scale", (1, 1) if scale is None else scale)
         self._translate = self._pair("translate", (0, 0) if translate is None else translate)
         if not all(0 <= share <= 1 for share in self._translate):
-            raise self._refuse("translate", "two shares from 0 to 1", translate)
-        given = self._numbers("shear", 0 if shear is None else shear)
+            raise self._check.refusal("translate", "two shares from 0 to 1", translate)
+        given = self._check.numbers("shear", 0 if shear is None else shear)
         shears = (given[:2], given[2:]) if len(given) == 4 else (given[0] if len(given) == 1 else given, 0)
-        self._shears = [self._spread("shear", own, 0, -89.9, 89.9) for own in shears]
+        self._shears = [self._check.spread("shear", own, 0, -89.9, 89.9) for own in shears]
         self._centre = None if center is None else self._pair("center", center)
 
     def _pair(self, name: str, value: Any) -> tuple[float, ...]:
-        pair = self._numbers(name, value)
+        pair = self._check.numbers(name, value)
         if len(pair) != 2:
-            raise self._refuse(name, "two numbers, for x and y", value)
+            raise self._check.refusal(name, "two numbers, for x and y", value)
         return pair
 
     def write(self, ops: Records, draws: np.ndarray, sizes: Ints) -> None:
@@ -104,5 +105,5 @@ class RandomRotation(RandomAffine):
     ) -> None:
         super().__init__(degrees, interpolation=interpolation, fill=fill, center=center, mask_fill=mask_fill, keys=keys)
         if expand:
-            raise self._refuse("expand", "False (to keep the corners, put Pad first)", expand)
+            raise self._check.refusal("expand", "False (to keep the corners, put Pad first)", expand)
         self._degrees = -self._degrees[1], -self._degrees[0]

@@ -10,7 +10,8 @@ import numpy as np
 from batchwire.native.jit import Ints, Records
 from batchwire.pixels.programs import BLUR, BRIGHTNESS, CONTRAST, HUE, NOTHING, SATURATION, SOLARIZE
 from batchwire.schema import Spec
-from batchwire.stages.base import Keys, Retouching, between
+from batchwire.stages.base import Keys
+from batchwire.stages.images import Retouching, between
 
 Spread: TypeAlias = float | Sequence[float] | None
 
@@ -42,8 +43,8 @@ class ColorJitter(Retouching):
     ) -> None:
         factors = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
         super().__init__(keys, **factors, hue=hue)
-        ranges = [self._spread(name, 0 if value is None else value, 1, 0) for name, value in factors.items()]
-        ranges.append(self._spread("hue", 0 if hue is None else hue, 0, -0.5, 0.5))
+        ranges = [self._check.spread(name, 0 if value is None else value, 1, 0) for name, value in factors.items()]
+        ranges.append(self._check.spread("hue", 0 if hue is None else hue, 0, -0.5, 0.5))
         self._least, self._most = np.transpose(ranges)
         idle = (self._least == self._most) & (self._least == (1, 1, 1, 0))
         self._codes = np.where(idle, NOTHING, (BRIGHTNESS, CONTRAST, SATURATION, HUE))
@@ -64,7 +65,7 @@ class Grayscale(Retouching):
     def __init__(self, num_output_channels: int = 1, *, keys: Keys = None) -> None:
         super().__init__(keys, num_output_channels=num_output_channels)
         if num_output_channels not in (1, 3):
-            raise self._refuse("num_output_channels", "1 or 3", num_output_channels)
+            raise self._check.refusal("num_output_channels", "1 or 3", num_output_channels)
         self._channels = int(num_output_channels)
 
     def output(self, spec: Spec) -> Spec:
@@ -86,7 +87,7 @@ class RandomGrayscale(Retouching):
 
     def __init__(self, p: float = 0.1, *, keys: Keys = None) -> None:
         super().__init__(keys, p=p)
-        self._p = self._probability(p)
+        self._p = self._check.number("p", p)
 
     def write(self, ops: Records, draws: np.ndarray, sizes: Ints) -> None:
         ops["code"] = np.where(draws < self._p, SATURATION, NOTHING)
@@ -104,7 +105,7 @@ class RandomSolarize(Retouching):
 
     def __init__(self, threshold: float, p: float = 0.5, *, keys: Keys = None) -> None:
         super().__init__(keys, threshold=threshold, p=p)
-        self._threshold, self._p = self._number("threshold", threshold, 0, 255), self._probability(p)
+        self._threshold, self._p = self._check.number("threshold", threshold, 255), self._check.number("p", p)
 
     def write(self, ops: Records, draws: np.ndarray, sizes: Ints) -> None:
         ops["code"], ops["amount"] = np.where(draws < self._p, SOLARIZE, NOTHING), self._threshold
@@ -128,10 +129,10 @@ class GaussianBlur(Retouching):
         self, kernel_size: int | Sequence[int], sigma: float | Sequence[float] = (0.1, 2.0), *, keys: Keys = None
     ) -> None:
         super().__init__(keys, kernel_size=kernel_size, sigma=sigma)
-        self._sides = self._size("kernel_size", kernel_size)
+        self._sides = self._check.size("kernel_size", kernel_size)
         if not all(side % 2 for side in self._sides):
-            raise self._refuse("kernel_size", "odd", kernel_size)
-        self._sigma = self._positive_range("sigma", (sigma, sigma) if isinstance(sigma, numbers.Real) else sigma)
+            raise self._check.refusal("kernel_size", "odd", kernel_size)
+        self._sigma = self._check.positive_range("sigma", (sigma, sigma) if isinstance(sigma, numbers.Real) else sigma)
 
     def write(self, ops: Records, draws: np.ndarray, sizes: Ints) -> None:
         ops["code"], ops["amount"] = BLUR, between(self._sigma, draws)

@@ -20,8 +20,14 @@ def _listed(stages: Any) -> list[Stage]:
 
 
 class Branching(Stage):
+    """Sends each sample, or each batch, down one of its branches."""
+
     random = True
-    branches: list[Branch]
+
+    def _set_branches(self, branches: list[Branch]) -> None:
+        self.branches = branches
+        inner = (stage for branch in branches for stage in branch.stages if isinstance(stage, Stage))
+        self.works_on = frozenset(level for stage in inner for level in stage.works_on)
 
 
 class RandomApply(Branching):
@@ -35,9 +41,9 @@ class RandomApply(Branching):
     """
 
     def __init__(self, transforms: Stage | Iterable[Stage], p: float = 0.5) -> None:
-        stages, share = _listed(transforms), self._probability(p)
+        stages, share = _listed(transforms), self._check.number("p", p)
         super().__init__(None, transforms=stages, p=p)
-        self.branches = [Branch(0, share, stages), Branch(share, 1, [])]
+        self._set_branches([Branch(0, share, stages), Branch(share, 1, [])])
 
 
 class RandomChoice(Branching):
@@ -56,15 +62,13 @@ class RandomChoice(Branching):
         choices = _listed(transforms)
         super().__init__(None, transforms=choices, p=p)
         if not choices:
-            raise self._refuse("transforms", "a list of one stage or more", transforms)
-        weights = self._numbers("p", [1] * len(choices) if p is None else p)
+            raise self._check.refusal("transforms", "a list of one stage or more", transforms)
+        weights = self._check.numbers("p", [1] * len(choices) if p is None else p)
         if len(weights) != len(choices) or min(weights) < 0 or not any(weights):
-            raise self._refuse("p", f"{len(choices)} weights, none negative and not all 0", p)
+            raise self._check.refusal("p", f"{len(choices)} weights, none negative and not all 0", p)
         totals = [0, *itertools.accumulate(weights)]
-        self.branches = [
-            Branch(low / totals[-1], high / totals[-1], _listed(choice))
-            for (low, high), choice in zip(itertools.pairwise(totals), choices, strict=True)
-        ]
+        bounds = itertools.pairwise(total / totals[-1] for total in totals)
+        self._set_branches([Branch(*pair, _listed(choice)) for pair, choice in zip(bounds, choices, strict=True)])
 
 
 class Views(Stage):
@@ -80,10 +84,10 @@ class Views(Stage):
     Views(views={'large': [CenterCrop(size=8)], 'small': [CenterCrop(size=4)]})
     """
 
-    moves = True
-
     def __init__(self, views: Mapping[str, Stage | Iterable[Stage]], *, keys: Keys = None) -> None:
         if not isinstance(views, Mapping) or not views or not all(isinstance(name, str) for name in views):
-            raise self._refuse("views", 'a dict from names to lists of stages, such as {"a": [...], "b": [...]}', views)
+            raise self._check.refusal(
+                "views", 'a dict from names to lists of stages, such as {"a": [...], "b": [...]}', views
+            )
         self.views = {name: _listed(stages) for name, stages in views.items()}
         super().__init__(keys, views=self.views)

@@ -3,7 +3,7 @@
 import functools
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ import torch
 from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
 from batchwire.errors import PlanError
 from batchwire.schema import Spec
-from batchwire.stages.base import Keys, PerChannel, Stage, per_channel
+from batchwire.stages.base import Keys, Stage
+from batchwire.stages.images import PerChannel, per_channel
 
 _FULL_SCALE = {torch.uint8: 255, torch.uint16: 65535}
 
@@ -50,7 +51,11 @@ def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.devic
 class Conversion(Stage):
     """Maps each value alone, so that it can be fused into a kernel or run after the transfer."""
 
+    works_on = frozenset()
+    images_only: ClassVar[bool] = True
+    """Whether a plain array that `keys=` names is taken for an image."""
     on_host = False
+    """Whether it must run before the transfer."""
 
     @abstractmethod
     def affine(self, spec: Spec) -> Affine: ...
@@ -88,15 +93,15 @@ class Normalize(Conversion):
         on: Literal["auto", "host"] = "auto",
         keys: Keys = None,
     ) -> None:
-        self._mean, self._std = self._numbers("mean", mean), self._numbers("std", std)
+        self._mean, self._std = self._check.numbers("mean", mean), self._check.numbers("std", std)
         self._result = self._dtype(dtype)
         super().__init__(keys, mean=self._mean, std=self._std, dtype=self._result)
         if 0 in self._std:
-            raise self._refuse("std", "other than 0", std)
+            raise self._check.refusal("std", "other than 0", std)
         if not self._result.is_floating_point:
-            raise self._refuse("dtype", "a floating dtype", dtype)
+            raise self._check.refusal("dtype", "a floating dtype", dtype)
         if on not in ("auto", "host"):
-            raise self._refuse("on", '"auto" or "host"', on)
+            raise self._check.refusal("on", '"auto" or "host"', on)
         self.on_host = on == "host"
 
     def affine(self, spec: Spec) -> Affine:
@@ -128,7 +133,7 @@ class Convert(Conversion):
         self._result, self._scale = self._dtype(dtype), scale
         super().__init__(keys, dtype=self._result, scale=scale or None)
         if scale and not self._result.is_floating_point:
-            raise self._refuse("dtype", "a floating dtype when scale=True", dtype)
+            raise self._check.refusal("dtype", "a floating dtype when scale=True", dtype)
 
     def affine(self, spec: Spec) -> Affine:
         if spec.dtype.is_complex and not self._result.is_complex:

@@ -12,7 +12,8 @@ from batchwire.pixels import viewport
 from batchwire.pixels.viewport import X, Y
 from batchwire.rng import below, uniform
 from batchwire.schema import Size, Spec
-from batchwire.stages.base import Geometry, Keys
+from batchwire.stages.base import Keys
+from batchwire.stages.images import Geometry
 
 _FILTERS = {"bilinear": viewport.BILINEAR, "bicubic": viewport.BICUBIC}
 _TRIES = 10
@@ -25,8 +26,8 @@ class _Resampling(Geometry):
         name = getattr(interpolation, "value", interpolation)  # torchvision's InterpolationMode
         super().__init__(keys, **shown, interpolation=None if name == "bilinear" else name)
         if antialias is not True:
-            raise self._refuse("antialias", "True (resizing is always antialiased)", antialias)
-        self._filter = _FILTERS[self._choice("interpolation", interpolation, _FILTERS)]
+            raise self._check.refusal("antialias", "True (resizing is always antialiased)", antialias)
+        self._filter = _FILTERS[self._check.choice("interpolation", interpolation, _FILTERS)]
 
 
 class RandomResizedCrop(_Resampling):
@@ -54,10 +55,10 @@ class RandomResizedCrop(_Resampling):
         *,
         keys: Keys = None,
     ) -> None:
-        self._target = self._size("size", size)
-        self._scale, self._ratio = self._range("scale", scale), self._positive_range("ratio", ratio)
+        self._target = self._check.size("size", size)
+        self._scale, self._ratio = self._check.range("scale", scale), self._check.positive_range("ratio", ratio)
         if self._scale[1] == 0:
-            raise self._refuse("scale", "above 0 at its most", scale)
+            raise self._check.refusal("scale", "above 0 at its most", scale)
         rounded = tuple(round(bound, 3) for bound in self._ratio)
         super().__init__(interpolation, antialias, keys, size=size, scale=self._scale, ratio=rounded)
 
@@ -122,12 +123,12 @@ class Resize(_Resampling):
         keys: Keys = None,
     ) -> None:
         super().__init__(interpolation, antialias, keys, size=size, max_size=max_size)
-        height, width = self._size("size", size)
+        height, width = self._check.size("size", size)
         self.fits_any_size = np.size(size) == 2
         self._target = height, width if self.fits_any_size else 0  # No width: the first is the shorter side.
         if max_size is not None and self._target[1]:
-            raise self._refuse("max_size", "None when size is (height, width)", max_size)
-        self._max_size = 0 if max_size is None else self._integer("max_size", max_size, height + 1)
+            raise self._check.refusal("max_size", "None when size is (height, width)", max_size)
+        self._max_size = 0 if max_size is None else self._check.integer("max_size", max_size, height + 1)
 
     def output(self, spec: Spec) -> Spec:
         if self._target[1]:
@@ -178,9 +179,9 @@ class CenterCrop(Geometry):
         self, size: int | Sequence[int], resize: int | Sequence[int] | None = None, *, keys: Keys = None
     ) -> None:
         super().__init__(keys, size=size, resize=resize)
-        self._target = self._size("size", size)
+        self._target = self._check.size("size", size)
         if resize is not None:
-            self._size("resize", resize)
+            self._check.size("resize", resize)
         self._resize = None if resize is None else Resize(resize)
         self.resizes = resize is not None
 

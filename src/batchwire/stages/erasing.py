@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from batchwire.arguments import Range
 from batchwire.errors import PlanError
 from batchwire.native.float_formats import narrow
 from batchwire.native.jit import Floats, Ints, Records, brief_kernel, kernel
@@ -15,7 +16,8 @@ from batchwire.pixels.render import Finish
 from batchwire.pixels.viewport import X, Y
 from batchwire.rng import below, uniform
 from batchwire.schema import Size, Spec
-from batchwire.stages.base import Geometry, Keys, PerChannel, Range
+from batchwire.stages.base import Keys
+from batchwire.stages.images import Geometry, PerChannel
 
 _TRIES = 10
 _FIRST_NOISE_DRAW = 3 + 2 * _TRIES
@@ -40,8 +42,8 @@ class Cutout(_Erasing):
 
     def __init__(self, size: int | Sequence[int], fill: PerChannel = 0, *, keys: Keys = None) -> None:
         super().__init__(keys, size=size, fill=fill)
-        self._hole = self._size("size", size)
-        self.fill = self._numbers("fill", fill)
+        self._hole = self._check.size("size", size)
+        self.fill = self._check.numbers("fill", fill)
 
     def output(self, spec: Spec) -> Spec:
         if not spec.varies and (spec.size[0] < self._hole[0] or spec.size[1] < self._hole[1]):
@@ -86,10 +88,10 @@ class RandomErasing(_Erasing):
         keys: Keys = None,
     ) -> None:
         super().__init__(keys, p=p, scale=scale, ratio=ratio, value=value)
-        self._p = self._probability(p)
-        self._scale, self._ratio = self._range("scale", scale, 0, 1), self._positive_range("ratio", ratio)
+        self._p = self._check.number("p", p)
+        self._scale, self._ratio = self._check.range("scale", scale, 0, 1), self._check.positive_range("ratio", ratio)
         self.noise = isinstance(value, str) and value == "random"
-        self.fill = self._numbers("value", 0 if self.noise else value)
+        self.fill = self._check.numbers("value", 0 if self.noise else value)
 
     def edit(self, views: Records, stream: int, positions: Ints) -> None:
         _erase(views, stream, positions, self._p, self._scale, self._ratio)

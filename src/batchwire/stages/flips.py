@@ -7,7 +7,8 @@ from batchwire.pixels import viewport
 from batchwire.pixels.viewport import X, Y
 from batchwire.rng import below, uniform
 from batchwire.schema import Spec
-from batchwire.stages.base import Geometry, Keys, PerChannel
+from batchwire.stages.base import Keys
+from batchwire.stages.images import Geometry, PerChannel
 
 
 class _Flip(Geometry):
@@ -17,7 +18,7 @@ class _Flip(Geometry):
 
     def __init__(self, p: float = 0.5, *, keys: Keys = None) -> None:
         super().__init__(keys, p=p)
-        self._p = self._probability(p)
+        self._p = self._check.number("p", p)
 
     def edit(self, views: Records, stream: int, positions: Ints) -> None:
         _flip(views, stream, positions, self._dimension, self._p)
@@ -66,7 +67,7 @@ class RandomTranslate(Geometry):
 
     def __init__(self, padding: int, fill: PerChannel = 0, *, mask_fill: int = 0, keys: Keys = None) -> None:
         super().__init__(keys, padding=padding, fill=fill)
-        self._padding = self._integer("padding", padding, 0)
+        self._padding = self._check.integer("padding", padding, 0)
         self._set_fills(fill, mask_fill)
 
     def pads(self, spec: Spec) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,16 +13,21 @@ from batchwire.stages.base import Keys, Stage
 
 
 class Mixing(Stage, ABC):
+    """Mixes the images of neighbouring rows, and their labels in proportion."""
+
     random = True
+    works_on = frozenset({"batches"})
+    images_only: ClassVar[bool] = True
+    """Whether a plain array that `keys=` names is taken for an image."""
 
     def __init__(
         self, alpha: float = 1.0, num_classes: int | None = None, *, labels: KeyLike = "label", keys: Keys = None
     ) -> None:
         super().__init__(keys, alpha=alpha, num_classes=num_classes)
-        self._alpha = self._number("alpha", alpha)
-        if self._alpha <= 0:
-            raise self._refuse("alpha", "above 0", alpha)
-        self.num_classes = None if num_classes is None else self._integer("num_classes", num_classes, 1)
+        if min(self._check.numbers("alpha", alpha)) <= 0:
+            raise self._check.refusal("alpha", "above 0", alpha)
+        self._alpha = self._check.number("alpha", alpha, math.inf)
+        self.num_classes = None if num_classes is None else self._check.integer("num_classes", num_classes, 1)
         self.labels = as_key(labels)
 
     @abstractmethod
@@ -78,8 +84,8 @@ class CutMix(Mixing):
         reach = math.sqrt(1 - rng.beta(self._alpha, self._alpha)) / 2
         down, across = (_around(int(rng.integers(side)), int(reach * side), side) for side in size)
         mixed = [batch.clone() for batch in images]
-        for own, batch in zip(mixed, images, strict=True):
-            own[..., down, across] = batch[..., down, across].roll(1, 0)
+        for target, batch in zip(mixed, images, strict=True):
+            target[..., down, across] = batch[..., down, across].roll(1, 0)
         return mixed, 1 - (down.stop - down.start) * (across.stop - across.start) / size.numel()
 
 

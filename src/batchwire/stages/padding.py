@@ -9,7 +9,8 @@ from batchwire.pixels import viewport
 from batchwire.pixels.render_plain import BORDERS
 from batchwire.rng import below
 from batchwire.schema import Size, Spec
-from batchwire.stages.base import Geometry, Keys, PerChannel
+from batchwire.stages.base import Keys
+from batchwire.stages.images import Geometry, PerChannel
 
 PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]
 
@@ -18,10 +19,10 @@ class _Padding(Geometry):
     def _set_padding(self, padding: Any, padding_mode: PaddingMode) -> None:
         given = list(padding) if isinstance(padding, Iterable) else [padding]
         if len(given) not in (1, 2, 4):
-            raise self._refuse("padding", "one number, (left and right, top and bottom), or all four", padding)
-        left, top, right, bottom = (self._integer("padding", side, 0) for side in given * (4 // len(given)))
+            raise self._check.refusal("padding", "one number, (left and right, top and bottom), or all four", padding)
+        left, top, right, bottom = (self._check.integer("padding", side, 0) for side in given * (4 // len(given)))
         self._before, self._added = (top, left), (top + bottom, left + right)
-        self.border = self._choice("padding_mode", padding_mode, BORDERS)
+        self.border = self._check.choice("padding_mode", padding_mode, BORDERS)
 
     def _padded(self, size: Size) -> Size:
         return size[0] + self._added[0], size[1] + self._added[1]
@@ -97,7 +98,7 @@ class RandomCrop(_Padding):
         keys: Keys = None,
     ) -> None:
         super().__init__(keys, size=size, padding=padding, pad_if_needed=pad_if_needed or None)
-        self._target, self._if_needed = self._size("size", size), bool(pad_if_needed)
+        self._target, self._if_needed = self._check.size("size", size), bool(pad_if_needed)
         self._set_padding(0 if padding is None else padding, padding_mode)
         self._set_fills(fill, mask_fill)
 

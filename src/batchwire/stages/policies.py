@@ -8,7 +8,8 @@ from batchwire.native.jit import Ints, Records
 from batchwire.pixels import programs as codes
 from batchwire.pixels.viewport import X, Y
 from batchwire.stages.affine import Warping
-from batchwire.stages.base import Keys, PerChannel
+from batchwire.stages.base import Keys
+from batchwire.stages.images import PerChannel
 
 _CHOICES = 14
 
@@ -82,11 +83,11 @@ class RandAugment(Warping):
     ) -> None:
         super().__init__(keys, num_ops=num_ops, magnitude=magnitude)
         self._set_sampling(interpolation, fill, mask_fill)
-        self.slots = self._integer("num_ops", num_ops, 0)
+        self.slots = self._check.integer("num_ops", num_ops, 0)
         self.draws = 3 * self.slots
-        bins = self._integer("num_magnitude_bins", num_magnitude_bins, 2)
-        if self._integer("magnitude", magnitude, 0) >= bins:
-            raise self._refuse("magnitude", f"under num_magnitude_bins, which is {bins}", magnitude)
+        bins = self._check.integer("num_magnitude_bins", num_magnitude_bins, 2)
+        if self._check.integer("magnitude", magnitude, 0) >= bins:
+            raise self._check.refusal("magnitude", f"under num_magnitude_bins, which is {bins}", magnitude)
         self._table = _table(_Strongest(0.3, 150 / 331, 30, 0.9, 4), bins, self._bilinear)[..., [magnitude]]
 
     def write(self, ops: Records, draws: np.ndarray, sizes: Ints) -> None:
@@ -113,7 +114,7 @@ class TrivialAugmentWide(Warping):
     ) -> None:
         super().__init__(keys, num_magnitude_bins=num_magnitude_bins)
         self._set_sampling(interpolation, fill, mask_fill)
-        bins = self._integer("num_magnitude_bins", num_magnitude_bins, 2)
+        bins = self._check.integer("num_magnitude_bins", num_magnitude_bins, 2)
         self._table = _table(_Strongest(0.99, 32, 135, 0.99, 6), bins, self._bilinear)
 
     def write(self, ops: Records, draws: np.ndarray, sizes: Ints) -> None:

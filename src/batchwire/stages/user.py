@@ -12,19 +12,20 @@ from batchwire.stages.base import Keys, Stage
 
 
 class UserStage(Stage):
+    """A stage that calls a function of the user's."""
+
     random = True
-    images_only = False
 
     def __init__(self, function: Callable[..., Any], keys: Keys) -> None:
         super().__init__(keys)
         if not callable(function):
-            raise self._refuse("function", "callable", function)
+            raise self._check.refusal("function", "callable", function)
         self.function = function
 
     @property
     def name(self) -> str:
-        own = getattr(self.function, "__name__", type(self.function).__name__)
-        return f"{type(self).__name__}({own})"
+        called = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"{type(self).__name__}({called})"
 
     def __repr__(self) -> str:
         return self.name
@@ -60,7 +61,7 @@ class PerSample(UserStage):
         self.numpy = bool(numpy)
         self.kinds = {as_key(key): kind for key, kind in (kinds or {}).items()}
         for kind in self.kinds.values():
-            self._choice("each of kinds", kind, get_args(Kind))
+            self._check.choice("each of kinds", kind, get_args(Kind))
 
 
 class PerBatch(UserStage):
@@ -77,6 +78,8 @@ class PerBatch(UserStage):
     >>> PerBatch(torch.nn.Flatten(), keys="image")
     PerBatch(Flatten)
     """
+
+    works_on = frozenset({"batches"})
 
     def __init__(self, function: Callable[..., Any], *, keys: Keys = None) -> None:
         super().__init__(function, keys)

@@ -11,8 +11,8 @@ from batchwire.errors import SchemaError
 from batchwire.ffcv.chain import Call, Chain
 from batchwire.ffcv.pipeline.operation import Operation
 from batchwire.schema import Spec
-from batchwire.stages.base import PerChannel, per_channel
 from batchwire.stages.conversion import Affine, Normalize
+from batchwire.stages.images import PerChannel, per_channel
 
 
 @dataclass(eq=False)

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from batchwire.dtypes import to_numpy
+from batchwire.loading.steps.base import Cast, Fill
 from batchwire.native.float_formats import ELEMENTS
 from batchwire.native.jit import Floats
 from batchwire.pixels.render import Finish
@@ -16,22 +16,6 @@ from batchwire.schema import Spec
 from batchwire.stages.conversion import Affine
 
 _UNCHANGED = Affine(torch.uint8)
-
-
-class Cast(NamedTuple):
-    """A conversion in its place in a pipeline."""
-
-    name: str
-    affine: Affine
-    on_host: bool
-
-
-class Fill(NamedTuple):
-    """A colour, which the conversions after it apply to."""
-
-    colour: tuple[float, ...] = (0,)
-    casts_before: int = 0
-    label: str = ""
 
 
 def fusable(casts: Sequence[Cast]) -> int:

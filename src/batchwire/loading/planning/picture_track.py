@@ -8,13 +8,12 @@ import torch
 from batchwire.dtypes import dtype_name, holds
 from batchwire.errors import PlanError
 from batchwire.loading.planning import fusion
-from batchwire.loading.planning.fusion import Cast, Fill
 from batchwire.loading.planning.track import Track
-from batchwire.loading.steps.base import Placed, Step, names_of
+from batchwire.loading.steps.base import Cast, Fill, Placed, Step, names_of
 from batchwire.loading.steps.pictures import Render, RenderNearest, RenderWide, RenderWithNoise, Retouch
 from batchwire.pixels.render import MOST_CHANNELS
 from batchwire.schema import Key, Spec
-from batchwire.stages.base import Filling, Geometry, Retouching, per_channel
+from batchwire.stages.images import Geometry, ImageStage, Retouching, per_channel
 from batchwire.stages.user_kernel import Kernel
 
 _RESIZABLE = (torch.uint8, torch.uint16, torch.float32)
@@ -143,7 +142,7 @@ class PictureTrack(Track):
         last = self._render(self.casts[:fused], final=True, planar=planar)
         return [*self.steps, last], last.result, self.casts[fused:]
 
-    def _fill(self, stage: Filling, label: str) -> Fill:
+    def _fill(self, stage: ImageStage, label: str) -> Fill:
         is_mask, dtype = self.spec.kind == "mask", self.spec.dtype
         colour = (stage.mask_fill,) if is_mask else per_channel("fill", stage.fill, self.spec)
         if self.casts and not (self._is_usual and fusion.fusable(self.casts) == len(self.casts)):

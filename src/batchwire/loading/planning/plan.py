@@ -10,12 +10,11 @@ from batchwire.batch import CPU
 from batchwire.data.source import Source
 from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
 from batchwire.errors import PlanError
-from batchwire.loading.planning.fusion import Cast
 from batchwire.loading.planning.picture_track import track_of
 from batchwire.loading.planning.planner import Planner
 from batchwire.loading.planning.scope import Scope, about, expand, leaders_first
 from batchwire.loading.planning.track import Track
-from batchwire.loading.steps.base import Step
+from batchwire.loading.steps.base import Cast, Step
 from batchwire.loading.steps.batch import BatchStep, LateConversion, LateFloats
 from batchwire.loading.steps.values import INDEX, Count, Read
 from batchwire.schema import Key, KeyLike, Schema, Spec, as_key, clash, key_name, length_key
@@ -44,7 +43,7 @@ class Request:
         return replace(self, device=device, floating_dtype=self.floating_dtype if dtype is None else dtype)
 
 
-class Tail(NamedTuple):
+class TorchCast(NamedTuple):
     """A conversion that torch does on the whole batch, in the caller's thread."""
 
     key: Key
@@ -62,8 +61,8 @@ class Plan:
     steps: list[Step]
     staged: dict[Key, Spec]
     """What the steps leave in host memory."""
-    before_transfer: list[Tail]
-    after_transfer: list[Tail]
+    before_transfer: list[TorchCast]
+    after_transfer: list[TorchCast]
     batch_steps: list[BatchStep]
     device: torch.device
     channels_last: bool
@@ -91,8 +90,8 @@ def make_plan(source: Source, request: Request) -> Plan:
     _apply_dtypes(request, tracks, planner)
 
     steps, staged = planner.steps, {}
-    before: list[Tail] = []
-    after: list[Tail] = []
+    before: list[TorchCast] = []
+    after: list[TorchCast] = []
     counts = [track for track in tracks.values() if track.steps and isinstance(track.steps[0], Count)]
     for track in [*leaders_first(track for track in tracks.values() if track not in counts), *counts]:
         own, staged[track.key], casts = track.finish(on_cpu=request.device.type == "cpu", planar=not channels_last)
@@ -101,7 +100,9 @@ def make_plan(source: Source, request: Request) -> Plan:
         narrows = bool(casts) and casts[0].affine.dtype.itemsize < staged[track.key].dtype.itemsize
         early = max((n for n, cast in enumerate(casts, 1) if cast.on_host), default=int(narrows))
         tails = [
-            Tail(track.key, cast, replace(track.spec, dtype=cast.affine.dtype), f"{key_name(track.key)}: {cast.name}")
+            TorchCast(
+                track.key, cast, replace(track.spec, dtype=cast.affine.dtype), f"{key_name(track.key)}: {cast.name}"
+            )
             for cast in casts
         ]
         before += tails[:early]
@@ -156,7 +157,7 @@ def _apply_dtypes(request: Request, tracks: Mapping[Key, Track], planner: Planne
             f"dtype={floating} is for floating leaves, so it must be floating. For others, pass {{key: dtype}}"
         )
     boxes = [key for key, track in tracks.items() if track.spec.kind == "boxes"]  # Half precision would move them.
-    if planner.is_blind:
+    if planner.after_per_batch:
         planner.batch_steps += [] if floating is None else [LateFloats(floating, [*boxes, *named])]
         planner.batch_steps += [LateConversion(Convert(dtype), [key]) for key, dtype in named.items()]
         return

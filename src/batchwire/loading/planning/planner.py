@@ -16,12 +16,13 @@ from batchwire.loading.planning.track import Track
 from batchwire.loading.steps import exchange
 from batchwire.loading.steps.base import Chunk, Condition, Placed, Step, located, run_steps
 from batchwire.loading.steps.batch import BatchStep, LateConversion, Mix, RunPerBatch
-from batchwire.loading.steps.user import Call, Given, RunPerSample
+from batchwire.loading.steps.user import Argument, Call, RunPerSample
 from batchwire.loading.steps.values import OneHot, Read, Share
 from batchwire.schema import Key, Schema, Spec, clash, key_name, key_names, quote
-from batchwire.stages.base import Geometry, Retouching, Stage
+from batchwire.stages.base import Stage
 from batchwire.stages.combinators import Branching, RandomApply, Views
 from batchwire.stages.conversion import Conversion
+from batchwire.stages.images import Geometry, Retouching
 from batchwire.stages.mixing import Mixing
 from batchwire.stages.user import PerBatch, PerSample
 from batchwire.stages.user_kernel import Kernel
@@ -39,7 +40,7 @@ class Planner:
         self._source, self._trusting, self._streams = read.source, trusting, 0
 
     @property
-    def is_blind(self) -> bool:
+    def after_per_batch(self) -> bool:
         """Whether a `PerBatch` has come, so that the tracks need not say what the batch holds."""
         return any(isinstance(step, RunPerBatch) for step in self.batch_steps)
 
@@ -59,7 +60,7 @@ class Planner:
             elif isinstance(stage, Views):
                 self._views(placed, scope, place)
             elif isinstance(stage, Kernel):
-                for key in scope.targets(stage, label):
+                for key in scope.targets(stage, label, False):
                     with about(label, scope.prefix + key):
                         scope.tracks[key].run_kernel(placed)
             elif isinstance(stage, PerSample):
@@ -68,7 +69,7 @@ class Planner:
                 self._mix(placed, scope)
             else:
                 if stage.keys is not None:
-                    self._late_keys(stage, label, scope)  # Checks them.
+                    self._late_keys(stage, label, scope, False)  # Checks them.
                 self.batch_steps.append(RunPerBatch(placed))
 
     def _check_place(self, stage: Any, label: str, scope: Scope, conditions: _Conditions) -> None:
@@ -86,9 +87,9 @@ class Planner:
             raise PlanError(f"{label}: it works on samples, so move it before MixUp, CutMix and PerBatch")
 
     def _move_or_retouch(self, placed: Placed[Any], scope: Scope) -> None:
-        stage, keys = placed.stage, scope.targets(placed.stage, placed.label)
+        stage, keys = placed.stage, scope.targets(placed.stage, placed.label, True, placed.stage.moves)
         if stage.moves:
-            scope.check_nothing_stays(stage, placed.label, keys)
+            scope.check_nothing_stays(stage, placed.label, keys, True)
         any_size = isinstance(stage, Geometry) and stage.fits_any_size
         kinds = ("boxes",) if any_size else FOLLOWERS
         leaders = {key: scope.leader(key, keys) for key in keys if scope.tracks[key].spec.kind in kinds}
@@ -105,18 +106,20 @@ class Planner:
 
     def _convert(self, placed: Placed[Conversion], scope: Scope) -> None:
         stage = placed.stage
-        if self.is_blind:
-            self.batch_steps.append(LateConversion(stage, self._late_keys(stage, placed.label, scope)))
+        if self.after_per_batch:
+            self.batch_steps.append(
+                LateConversion(stage, self._late_keys(stage, placed.label, scope, stage.images_only))
+            )
             return
-        for key in scope.targets(stage, placed.label):
+        for key in scope.targets(stage, placed.label, stage.images_only):
             with about(placed.label, scope.prefix + key):
                 scope.tracks[key].convert(stage, stage.name)
 
-    def _late_keys(self, stage: Stage, label: str, scope: Scope) -> Sequence[Key]:
-        if not (self.is_blind and stage.keys):
-            return scope.targets(stage, label)
+    def _late_keys(self, stage: Stage, label: str, scope: Scope, as_images: bool) -> Sequence[Key]:
+        if not (self.after_per_batch and stage.keys):
+            return scope.targets(stage, label, as_images)
         for key in stage.keys:
-            if stage.images_only and key in scope.tracks and scope.tracks[key].spec.kind != "image":
+            if as_images and key in scope.tracks and scope.tracks[key].spec.kind != "image":
                 raise PlanError(f"{label}: {key_name(key)} was no image before PerBatch. Move this stage before that")
         return stage.keys
 
@@ -143,7 +146,7 @@ class Planner:
             track.spec = replace(merged, meaning=next((spec.meaning for spec in specs if spec.meaning), None))
 
     def _views(self, placed: Placed[Views], scope: Scope, place: str) -> None:
-        keys = scope.targets(placed.stage, placed.label)
+        keys = scope.targets(placed.stage, placed.label, True, True)
         self.steps += scope.settle(placed.label)
         kept = {key: track for key, track in scope.tracks.items() if key not in keys}
         made: dict[Key, Track] = {}
@@ -167,7 +170,7 @@ class Planner:
         stage, label, before = placed.stage, placed.label, scope.schema.specs
         self.steps += scope.settle(label)
         tracks = scope.tracks
-        given = {key: Given(track.unconverted, track.casts, scope.canvas(key)) for key, track in tracks.items()}
+        given = {key: Argument(track.unconverted, track.casts, scope.canvas(key)) for key, track in tracks.items()}
         call = Call(placed, scope.prefix, given)
         if not len(self._source):
             raise PlanError(f"{label}: there is no sample to try it on, so its keys are unknown")
@@ -196,7 +199,7 @@ class Planner:
 
     def _mix(self, placed: Placed[Mixing], scope: Scope) -> None:
         stage, label = placed.stage, placed.label
-        keys = self._late_keys(stage, label, scope)
+        keys = self._late_keys(stage, label, scope, stage.images_only)
         for key, track in scope.tracks.items():
             unmixable = track.spec.kind not in ("image", "array") if key in keys else track.spec.kind in FOLLOWERS
             if unmixable and (key in keys or stage.keys is None):
@@ -208,8 +211,8 @@ class Planner:
                     f"{label}: {key_name(key)} is {quote(track.spec.meaning)}, which cannot be mixed. "
                     "Leave it out with keys="
                 )
-        scope.check_nothing_stays(stage, label, keys)
-        if not self.is_blind:
+        scope.check_nothing_stays(stage, label, keys, False)
+        if not self.after_per_batch:
             if stage.labels not in scope.tracks or stage.labels in keys:
                 raise PlanError(f"{label}: labels= must name one of the other keys: {key_names(scope.tracks)}")
             with about(label, stage.labels):

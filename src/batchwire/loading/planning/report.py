@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from batchwire.loading.planning.plan import Plan, Tail
+from batchwire.loading.planning.plan import Plan, TorchCast
 from batchwire.schema import Schema
 
 
@@ -33,5 +33,5 @@ class PlanReport:
         return "\n".join(f"{where:{first}}  {what:{second}}  {result}".rstrip() for where, what, result in lines)
 
 
-def _tail_lines(where: str, tails: Iterable[Tail]) -> list[tuple[str, str, str]]:
+def _tail_lines(where: str, tails: Iterable[TorchCast]) -> list[tuple[str, str, str]]:
     return [(where, tail.title, f"-> {tail.result}") for tail in tails]

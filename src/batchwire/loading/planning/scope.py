@@ -58,29 +58,29 @@ class Scope:
     def schema(self) -> Schema:
         return Schema({key: track.spec for key, track in self.tracks.items()})
 
-    def targets(self, stage: Stage, label: str) -> list[Key]:
+    def targets(self, stage: Stage, label: str, as_images: bool, moves: bool = False) -> list[Key]:
         """Plain arrays among them become images, if the stage needs that."""
         if stage.keys is None:
             if not any(track.spec.kind == "image" for track in self.tracks.values()):
                 raise PlanError(
                     f"{label}: there is no image key in {self.schema}. Name the array to apply it to with keys="
                 )
-            kinds = ("image", *FOLLOWERS) if stage.moves else ("image",)
+            kinds = ("image", *FOLLOWERS) if moves else ("image",)
             keys = [key for key, track in self.tracks.items() if track.spec.kind in kinds]
         else:
             keys = expand(stage.keys, self.tracks, f"{label}: keys=")
-            keys = [key for key in keys if not stage.images_only or self._suits(stage, label, key)]
+            keys = [key for key in keys if not as_images or self._suits(stage, label, key, moves)]
         for key in keys:
             self.tracks[key].last_stage = label
         return keys
 
-    def _suits(self, stage: Stage, label: str, key: Key) -> bool:
+    def _suits(self, stage: Stage, label: str, key: Key, moves: bool) -> bool:
         track = self.tracks[key]
         with about(label, track.key):
             if track.spec.kind in FOLLOWERS:
-                if not stage.moves and key in (stage.keys or ()):
+                if not moves and key in (stage.keys or ()):
                     raise PlanError(f"is {track.spec}, but this stage is for images")
-                return stage.moves
+                return moves
             if track.spec.kind != "image":
                 self.tracks[key] = PictureTrack.of_array(track)
                 self.tracks[key].was_array = True
@@ -97,7 +97,7 @@ class Scope:
         others = [*(track for key, track in self.tracks.items() if key not in targets), *self._outside]
         return [track for track in others if lies_on_pixels(track.spec)]
 
-    def check_nothing_stays(self, stage: Stage, label: str, targets: Sequence[Key]) -> None:
+    def check_nothing_stays(self, stage: Stage, label: str, targets: Sequence[Key], moves: bool) -> None:
         stranded = self.left_behind(stage, targets)
         if not stranded:
             return
@@ -105,7 +105,7 @@ class Scope:
             fix = "If it should stay as it is, make it a plain tensor, with as_subclass(torch.Tensor)"
         else:
             fix = "If it should stay as it is, name the images in this stage's keys="
-            fix += ". To move it, use torchvision's transform in a PerSample instead" * stage.moves
+            fix += ". To move it, use torchvision's transform in a PerSample instead" * moves
         raise PlanError(
             f"{label}: {key_name(stranded[0].key)} is {quote(stranded[0].spec.meaning)}, which this stage would leave "
             f"behind. If it is not needed, leave it out with the loader's keys=. {fix}"

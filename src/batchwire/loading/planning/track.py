@@ -3,14 +3,13 @@
 from dataclasses import replace
 
 from batchwire.errors import PlanError
-from batchwire.loading.planning.fusion import Cast
-from batchwire.loading.steps.base import Placed, Step
+from batchwire.loading.steps.base import Cast, Placed, Step
 from batchwire.loading.steps.pictures import Follow
 from batchwire.loading.steps.user import RunKernel
 from batchwire.loading.steps.values import Copy
 from batchwire.schema import Key, Spec, quote
-from batchwire.stages.base import Geometry, Retouching
 from batchwire.stages.conversion import Conversion
+from batchwire.stages.images import Geometry, Retouching
 from batchwire.stages.user_kernel import Kernel
 
 

@@ -25,7 +25,7 @@ from batchwire.loading.runtime.transfer import Ticket, uses_streams
 from batchwire.loading.sampling.order import Order, Rows
 from batchwire.loading.sampling.sharding import Slice
 from batchwire.loading.steps.base import Chunk
-from batchwire.loading.steps.batch import Moment
+from batchwire.loading.steps.batch import BatchSeed
 from batchwire.loading.steps.user import RunPerSample
 from batchwire.native.memory import progressions
 from batchwire.schema import Key, Spec
@@ -158,7 +158,10 @@ class Prefetcher:
                 while harvest.pieces:
                     batch, _, end = harvest.pieces.popleft()
                     if end == batch.slice.size:
-                        yield Ticket(batch.slice, Moment(self._order.seed, epoch, batch.slice.first)), self._take(batch)
+                        yield (
+                            Ticket(batch.slice, BatchSeed(self._order.seed, epoch, batch.slice.first)),
+                            self._take(batch),
+                        )
                 if harvest.failure:
                     raise harvest.failure
                 top_up()

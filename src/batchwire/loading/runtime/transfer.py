@@ -9,18 +9,18 @@ from tensordict import TensorDict, TensorDictBase
 
 from batchwire.batch import Leaves, to_tensordict
 from batchwire.errors import BatchwireError
-from batchwire.loading.planning.plan import Plan, Tail
+from batchwire.loading.planning.plan import Plan, TorchCast
 from batchwire.loading.runtime.stats import Clock
 from batchwire.loading.sampling.sharding import Slice
 from batchwire.loading.steps.base import located
-from batchwire.loading.steps.batch import Moment
+from batchwire.loading.steps.batch import BatchSeed
 
 
 class Ticket(NamedTuple):
     """Says which batch some leaves are."""
 
     slice: Slice
-    moment: Moment
+    moment: BatchSeed
 
 
 _Stream: TypeAlias = Iterator[tuple[Ticket, Leaves]]
@@ -89,7 +89,7 @@ class Transfer:
         return own, leaves
 
 
-def _cast(leaves: Leaves, tails: Iterable[Tail], clock: Clock) -> Leaves:
+def _cast(leaves: Leaves, tails: Iterable[TorchCast], clock: Clock) -> Leaves:
     for tail in tails:
         began = time.perf_counter()
         leaves[tail.key] = tail.cast.affine(leaves[tail.key])

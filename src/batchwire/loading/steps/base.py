@@ -16,6 +16,7 @@ from batchwire.native.refs import Refs
 from batchwire.rng import stream_of, uniforms
 from batchwire.schema import Key, key_name
 from batchwire.stages.base import Stage
+from batchwire.stages.conversion import Affine
 
 _Stage = TypeVar("_Stage", bound=Stage, covariant=True)
 
@@ -114,7 +115,7 @@ class Placed(Generic[_Stage]):
     leader: Key | None = None
     """The image that this mask or boxes key follows. An image that is followed is its own leader."""
 
-    def stream(self, seed: int, epoch: int) -> int:
+    def rng_key(self, seed: int, epoch: int) -> int:
         return stream_of(seed, epoch, self.purpose)
 
     def active(self, seed: int, epoch: int, positions: Ints) -> np.ndarray:
@@ -136,6 +137,22 @@ class Placed(Generic[_Stage]):
                     *sizes[odd[0]], key_name(self.leader), *wanted[odd[0]]
                 )
             )
+
+
+class Cast(NamedTuple):
+    """A conversion in its place in a pipeline."""
+
+    name: str
+    affine: Affine
+    on_host: bool
+
+
+class Fill(NamedTuple):
+    """A colour to pad or erase with. Only the conversions after the first `casts_before` apply to it."""
+
+    colour: tuple[float, ...] = (0,)
+    casts_before: int = 0
+    label: str = ""
 
 
 def names_of(stages: Sequence[Placed[Stage]]) -> list[str]:

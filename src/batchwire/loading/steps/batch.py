@@ -19,7 +19,7 @@ from batchwire.stages.mixing import Mixing, blend, one_hot
 from batchwire.stages.user import PerBatch
 
 
-class Moment(NamedTuple):
+class BatchSeed(NamedTuple):
     """What a batch's draws depend on."""
 
     seed: int
@@ -31,11 +31,11 @@ class Moment(NamedTuple):
         """None if the stage sits this batch out."""
         if not placed.active(self.seed, self.epoch, np.array([self.position]))[0]:
             return None
-        return generator(placed.stream(self.seed, self.epoch), self.position)
+        return generator(placed.rng_key(self.seed, self.epoch), self.position)
 
 
 class BatchStep(Protocol):
-    def run(self, batch: TensorDictBase, moment: Moment) -> TensorDictBase: ...
+    def run(self, batch: TensorDictBase, moment: BatchSeed) -> TensorDictBase: ...
 
 
 def _tensors(batch: TensorDictBase, keys: Sequence[Key]) -> dict[Key, torch.Tensor]:
@@ -51,7 +51,7 @@ class Mix:
     placed: Placed[Mixing]
     keys: Sequence[Key]
 
-    def run(self, batch: TensorDictBase, moment: Moment) -> TensorDictBase:
+    def run(self, batch: TensorDictBase, moment: BatchSeed) -> TensorDictBase:
         stage, images = self.placed.stage, _tensors(batch, self.keys)
         (labels,) = _tensors(batch, [stage.labels]).values()
         if stage.num_classes is not None and labels.ndim == 1 and not labels.is_floating_point():
@@ -72,7 +72,7 @@ class Mix:
 class RunPerBatch:
     placed: Placed[PerBatch]
 
-    def run(self, batch: TensorDictBase, moment: Moment) -> TensorDictBase:
+    def run(self, batch: TensorDictBase, moment: BatchSeed) -> TensorDictBase:
         stage = self.placed.stage
         if moment.generator(self.placed) is None:
             return batch
@@ -100,7 +100,7 @@ class LateConversion:
     stage: Conversion
     keys: Sequence[Key]
 
-    def run(self, batch: TensorDictBase, moment: Moment) -> TensorDictBase:
+    def run(self, batch: TensorDictBase, moment: BatchSeed) -> TensorDictBase:
         for key, leaf in _tensors(batch, self.keys).items():
             if self.stage.images_only and leaf.ndim != 4:
                 raise SchemaError(f"{key_name(key)} has shape {list(leaf.shape)}, not [B, C, H, W]")
@@ -119,7 +119,7 @@ class LateFloats:
     dtype: torch.dtype
     spared: Collection[Key]
 
-    def run(self, batch: TensorDictBase, moment: Moment) -> TensorDictBase:
+    def run(self, batch: TensorDictBase, moment: BatchSeed) -> TensorDictBase:
         for key, leaf in list(batch.items(True, True)):
             if leaf.is_floating_point() and not any(is_under(as_key(key), own) for own in self.spared):
                 batch.set(key, leaf.to(self.dtype))

@@ -13,9 +13,8 @@ from batchwire.codecs.decode import decode
 from batchwire.codecs.jpeg_tiles import TILE
 from batchwire.dtypes import carrier
 from batchwire.errors import SchemaError
-from batchwire.loading.planning.fusion import Fill
-from batchwire.loading.steps.base import DECODING, Chunk, Placed, names_of
-from batchwire.loading.steps.values import own_copy
+from batchwire.loading.steps.base import DECODING, Chunk, Fill, Placed, names_of
+from batchwire.loading.steps.values import private_copy
 from batchwire.native.jit import Bytes, Floats, Ints, Records, brief_kernel
 from batchwire.native.memory import address_of
 from batchwire.native.refs import IMAGE_REF, RAW, TILED, UPRIGHT, Refs, raw_refs
@@ -26,15 +25,15 @@ from batchwire.pixels.resample import windows_of
 from batchwire.pixels.viewport import X, Y, whole_views
 from batchwire.rng import uniforms
 from batchwire.schema import Key, Spec, key_name
-from batchwire.stages.base import Geometry, Retouching
 from batchwire.stages.erasing import paint_noise
+from batchwire.stages.images import Geometry, Retouching
 
 _MOSAIC_BYTES = 28 << 20  # With its padding under 32 MiB, above which malloc maps fresh pages each time.
 _WHOLE_BYTES = 1 << 20  # Untouched JPEGs take a call each anyway, so they are drawn while they are still in the cache.
 
 
 def _edit(placed: Placed[Geometry], chunk: Chunk, views: Records) -> None:
-    stream = placed.stream(chunk.seed, chunk.epoch)
+    stream = placed.rng_key(chunk.seed, chunk.epoch)
     if not placed.conditions:
         placed.stage.edit(views, stream, chunk.positions)
         return
@@ -48,7 +47,7 @@ def _programs(stages: Sequence[Placed[Retouching]], chunk: Chunk, sizes: Ints) -
     programs, at = np.zeros((len(sizes), sum(placed.stage.slots for placed in stages)), ops.OP), 0
     for placed in stages:
         own = programs[:, at : (at := at + placed.stage.slots)]
-        draws = uniforms(placed.stream(chunk.seed, chunk.epoch), chunk.positions, placed.stage.draws)
+        draws = uniforms(placed.rng_key(chunk.seed, chunk.epoch), chunk.positions, placed.stage.draws)
         placed.stage.write(own, draws, sizes)
         if placed.conditions:
             own["code"][~placed.active(chunk.seed, chunk.epoch, chunk.positions)] = ops.NOTHING
@@ -144,7 +143,7 @@ class RenderWithNoise(Render):
     def _touch_up(self, chunk: Chunk, views: Records, targets: Ints) -> None:
         if self.fills[0].casts_before:
             repaint(views, self.finish, targets)
-        stream = next(placed for placed in self.edits if placed.stage.noise).stream(chunk.seed, chunk.epoch)
+        stream = next(placed for placed in self.edits if placed.stage.noise).rng_key(chunk.seed, chunk.epoch)
         paint_noise(views, self.finish, self.scale, self.shift, stream, chunk.positions, targets)
 
 
@@ -204,7 +203,7 @@ class Follow:
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        chunk.refs[self.key] = own = own_copy(chunk.refs[self.key], self.result)
+        chunk.refs[self.key] = own = private_copy(chunk.refs[self.key], self.result)
         like = np.empty(0, carrier(self.result.dtype))
         for placed in self.stages:
             assert placed.leader is not None

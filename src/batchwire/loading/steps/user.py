@@ -10,10 +10,9 @@ import numpy as np
 from batchwire.batch import nest
 from batchwire.data.samples import flatten
 from batchwire.errors import SchemaError
-from batchwire.loading.planning.fusion import Cast
 from batchwire.loading.steps import exchange
-from batchwire.loading.steps.base import Chunk, Placed
-from batchwire.loading.steps.values import own_copy
+from batchwire.loading.steps.base import Cast, Chunk, Placed
+from batchwire.loading.steps.values import private_copy
 from batchwire.native.refs import Refs
 from batchwire.rng import generator
 from batchwire.schema import Key, Schema, Spec, key_name, key_names
@@ -32,7 +31,7 @@ class RunKernel:
     def run(self, chunk: Chunk) -> None:
         spec = self.result
         if not spec.is_picture:
-            chunk.refs[self.key] = own_copy(chunk.refs[self.key], spec)
+            chunk.refs[self.key] = private_copy(chunk.refs[self.key], spec)
         table = chunk.refs[self.key].table
         sides = np.empty((len(table), 2), np.int64)
         if spec.is_picture:
@@ -42,7 +41,7 @@ class RunKernel:
             sides[:, 0], sides[:, 1] = table["count"] if spec.is_padded else first, second
         addresses = table if spec.kind == "array" else table["address"]
         active = self.placed.active(chunk.seed, chunk.epoch, chunk.positions)
-        stream = self.placed.stream(chunk.seed, chunk.epoch)
+        stream = self.placed.rng_key(chunk.seed, chunk.epoch)
         self.placed.stage.run(
             spec, addresses[active], sides[active], stream, chunk.positions[active], chunk.rows[active]
         )
@@ -51,7 +50,7 @@ class RunKernel:
         return f"{key_name(self.key)}: {self.placed.stage.name}"
 
 
-class Given(NamedTuple):
+class Argument(NamedTuple):
     """One value of a sample: how it is stored, and the conversions that it has yet to go through."""
 
     stored: Spec
@@ -66,7 +65,7 @@ class Call:
 
     placed: Placed[PerSample]
     prefix: Key
-    given: Mapping[Key, Given]
+    given: Mapping[Key, Argument]
 
     def sample(self, refs: Mapping[Key, Refs], i: int) -> dict[str, Any]:
         values = {}
@@ -102,7 +101,10 @@ class RunPerSample:
 
     def run(self, chunk: Chunk) -> None:
         placed, whole = self.call.placed, {key for key, spec in self.specs.items() if spec.kind == "json"}
-        stream, active = placed.stream(chunk.seed, chunk.epoch), placed.active(chunk.seed, chunk.epoch, chunk.positions)
+        stream, active = (
+            placed.rng_key(chunk.seed, chunk.epoch),
+            placed.active(chunk.seed, chunk.epoch, chunk.positions),
+        )
         columns: dict[Key, list[Any]] = {key: [] for key in self.specs}
         for i, position, applies in zip(itertools.count(), chunk.positions.tolist(), active.tolist(), strict=False):
             sample = self.call.sample(chunk.refs, i)

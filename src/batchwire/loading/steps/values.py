@@ -8,8 +8,7 @@ import torch
 
 from batchwire.data.source import Source, gather
 from batchwire.errors import SchemaError
-from batchwire.loading.planning.fusion import Cast
-from batchwire.loading.steps.base import Chunk
+from batchwire.loading.steps.base import Cast, Chunk
 from batchwire.native.memory import copy_of, copy_rows
 from batchwire.native.refs import Refs, array_refs
 from batchwire.schema import Key, Spec, key_name, key_names, length_key
@@ -18,7 +17,7 @@ from batchwire.stages.mixing import one_hot
 INDEX = ("index",)
 
 
-def own_copy(refs: Refs, spec: Spec) -> Refs:
+def private_copy(refs: Refs, spec: Spec) -> Refs:
     """Of an array, a ragged key or boxes, to be changed in place."""
     if not spec.is_padded:
         return Refs(*copy_of(refs.table, np.full(len(refs.table), spec.nbytes)))

@@ -1,0 +1,82 @@
+"""The two families of stages that change an image's pixels: geometry and retouching."""
+
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from batchwire.errors import PlanError
+from batchwire.native.jit import Ints, Records
+from batchwire.schema import Spec
+from batchwire.stages.base import Stage
+
+PerChannel: TypeAlias = float | Sequence[float]
+
+
+class ImageStage(Stage):
+    """A stage that changes the pixels of images. A plain array that its `keys=` names is taken for an image."""
+
+    moves: ClassVar[bool] = False
+    """Whether it moves pixels, so that masks and boxes must go along with the image."""
+    fill: tuple[float, ...] = (0.0,)
+    """The colour of what it pads or erases."""
+    mask_fill: int = 0
+    """What it pads masks with."""
+
+    def _set_fills(self, fill: PerChannel | None, mask_fill: int) -> None:
+        if isinstance(fill, Mapping):
+            raise self._check.refusal("fill", "the colour for images, with mask_fill= for masks", fill)
+        if not isinstance(mask_fill, numbers.Integral):
+            raise self._check.refusal("mask_fill", "an integer", mask_fill)
+        self.fill, self.mask_fill = self._check.numbers("fill", 0 if fill is None else fill), int(mask_fill)
+
+
+class Geometry(ImageStage, ABC):
+    """Moves pixels about, by editing each image's viewport. The planner renders many such edits at once."""
+
+    moves = True
+    resizes: bool = False
+    erases: ClassVar[bool] = False
+    noise: bool = False
+    """Whether what it erases becomes noise rather than `fill`."""
+    border: str = "constant"
+    """What it pads with: `fill`, or else the image's own pixels."""
+    fits_any_size: bool = False
+    """Whether a mask of another size than its image still lines up with it afterwards."""
+
+    def pads(self, spec: Spec) -> bool:
+        """Whether it may show what lies beyond the edge of such an image."""
+        return False
+
+    @abstractmethod
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
+        """Applies the stage to `viewports[i]`, drawing from `rng_key` at `positions[i]`."""
+
+
+class Retouching(ImageStage, ABC):
+    """Recolours or warps an image at its own size, by writing a short program of ops for each sample."""
+
+    recolours: ClassVar[bool] = True
+    slots: int = 1
+    """The length of its programs."""
+    draws: int = 0
+    """How many uniform numbers it needs for a sample."""
+
+    @abstractmethod
+    def write(self, ops: Records, draws: np.ndarray, sizes: Ints) -> None:
+        """Fills in `ops`, `[n, slots]` and zeroed, from `draws`, `[n, draws]`, for images of `sizes`, `[n, 2]`."""
+
+
+def between(bounds: tuple[Any, Any], draws: np.ndarray) -> Any:
+    """Maps uniform draws from [0, 1) to a range."""
+    return bounds[0] + (bounds[1] - bounds[0]) * draws
+
+
+def per_channel(name: str, values: tuple[float, ...], spec: Spec) -> tuple[float, ...]:
+    """One value for each channel of an image, from an argument that may have only one in all."""
+    channels = spec.channels
+    if len(values) not in (1, channels):
+        raise PlanError(f"has {channels} channel(s), but {name} has {len(values)} values. Give 1 or {channels}")
+    return values * (channels // len(values))
