@@ -23,8 +23,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from batchwire.codecs import integrity
-from batchwire.codecs.damage import DamagedImageError
-from batchwire.errors import FormatError
+from batchwire.errors import DamagedImageError, FormatError
 from batchwire.native.jit import Bytes
 from batchwire.native.refs import RAW, UNCHECKED_JPEG, UPRIGHT, StoredImage, check_pixels
 from batchwire.schema import Size

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwire.codecs.damage import reworded
 from batchwire.dtypes import carrier, to_torch
-from batchwire.errors import FormatError, SchemaError
+from batchwire.errors import FormatError, SchemaError, sample_name
 from batchwire.native.jit import Ints
 from batchwire.native.memory import bytes_at, copy_rows
 from batchwire.native.refs import Refs, StoredImage, Typed, array_refs
@@ -49,7 +48,7 @@ class Source(ABC):
 
     def name(self, row: int) -> str:
         """A row, for an error message."""
-        return f"sample {row}"
+        return sample_name(row)
 
     def known_faults(self) -> Ints:
         """The rows, in order, that are known to be unreadable without reading them."""
@@ -87,7 +86,7 @@ class Source(ABC):
         try:
             yield
         except (FormatError, SchemaError) as error:
-            raise reworded(error, f"{self.name(row)}: {error}") from error
+            raise error.at(self.name(row), sample=row) from error
 
     def sample(self, row: int) -> dict[Key, object]:
         """A row in a form that the writer stores without loss, and under the same specs."""

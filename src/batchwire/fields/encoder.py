@@ -101,7 +101,7 @@ class SampleEncoder:
             try:
                 values[key] = self.encoders[key].capture(value.value if isinstance(value, Typed) else value)
             except (ValueError, TypeError, OSError) as error:
-                raise SchemaError(f"{key_name(key)}: {error}") from error
+                raise SchemaError(str(error)).at(key=key) from error
             if meaning := self._meanings.get(key):
                 common_meaning(key, {"in the first sample": meaning, "in this one": _meaning(value)})
         for key in self._coordinates:
@@ -135,7 +135,7 @@ class SampleEncoder:
                 try:
                     images.append(encoder.encode(values[key], verify=True))
                 except ValueError as error:
-                    raise SchemaError(f"sample {row}: {key_name(key)}: {error}") from error
+                    raise SchemaError(str(error)).at(sample=row, key=key) from error
             columns[key], sizes[key] = layout.image_column(images), {(image.height, image.width) for image in images}
         return Block(layout.record_batch(columns), sizes)
 
@@ -146,7 +146,7 @@ class SampleEncoder:
             try:
                 return image_refs([encoder.encode(value, verify=False) for value in captured])
             except SchemaError as error:
-                raise SchemaError(f"{key_name(key)}: {error}") from error
+                raise SchemaError(str(error)).at(key=key) from error
         spec = encoder.spec
         if spec.is_object:
             return parsed_refs(spec, captured)

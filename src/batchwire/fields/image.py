@@ -11,10 +11,9 @@ import PIL.Image
 import torch
 
 from batchwire.codecs import image_files, jpeg_tiles
-from batchwire.codecs.damage import DamagedImageError
 from batchwire.codecs.decode import decode_image
 from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
-from batchwire.errors import FormatError, SchemaError
+from batchwire.errors import DamagedImageError, FormatError, SchemaError
 from batchwire.fields.array import with_dtype
 from batchwire.native.refs import JPEG, MAX_CHANNELS, RAW, TILED, UNCHECKED_JPEG, StoredImage, check_pixels
 from batchwire.schema import Key, Spec, key_names, quote

@@ -52,8 +52,7 @@ class ColumnSource(Source):
             try:
                 refs[key] = self._columns[key].refs(rows)
             except (FormatError, SchemaError) as error:
-                named = f"{key_name(key)}: "  # An encoder has said that already.
-                raise type(error)(named + str(error).removeprefix(named)) from error
+                raise error.at(key=key) from error
         return refs
 
     def _require(self, key: Key, rows: Ints) -> None:

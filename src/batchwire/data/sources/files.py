@@ -63,7 +63,7 @@ def naming_file(path: Path, *damage: type[Exception]) -> Iterator[None]:
     try:
         yield
     except (FormatError, SchemaError) as error:
-        raise type(error)(f"{quote(path)}: {error}") from error
+        raise error.at(quote(path)) from error
     except unreadable as error:
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
             raise

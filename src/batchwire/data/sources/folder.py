@@ -87,7 +87,7 @@ class FolderSource(Source):
         try:
             return label_numbers(filled, classes)
         except SchemaError as error:
-            raise SchemaError(f"{quote(self._root)}: {error}") from None
+            raise error.at(quote(self._root)) from None
 
     def _first_spec(self) -> Spec:
         refusal = None
@@ -99,7 +99,7 @@ class FolderSource(Source):
                 self._masks.encode(self._masks.capture(data), verify=True)
                 return self._masks.spec
             except (FormatError, SchemaError, OSError) as error:
-                refusal = refusal or SchemaError(f"{self.name(row)}: {error}")
+                refusal = refusal or SchemaError(str(error)).at(self.name(row), sample=row)
         if self._masks and refusal:
             raise refusal
         return _RGB

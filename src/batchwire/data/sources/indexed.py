@@ -11,7 +11,6 @@ import torch
 from tensordict import is_tensor_collection
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from batchwire.codecs.damage import reworded
 from batchwire.data.first_sample import examined
 from batchwire.data.origins import sources_in, with_specs
 from batchwire.data.samples import flatten, tuple_names
@@ -50,7 +49,7 @@ class IndexedSource(Interpreted):
             self._encoder = SampleEncoder(flat, fields)
             self._encoder.capture(flat)
         except SchemaError as error:
-            raise reworded(error, f"sample 0: {error}") from None
+            raise error.at(sample=0) from None
         self.specs = {key: encoder.spec for key, encoder in self._encoder.encoders.items()}
         self._plain_specs = self.specs
         if any(spec.kind != "array" for spec in self._kept.values()):

@@ -49,7 +49,7 @@ class NumpySource(ColumnSource):
             length = _rows(arrays)
             columns = {key: _column(key, array, options) for key, array in arrays.items()}
         except SchemaError as error:
-            raise SchemaError(f"{self._where}: {error}") from error
+            raise error.at(self._where) from error
         super().__init__(length, columns, (files, options))
 
     def _leaves(self, key: Key, data: Bytes) -> dict[Key, np.ndarray]:
@@ -132,4 +132,4 @@ def _column(key: Key, array: np.ndarray, options: Options) -> Column:
     try:
         return array_column(array)
     except SchemaError as error:
-        raise SchemaError(f"{key_name(key)}: {error}. Leave it out with keys=") from None
+        raise SchemaError(f"{error}. Leave it out with keys=").at(key=key) from None

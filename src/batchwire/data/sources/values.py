@@ -33,11 +33,11 @@ def encoded_column(
             encoder.encoders[key].capture(value(row))
             break
         except (ValueError, TypeError) as error:
-            refusals.append(f"sample {row}: {key_name(key)}: {error}")
+            refusals.append(SchemaError(str(error)).at(sample=row, key=key))
     else:
-        raise SchemaError(
-            refusals[0] if refusals else f"{key_name(key)} has no value in any row. Leave it out with keys="
-        )
+        if refusals:
+            raise refusals[0]
+        raise SchemaError(f"{key_name(key)} has no value in any row. Leave it out with keys=")
     if isinstance(own := encoder.encoders[key], ImageEncoder):  # It sees no other column.
         own.coordinates = [name for name, other in options.fields.items() if isinstance(other, Boxes)]
 

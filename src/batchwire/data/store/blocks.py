@@ -13,7 +13,7 @@ from batchwire.fields.text import parsed_refs
 from batchwire.native.jit import Ints, Records, brief_kernel, routine
 from batchwire.native.memory import array_at, bytes_at, stretch_of
 from batchwire.native.refs import IMAGE_REF, MAX_PIXELS, RAGGED_REF, RAW, Refs
-from batchwire.schema import Key, Size, Spec, key_name
+from batchwire.schema import Key, Size, Spec
 
 _ANY_LENGTH, _ANY_SIZE = 2**63 - 1, (0, 0)
 
@@ -47,7 +47,7 @@ class Blocks:
             try:
                 refs[key] = self._refs(rows, key)
             except FormatError as error:
-                raise FormatError(f"{key_name(key)}: {error}") from None
+                raise FormatError(str(error)).at(key=key) from None
         return refs
 
     def _refs(self, rows: Ints, key: Key) -> Refs:

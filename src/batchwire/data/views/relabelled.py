@@ -15,7 +15,7 @@ from batchwire.dtypes import carrier, dtype_name, to_numpy
 from batchwire.errors import SchemaError
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs, StoredImage, Typed, array_refs, image_refs, ragged_refs
-from batchwire.schema import Key, KeyLike, Spec, as_key, key_name, key_names, quote
+from batchwire.schema import Key, KeyLike, Spec, as_key, key_names, quote
 
 ClassesLike: TypeAlias = Sequence[str] | Mapping[KeyLike, Sequence[str]]
 
@@ -83,7 +83,7 @@ class Relabelled(Selection):
             try:
                 self._plan(key, recorded.by_key.get(key, unplaced), classes)
             except SchemaError as error:
-                raise SchemaError(f"{key_name(key)}: {error}") from None
+                raise error.at(key=key) from None
         names = keyed_names({**recorded.by_key, **wanted}, self.specs)
         self.label_names = names.by_key
         self.classes = (main and names.by_key.get(main)) or names.classes or (given.classes if has_numbers else None)
@@ -125,7 +125,7 @@ class Relabelled(Selection):
     def _text_labels(self, key: Key, texts: list[str]) -> Ints:
         numbers = self._texts[key]
         for text in (text for text in texts if text not in numbers):
-            raise SchemaError(f"{key_name(key)}: the class {quote(text)} is not in classes=. Add it at the end")
+            raise SchemaError(f"the class {quote(text)} is not in classes=. Add it at the end").at(key=key)
         return np.array([numbers[text] for text in texts], np.int64)
 
     def _mapped(self, key: Key, value: Any) -> np.ndarray:
@@ -134,8 +134,8 @@ class Relabelled(Selection):
         named = (labels >= 0) & (labels < len(table))
         taken = labels[~named & (labels >= 0) & (labels < len(self.label_names[key]))]
         if taken.size:
-            raise SchemaError(
-                f"{key_name(key)}: label {taken[0]} has no name in the data, so it cannot be numbered as in classes="
+            raise SchemaError(f"label {taken[0]} has no name in the data, so it cannot be numbered as in classes=").at(
+                key=key
             )
         labels[named] = table[labels[named]]
         return labels

@@ -12,7 +12,7 @@ from batchwire.data.class_names import keyed_names, label_key, names_in
 from batchwire.data.costs import read_through
 from batchwire.data.source import Source, spread_rows
 from batchwire.data.sources.fingerprints import Interpreted, plain_specs
-from batchwire.errors import FormatError, SchemaError
+from batchwire.errors import FormatError, SchemaError, faults_in
 from batchwire.native.jit import Ints, brief_kernel
 from batchwire.native.refs import RAW, Refs, StoredImage
 from batchwire.schema import Key, Spec
@@ -132,19 +132,25 @@ def without_unreadable(source: Source) -> Source:
 
 
 def _faults(source: Source, rows: Ints) -> dict[int, str]:
-    try:
-        for portion in read_through(source, rows, list(source.specs)):
-            for key, refs in portion.items():
-                spec = source.specs[key]
-                for ref in refs.table[refs.table["encoding"] != RAW] if spec.kind == "image" else ():
-                    decode_image(StoredImage.of_ref(ref, spec.channels))
-    except (FormatError, SchemaError, OSError) as error:
-        if isinstance(error, OSError) and not _is_one_rows(error, source):
-            raise
-        if len(rows) == 1:
-            return {int(rows[0]): f"{source.name(int(rows[0]))}: {error}"}
-        return {row: message for half in np.array_split(rows, 2) for row, message in _faults(source, half).items()}
-    return {}
+    """The message for each of these rows that cannot be read."""
+
+    def attempt(part: slice) -> Exception | None:
+        try:
+            for portion in read_through(source, rows[part], list(source.specs)):
+                for key, refs in portion.items():
+                    spec = source.specs[key]
+                    for ref in refs.table[refs.table["encoding"] != RAW] if spec.kind == "image" else ():
+                        decode_image(StoredImage.of_ref(ref, spec.channels))
+        except (FormatError, SchemaError, OSError) as error:
+            if isinstance(error, OSError) and not _is_one_rows(error, source):
+                raise
+            return error.with_traceback(None)
+        return None
+
+    whole = slice(0, len(rows))
+    failure = attempt(whole)
+    faults = () if failure is None else faults_in(whole, failure, attempt)
+    return {int(rows[at]): f"{source.name(int(rows[at]))}: {error}" for at, error in faults}
 
 
 def _is_one_rows(error: OSError, source: Source) -> bool:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
-from batchwire.codecs.damage import reworded
 from batchwire.data.source import Source, gather
 from batchwire.data.store import layout
 from batchwire.data.store.joining import check_specs
@@ -85,7 +84,7 @@ class Packer:
         try:
             return function(*arguments)
         except SchemaError as error:
-            named = reworded(error, f"{self._feed.name(row)}: {str(error).removeprefix(f'sample {row}: ')}")
+            named = error.at(self._feed.name(row), sample=row)
             named.__cause__ = error.__cause__
             return named
 

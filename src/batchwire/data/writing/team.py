@@ -18,12 +18,11 @@ import torch
 import torch.distributed as dist
 from tensordict import TensorDict
 
-from batchwire.codecs.damage import DamagedImageError
 from batchwire.collectives import td_all_gather
 from batchwire.collectives.board import Board, RollCall, polls
 from batchwire.collectives.channel import Channel
 from batchwire.collectives.groups import GroupLike
-from batchwire.errors import BatchwireError, FormatError, MismatchError, SchemaError
+from batchwire.errors import BatchwireError, DamagedImageError, FormatError, MismatchError, SchemaError
 
 SILENCE_SECONDS = 60.0
 """A rank whose pulse stops for this long is taken for dead. A thread keeps the pulse, however slow the rank's work."""

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from batchwire.data.samples import flatten
-from batchwire.errors import PlanError, SchemaError
+from batchwire.errors import PlanError, SchemaError, stage_failure
 from batchwire.fields.meaning import COORDINATES, family_of
 from batchwire.loading.planning.picture_track import PictureTrack, as_image, track_of
 from batchwire.loading.planning.scope import FOLLOWERS, Scope, about
 from batchwire.loading.planning.track import Track
 from batchwire.loading.steps import exchange
-from batchwire.loading.steps.base import Chunk, Condition, Placed, Step, located, run_steps
+from batchwire.loading.steps.base import Chunk, Condition, Placed, Step, run_steps
 from batchwire.loading.steps.batch import BatchStep, LateConversion, Mix, RunPerBatch
 from batchwire.loading.steps.user import Argument, Call, RunPerSample
 from batchwire.loading.steps.values import OneHot, Read, Share
@@ -187,7 +187,7 @@ class Planner:
                 for key, value in result.items()
             }
         except Exception as cause:
-            raise located(cause, f"{self._source.name(0)}, {label}") from cause
+            raise stage_failure(cause, self._source.name(0), label, 0) from cause
         specs = {
             key: spec.sized(None) if spec.is_picture and not self._trusting else spec for key, spec in specs.items()
         }

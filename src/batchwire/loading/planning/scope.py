@@ -20,7 +20,7 @@ def about(label: str, key: Key) -> Iterator[None]:
     try:
         yield
     except PlanError as error:
-        raise PlanError(f"{label}: {key_name(key)} {error}") from None
+        raise error.at(stage=label, key=key) from None
 
 
 def expand(keys: Sequence[Key], known: Collection[Key], argument: str) -> list[Key]:

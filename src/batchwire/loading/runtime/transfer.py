@@ -8,11 +8,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from batchwire.batch import Leaves, to_tensordict
-from batchwire.errors import BatchwireError
+from batchwire.errors import BatchwireError, stage_failure
 from batchwire.loading.planning.plan import Plan, TorchCast
 from batchwire.loading.runtime.stats import Clock
 from batchwire.loading.sampling.sharding import Slice
-from batchwire.loading.steps.base import located
 from batchwire.loading.steps.batch import BatchSeed
 
 
@@ -53,7 +52,7 @@ class Transfer:
                 try:
                     batch = step.run(batch, moment)
                 except Exception as cause:
-                    raise located(cause, f"the batch at position {moment.position}, {title}") from cause
+                    raise stage_failure(cause, f"the batch at position {moment.position}", title) from cause
                 clock.steps[title] += time.perf_counter() - began
             yield own, cast(TensorDict, batch)
 

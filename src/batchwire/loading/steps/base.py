@@ -8,9 +8,8 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from batchwire.codecs.damage import reworded
 from batchwire.data.source import Source
-from batchwire.errors import BatchwireError, FormatError, SchemaError, StageError
+from batchwire.errors import BatchwireError, SchemaError, stage_failure
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
 from batchwire.rng import stream_of, uniforms
@@ -77,21 +76,10 @@ def run_steps(steps: Iterable[tuple[str, Step]], chunk: Chunk, source: Source) -
 
 
 def failure_in(step: Step, cause: Exception, chunk: Chunk, source: Source) -> BatchwireError:
-    name = source.name(int(chunk.rows[0]))
-    if len(chunk.rows) > 1:
-        name = f"{name} or one of the {len(chunk.rows) - 1} after it"
-    return located(cause, f"{name}, {step}")
-
-
-def located(cause: Exception, where: str) -> BatchwireError:
-    error: BatchwireError
-    if isinstance(cause, FormatError | SchemaError):
-        key, _, rest = str(cause).partition(": ")  # A source names the key, and so does the step that reads it alone.
-        error = reworded(cause, f"{where}: {rest if where.endswith(f', read {key}') else cause}")
-    else:
-        error = StageError(f"{where}: {type(cause).__name__}: {cause}")
-    error.__cause__ = cause
-    return error
+    row, others = int(chunk.rows[0]), len(chunk.rows) - 1
+    if others:
+        return stage_failure(cause, f"{source.name(row)} or one of the {others} after it", str(step))
+    return stage_failure(cause, source.name(row), str(step), row)
 
 
 class Condition(NamedTuple):
