@@ -139,7 +139,7 @@ def test_a_routine_has_no_machine_code_of_its_own_but_runs_and_raises_in_a_kerne
 
 def test_the_pixel_kernels_release_the_gil():
     from batchwire.codecs.jpeg_tiles import _splice
-    from batchwire.native.memory import copy_rows
+    from batchwire.native.targets import copy_rows
     from batchwire.pixels.render import render
 
     assert all(kernel.targetoptions["nogil"] for kernel in (_splice, copy_rows, render))

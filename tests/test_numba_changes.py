@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from batchwire.native import vectors
-from batchwire.native.memory import address_of, array_at, copy
+from batchwire.native.memory import address_of, array_at
 from tests.helpers import ROOT, python
 
 # numba uses these names itself, so they cannot be deleted. Its source is edited as it is imported.
@@ -45,7 +45,7 @@ def draw(counter):
     drawn, copied = np.empty(1, np.uint64), np.empty(1, np.uint64)
     drawn[0] = checked(counter)
     memory.prefetch(memory.address_of(drawn))
-    memory.copy(memory.address_of(copied), memory.address_of(drawn), 8)
+    memory.copy(copied, 0, memory.address_of(drawn), 8)
     memory.keep_until_here(drawn)
     return copied[0]
 
@@ -125,7 +125,8 @@ def test_a_changed_callee_is_noticed_when_numba_ignores_our_cache_files(tmp_path
 
 
 def test_a_newer_numba_compiles_routines_itself_and_keeps_the_cache(tmp_path):
-    newer = "import numba; numba.__version__ = '1.0.0'; from batchwire import jit; assert not jit._routine_pipeline()"
+    newer = "import numba; numba.__version__ = '1.0.0'; "
+    newer += "from batchwire.native import jit; assert not jit._routine_pipeline()"
     assert run_kernels(tmp_path, newer) == FIRST
     assert len(list(tmp_path.rglob("kernels.draw-*.nbc"))) == 1
 
@@ -134,12 +135,9 @@ def test_a_newer_numba_compiles_routines_itself_and_keeps_the_cache(tmp_path):
 def test_the_bounds_check_sees_indices_and_vectors_but_no_address():
     index = numba.njit(lambda array, count, at: array_at(address_of(array), count, np.float32)[at])
     store = numba.njit(lambda array, at: vectors.store(array, at, vectors.zeros(4)))
-    copy_into = numba.njit(lambda array, source: copy(address_of(array), address_of(source), source.nbytes))
     memory = np.arange(8, dtype=np.float32)
     half = memory[:4]
     for access in (lambda: index(half, 4, 4), lambda: store(half, 1)):
         with pytest.raises(IndexError):
             access()
     assert index(half, 8, 7) == 7
-    copy_into(half, np.ones(8, np.float32))
-    assert memory.tolist() == [1] * 8

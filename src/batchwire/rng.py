@@ -1,4 +1,4 @@
-"""Counter-based randomness: a draw is a function of its stream, a position and a count.
+"""Counter-based randomness: a draw is a function of an RNG key, a position and a count.
 
 Nothing here has state, so a sample gets the same draws in any thread, on any rank, after any resume.
 Saved loader state relies on these functions staying as they are.
@@ -18,40 +18,40 @@ _LEAST_SIDE = 16  # A Feistel network on a smaller square reaches some permutati
 
 
 @functools.lru_cache(256)
-def stream_of(seed: int, epoch: int, purpose: str) -> int:
-    """Names an independent stream. The parts are hashed, so seed 1 at epoch 0 is not seed 0 at epoch 1."""
+def rng_key_of(seed: int, epoch: int, purpose: str) -> int:
+    """Keys an independent run of draws. The parts are hashed, so seed 1 at epoch 0 is not seed 0 at epoch 1."""
     digest = hashlib.blake2b(f"{seed}/{epoch}/{purpose}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1  # 63 bits: numba then always sees an int64
 
 
 @routine
-def bits(stream: int | np.uint64, counter: int) -> np.uint64:
-    """Output number `counter` of the SplitMix64 generator seeded with `stream`."""
-    value = np.uint64(stream) + np.uint64(counter + 1) * _GOLDEN
+def bits(rng_key: int | np.uint64, counter: int) -> np.uint64:
+    """Output number `counter` of the SplitMix64 generator seeded with `rng_key`."""
+    value = np.uint64(rng_key) + np.uint64(counter + 1) * _GOLDEN
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))
 
 
 @routine
-def uniform(stream: int, position: int, draw: int) -> float:
+def uniform(rng_key: int, position: int, draw: int) -> float:
     """Draw number `draw` of the sample at `position`, in [0, 1)."""
-    return float(bits(bits(stream, position), draw) >> np.uint64(11)) * 2.0**-53
+    return float(bits(bits(rng_key, position), draw) >> np.uint64(11)) * 2.0**-53
 
 
 @routine
-def below(stream: int, position: int, draw: int, bound: int) -> int:
+def below(rng_key: int, position: int, draw: int, bound: int) -> int:
     """Draw number `draw` of the sample at `position`, as an integer in [0, bound)."""
-    return int(uniform(stream, position, draw) * bound)
+    return int(uniform(rng_key, position, draw) * bound)
 
 
 @brief_kernel
-def permuted(stream: int, positions: Ints, length: int) -> Ints:
+def permuted(rng_key: int, positions: Ints, length: int) -> Ints:
     """A Feistel network permutes a square just over `length`. Repeating it until in range permutes the rest."""
     side = max(int(math.sqrt(length)) + 1, _LEAST_SIDE)
     keys = np.empty(_ROUNDS, np.uint64)
     for turn in range(_ROUNDS):
-        keys[turn] = bits(stream, turn)
+        keys[turn] = bits(rng_key, turn)
     high, low = np.empty(len(positions), np.int64), np.empty(len(positions), np.int64)
     for i in range(len(positions)):
         high[i], low[i] = divmod(positions[i], side)
@@ -73,15 +73,15 @@ def _round(key: np.uint64, high: int, low: int, side: int) -> tuple[int, int]:
 
 
 @brief_kernel
-def uniforms(stream: int, positions: Ints, count: int) -> np.ndarray:
+def uniforms(rng_key: int, positions: Ints, count: int) -> np.ndarray:
     """The first `count` draws of each sample, `[len(positions), count]`."""
     draws = np.empty((len(positions), count), np.float64)
     for i in range(len(positions)):
         for draw in range(count):
-            draws[i, draw] = uniform(stream, positions[i], draw)
+            draws[i, draw] = uniform(rng_key, positions[i], draw)
     return draws
 
 
-def generator(stream: int, position: int) -> np.random.Generator:
+def generator(rng_key: int, position: int) -> np.random.Generator:
     """For Python code that draws for one sample or batch."""
-    return np.random.default_rng((stream, position))
+    return np.random.default_rng((rng_key, position))

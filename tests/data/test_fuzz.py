@@ -18,7 +18,7 @@ import pytest
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.codecs import jpeg_tiles
-from batchwire.codecs.decode import WINDOW, decode
+from batchwire.codecs.decode import REGION, decode
 from batchwire.data.dataset import source_of
 from batchwire.native.refs import IMAGE_REF, TILED
 from tests.helpers import ROOT, photo
@@ -182,7 +182,7 @@ def test_damaged_tiles_give_pixels_inside_their_buffer_or_a_format_error():
                 data = data[: rng.randrange(len(data))]
             refs.append((fence.place(data, rng.random() < 0.8), len(data), *size, TILED, 1, 0))
             windows.append(window_in(*size, rng))
-        windows = np.array(windows, WINDOW)
+        windows = np.array(windows, REGION)
         try:
             lines = decode(np.array(refs, IMAGE_REF), windows, channels)
         except bw.FormatError:
@@ -198,6 +198,6 @@ def test_more_tiles_than_one_jpeg_holds_are_spliced_into_several():
     pixels = np.broadcast_to(np.arange(1024, dtype=np.uint16)[:, None] // 4, (1024, 2016)).astype(np.uint8)
     data = jpeg_tiles.encode_tiled(PIL.Image.fromarray(pixels), 90)
     refs = np.array([(data.ctypes.data, len(data), 1024, 2016, TILED, 1, 0)] * 65, IMAGE_REF)  # 66,560 lines
-    lines = decode(refs, np.array([(0, 0, 1024, 2016, 0)] * 65, WINDOW), 1)
+    lines = decode(refs, np.array([(0, 0, 1024, 2016, 0)] * 65, REGION), 1)
     ends = np.array([ctypes.c_uint8.from_address(address + 2015).value for address in lines.addresses.tolist()])
     assert np.abs(ends.reshape(65, 1024) - pixels[:, -1]).max() <= 2

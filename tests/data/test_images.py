@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.codecs.decode import WINDOW, decode
+from batchwire.codecs.decode import REGION, decode
 from batchwire.codecs.jpeg_tiles import encode_tiled
 from batchwire.fields import Image
 from batchwire.native.memory import bytes_at
@@ -169,7 +169,7 @@ def tiled_image(height, width, quality=90, seed=0):
 
 
 def decoded_windows(images, boxes):
-    windows = np.array([(*box, 0) for box in boxes], WINDOW)
+    windows = np.array([(*box, 0) for box in boxes], REGION)
     lines = decode(np.array([image.ref() for image in images], IMAGE_REF), windows, 3)
     for _, _, height, width, line in windows.tolist():
         yield np.stack([bytes_at(at, 3 * width).reshape(width, 3) for at in lines.addresses[line : line + height]])

@@ -9,8 +9,8 @@ from torchvision.transforms.v2 import functional as F
 import batchwire as bw
 from batchwire.native.refs import raw_refs
 from batchwire.pixels import programs as ops
-from batchwire.pixels.viewport import whole_views
-from batchwire.rng import stream_of, uniforms
+from batchwire.pixels.viewport import whole_viewports
+from batchwire.rng import rng_key_of, uniforms
 
 DRAWS = 3000
 
@@ -28,16 +28,16 @@ def repeated(pixels, count):
 
 
 def drawn(stage, height, width, positions, stream=0):
-    """The views that a stage makes, at epoch 0, as the random stage with that number."""
-    views = whole_views(raw_refs(np.zeros(len(positions), np.int64), height, width, 3))
-    stage.edit(views, stream_of(0, 0, f"stage {stream}"), np.array(positions))
-    return views[:, 0], views[:, 1]
+    """The viewports that a stage makes, at epoch 0, as the random stage with that number."""
+    viewports = whole_viewports(raw_refs(np.zeros(len(positions), np.int64), height, width, 3))
+    stage.edit(viewports, rng_key_of(0, 0, f"stage {stream}"), np.array(positions))
+    return viewports[:, 0], viewports[:, 1]
 
 
 def programs(stage, height, width, positions, stream=0):
     """Likewise, the programs that it writes."""
     written = np.zeros((len(positions), stage.slots), ops.OP)
-    draws = uniforms(stream_of(0, 0, f"stage {stream}"), np.array(positions), stage.draws)
+    draws = uniforms(rng_key_of(0, 0, f"stage {stream}"), np.array(positions), stage.draws)
     stage.write(written, draws, np.tile([height, width], (len(positions), 1)))
     return written
 

@@ -159,7 +159,9 @@ def link(pool: Record, sources: Ints, item: int, slot: int, previous: int, overw
             if not _holds(pool, frame, address):
                 pool.spares -= 1
                 frame = spare[pool.spares]
-                copy(pool.frames + frame * pool.nbytes, address, pool.nbytes)
+                copy(
+                    array_at(pool.frames, pool.size * pool.nbytes, np.uint8), frame * pool.nbytes, address, pool.nbytes
+                )
         links[new + j] = frame
         users[frame] += 1
     for j in range(width):
@@ -181,4 +183,4 @@ def _read(target: int, slots: Ints, links: NDArray[np.int32], half: int, frames:
             if slots[i] < 0:
                 clear(out, nbytes)
             else:
-                copy(out, frames + links[slots[i], half * depth + j] * nbytes, nbytes)
+                copy(array_at(out, nbytes, np.uint8), 0, frames + links[slots[i], half * depth + j] * nbytes, nbytes)

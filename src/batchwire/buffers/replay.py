@@ -23,7 +23,7 @@ from batchwire.buffers.settings import Settings
 from batchwire.buffers.tensors import as_mask, on_host
 from batchwire.errors import BatchwireError, FormatError, PlanError, SchemaError
 from batchwire.native.jit import Bytes
-from batchwire.rng import stream_of
+from batchwire.rng import rng_key_of
 
 Device = torch.device | str | int | None
 Folder = str | os.PathLike[str]
@@ -80,7 +80,7 @@ class ReplayBuffer(SentByValue):
 
     def _start(self, ring: Ring | None, draws: int) -> None:
         self._ring, self._draws, self._runs, self._ready = ring, draws, windows.Runs(), False
-        self._stream = stream_of(self._settings.seed, 0, "replay")
+        self._stream = rng_key_of(self._settings.seed, 0, "replay")
 
     def _note_fork(self) -> None:
         """Runs in the child, where no thread is left to release the lock if one held it."""

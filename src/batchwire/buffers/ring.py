@@ -178,10 +178,10 @@ def _append(
                 for p in range(len(pools)):
                     link(pools[p], sources, item, slot, previous, count >= length, len(ends))
             ends[slot] = cuts != 0 and last[item] != 0
-            row = address_of(rows) + slot * rows.shape[1]
+            row = slot * rows.shape[1]
             for leaf in range(len(table)):
                 nbytes = table[leaf, _NBYTES]
-                copy(row + table[leaf, _OFFSET], sources[table[leaf, _PLACE]] + item * nbytes, nbytes)
+                copy(rows, row + table[leaf, _OFFSET], sources[table[leaf, _PLACE]] + item * nbytes, nbytes)
                 if table[leaf, _IS_FLAG] and rows[slot, table[leaf, _OFFSET]]:
                     ends[slot] = 1
             if looks_back and count:
@@ -205,12 +205,13 @@ def _read(targets: Ints, firsts: Ints, lasts: Ints, table: Ints, rows: Bytes) ->
                     prefetch(base + last * width + min(offset, width - 1))
         for leaf in range(len(table) if i >= 0 else 0):
             slot, nbytes = lasts[i] if table[leaf, _IS_NEXT] else firsts[i], table[leaf, _NBYTES]
-            target, source = targets[table[leaf, _PLACE]] + i * nbytes, base + slot * width + table[leaf, _OFFSET]
+            target = array_at(targets[table[leaf, _PLACE]] + i * nbytes, nbytes, np.uint8)
+            source = base + slot * width + table[leaf, _OFFSET]
             if slot < 0:
-                clear(target, nbytes)
+                clear(address_of(target), nbytes)
             elif nbytes == 1:  # A copy of constant size is one instruction, and not a call.
-                copy(target, source, 1)
+                copy(target, 0, source, 1)
             elif nbytes == 4:
-                copy(target, source, 4)
+                copy(target, 0, source, 4)
             else:
-                copy(target, source, nbytes)
+                copy(target, 0, source, nbytes)

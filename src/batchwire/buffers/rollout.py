@@ -18,7 +18,7 @@ from batchwire.buffers.trajectories import before_padding, before_starts, stop_t
 from batchwire.collectives import td_all_gather
 from batchwire.errors import PlanError
 from batchwire.native.jit import Ints
-from batchwire.rng import stream_of
+from batchwire.rng import rng_key_of
 
 
 class RolloutBuffer(SentByValue):
@@ -138,7 +138,7 @@ class RolloutBuffer(SentByValue):
             items = _sequences(real, self._ends(), integer("length", length, 1))
             most, data = len(items), _with_traces_stopped(data, items.reshape(-1)[before_padding(items >= 0)])
         count = max(1, min(-(-most // size), len(items) // min(size, 2)))
-        streams = [stream_of(self._seed, next(self._shuffles), "rollout") for _ in range(epochs)]
+        streams = [rng_key_of(self._seed, next(self._shuffles), "rollout") for _ in range(epochs)]
         orders = (np.random.default_rng(stream).permutation(len(items)) for stream in streams)
         return _deal(data, (items[part] for order in orders for part in np.array_split(order, count)), length is None)
 

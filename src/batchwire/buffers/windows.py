@@ -9,8 +9,8 @@ import torch
 from batchwire.buffers.columns import MASK, Tensors
 from batchwire.buffers.ring import Ring
 from batchwire.buffers.trajectories import before_padding, stop_traces
+from batchwire.native.indices import stretch_of
 from batchwire.native.jit import Bytes, Floats, Ints, brief_kernel
-from batchwire.native.memory import stretch_of
 from batchwire.rng import below
 
 INDEX, STEPS, WEIGHT = ("index",), ("steps_to_next_obs",), ("priority_weight",)

@@ -41,12 +41,12 @@ def encode_tiled(image: PIL.Image.Image, quality: int) -> Bytes:
         return np.frombuffer(file.read(), np.uint8)
 
 
-def decode_tiles(refs: Records, windows: Records, channels: int, pending: Ints, lines: Ints) -> tuple[Bytes, Ints]:
-    """Decodes the windows of the first pending image and of those that have its tables, as far as they fit.
+def decode_tiles(refs: Records, regions: Records, channels: int, pending: Ints, lines: Ints) -> tuple[Bytes, Ints]:
+    """Decodes the regions of the first pending image and of those that have its tables, as far as they fit.
 
     Fills their entries in `lines`. Returns the pixels that those point into, and the images still pending.
     """
-    jpeg, pixels, height, width, others = _splice(refs, windows, channels, pending, lines)
+    jpeg, pixels, height, width, others = _splice(refs, regions, channels, pending, lines)
     colorspace = "RGB" if channels == 3 else "GRAY"
     try:
         decoded = simplejpeg.decode_jpeg(jpeg, colorspace, fastupsample=True, buffer=pixels)
@@ -157,9 +157,9 @@ def _pad_row(jpeg: Bytes, end: int, placed: int, columns: int) -> tuple[int, int
 
 @kernel
 def _splice(
-    refs: Records, windows: Records, channels: int, pending: Ints, lines: Ints
+    refs: Records, regions: Records, channels: int, pending: Ints, lines: Ints
 ) -> tuple[Bytes, Bytes, int, int, Ints]:
-    """Lays each window's rows of tiles side by side in the mosaic. A row that does not fit starts the next."""
+    """Lays each region's rows of tiles side by side in the mosaic. A row that does not fit starts the next."""
     lead = array_at(refs[pending[0]]["address"], refs[pending[0]]["length"], np.uint8)
     size_at, header_end = _read_header(lead)
     if not size_at:
@@ -169,10 +169,10 @@ def _splice(
     chosen, others = np.empty(len(pending), np.int64), np.empty(len(pending), np.int64)
     n_chosen = n_others = n_bytes = n_tiles = widest = most_tiles = 0
     for i in pending:
-        ref, window = refs[i], windows[i]
+        ref, region = refs[i], regions[i]
         data = array_at(ref["address"], ref["length"], np.uint8)
-        top, bottom = _tile_range(window["top"], window["height"])
-        left, right = _tile_range(window["left"], window["width"])
+        top, bottom = _tile_range(region["top"], region["height"])
+        left, right = _tile_range(region["left"], region["width"])
         full = n_chosen > 0 and n_tiles + (bottom - top) * (right - left) > _MOSAIC_TILES
         if full or not _same_tables(data, header, size_at):
             others[n_others] = i
@@ -196,10 +196,10 @@ def _splice(
     starts[0] = end = header_end
     placed = 0
     for i in chosen[:n_chosen]:
-        ref, window = refs[i], windows[i]
+        ref, region = refs[i], regions[i]
         data = array_at(ref["address"], ref["length"], np.uint8)
-        top, bottom = _tile_range(window["top"], window["height"])
-        left, right = _tile_range(window["left"], window["width"])
+        top, bottom = _tile_range(region["top"], region["height"])
+        left, right = _tile_range(region["left"], region["width"])
         per_row = (ref["width"] + TILE - 1) // TILE
         if not _find_tiles(data, (bottom - 1) * per_row + right, starts):
             raise FormatError("the stored JPEG is damaged: a restart marker is missing")
@@ -207,9 +207,9 @@ def _splice(
             if placed % columns + right - left > columns:
                 end, placed = _pad_row(jpeg, end, placed, columns)
             corner = placed // columns * TILE * stride
-            corner += (placed % columns * TILE + window["left"] % TILE) * channels
-            for y in range(max(row * TILE, window["top"]), min((row + 1) * TILE, window["top"] + window["height"])):
-                lines[window["line"] + y - window["top"]] = corner + y % TILE * stride
+            corner += (placed % columns * TILE + region["left"] % TILE) * channels
+            for y in range(max(row * TILE, region["top"]), min((row + 1) * TILE, region["top"] + region["height"])):
+                lines[region["line"] + y - region["top"]] = corner + y % TILE * stride
             first, last = row * per_row + left, row * per_row + right
             copy_bytes(jpeg[end:], data[starts[first] : starts[last]])
             for tile in range(first, last):
@@ -224,6 +224,6 @@ def _splice(
     jpeg[size_at + 2], jpeg[size_at + 3] = width >> 8, width & 0xFF
     pixels = np.empty(height * stride, np.uint8)
     for i in chosen[:n_chosen]:
-        for line in range(windows[i]["line"], windows[i]["line"] + windows[i]["height"]):
+        for line in range(regions[i]["line"], regions[i]["line"] + regions[i]["height"]):
             lines[line] += address_of(pixels)
     return jpeg[:end], pixels, height, width, others[:n_others]

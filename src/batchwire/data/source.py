@@ -12,8 +12,9 @@ import torch
 from batchwire.dtypes import carrier, to_torch
 from batchwire.errors import FormatError, SchemaError, sample_name
 from batchwire.native.jit import Ints
-from batchwire.native.memory import bytes_at, copy_rows
-from batchwire.native.refs import Refs, StoredImage, Typed, array_refs
+from batchwire.native.memory import bytes_at
+from batchwire.native.refs import Refs, StoredImage, Typed
+from batchwire.native.targets import array_targets, copy_rows
 from batchwire.schema import Key, Schema, Spec
 
 
@@ -97,7 +98,7 @@ class Source(ABC):
 def gather(refs: Refs, spec: Spec) -> torch.Tensor:
     """The refs of an array key as one new tensor."""
     out = np.empty((len(refs.table), *spec.dims), carrier(spec.dtype))
-    copy_rows(array_refs(out).table, refs.table, spec.nbytes)
+    copy_rows(array_targets(out), refs.table, spec.nbytes)
     return to_torch(out, spec.dtype)
 
 

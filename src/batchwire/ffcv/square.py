@@ -22,15 +22,15 @@ class CentralSquare(Geometry):
     def output(self, spec: Spec) -> Spec:
         return spec.sized(self._target)
 
-    def edit(self, views: Records, stream: int, positions: Ints) -> None:
-        _central_square(views, self._target, self._ratio, viewport.BILINEAR)
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
+        _central_square(viewports, self._target, self._ratio, viewport.BILINEAR)
 
 
 @brief_kernel
-def _central_square(views: Records, size: Size, ratio: float, filter: int) -> None:
-    for i in range(len(views)):
-        side = max(1, int(ratio * min(views[i, Y]["size"], views[i, X]["size"])))
+def _central_square(viewports: Records, size: Size, ratio: float, filter: int) -> None:
+    for i in range(len(viewports)):
+        side = max(1, int(ratio * min(viewports[i, Y]["size"], viewports[i, X]["size"])))
         for dimension in range(2):
-            axis = views[i, dimension]
+            axis = viewports[i, dimension]
             viewport.crop(axis, (axis["size"] - side) // 2, side)
             viewport.resize(axis, size[dimension], filter)

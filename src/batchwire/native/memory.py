@@ -4,8 +4,8 @@ Rows live in many mapped files and go to many batches, so kernels are handed add
 array. Whoever makes an address checks its bounds and keeps its memory alive.
 
 `NUMBA_BOUNDSCHECK=1` compares an index with the length that its array claims, and never checks an address. So it
-sees an index into what `array_at` returns, but not a wrong address or count given to `array_at`, and nothing that
-`copy` or `stream` reads or writes.
+sees an index into what `array_at` returns, and all that `copy` and `store_uncached` write. It does not see a wrong
+address or count given to `array_at`, nor what those two read.
 """
 
 from typing import Any
@@ -15,22 +15,41 @@ from llvmlite import ir
 from numba import extending, types
 from numpy.typing import NDArray
 
-from batchwire.native.jit import Bytes, Ints, brief_kernel, intrinsic, kernel, routine
+from batchwire.native.jit import Bytes, Ints, brief_kernel, check_index, intrinsic, kernel, routine
 
 CACHE_LINE = 64
-_ROWS_AHEAD = 8
 _POINTER = ir.IntType(8).as_pointer()
 
 
-@intrinsic
-def copy(_: Any, target: Any, source: Any, count: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointers = (builder.inttoptr(address, _POINTER) for address in args[:2])
-        memcpy = builder.module.declare_intrinsic("llvm.memcpy", [_POINTER, _POINTER, args[2].type])
-        volatile = ir.IntType(1)(0)
-        builder.call(memcpy, [*pointers, args[2], volatile])
+def _checked_pointer(context: Any, builder: Any, kind: Any, target: Any, at: Any, nbytes: Any) -> Any:
+    """Points to byte `at` of a contiguous array. Under `NUMBA_BOUNDSCHECK=1`, `nbytes` must fit from there on."""
+    array = context.make_array(kind)(context, builder, target)
+    limit = builder.add(builder.mul(array.nitems, array.itemsize), at.type(1))
+    check_index(context, builder, at, limit)
+    check_index(context, builder, nbytes, builder.sub(limit, at))
+    return builder.gep(builder.bitcast(array.data, _POINTER), [at])
 
-    return types.void(types.int64, types.int64, types.int64), generate
+
+@intrinsic
+def _check_room(_: Any, target: Any, at: Any, nbytes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _checked_pointer(context, builder, target, *args)
+
+    return types.void(target, types.int64, types.int64), generate
+
+
+@intrinsic
+def copy(_: Any, target: Any, at: Any, source: Any, nbytes: Any) -> Any:
+    """Copies `nbytes` from the address `source` into a contiguous array, from its byte `at` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        array, offset, address, count = args
+        start = _checked_pointer(context, builder, target, array, offset, count)
+        memcpy = builder.module.declare_intrinsic("llvm.memcpy", [_POINTER, _POINTER, count.type])
+        volatile = ir.IntType(1)(0)
+        builder.call(memcpy, [start, builder.inttoptr(address, _POINTER), count, volatile])
+
+    return types.void(target, types.int64, types.int64, types.int64), generate
 
 
 @intrinsic
@@ -98,9 +117,10 @@ def keep_until_here(_: Any, arrays: Any) -> Any:
 
 
 @intrinsic
-def _stream_line(_: Any, target: Any, source: Any) -> Any:
+def _store_line(_: Any, target: Any, source: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        to, at = (builder.inttoptr(own, ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()) for own in args)
+        line = ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()
+        to, at = (builder.inttoptr(address, line) for address in args)
         store = builder.store(builder.load(at, align=1), to, align=CACHE_LINE)
         store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
@@ -108,8 +128,8 @@ def _stream_line(_: Any, target: Any, source: Any) -> Any:
 
 
 @intrinsic
-def finish_streaming(_: Any) -> Any:
-    """Only after this are other threads sure to see what `stream` wrote."""
+def finish_uncached_stores(_: Any) -> Any:
+    """Only after this are other threads sure to see what `store_uncached` wrote."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.fence("seq_cst")
@@ -118,31 +138,21 @@ def finish_streaming(_: Any) -> Any:
 
 
 @routine
-def stream(target: int, source: int, nbytes: int) -> None:
-    """Copies past the cache, if `target` starts a line. A plain store first reads its line from memory."""
-    at = 0
-    while target % CACHE_LINE == 0 and at + CACHE_LINE <= nbytes:
-        _stream_line(target + at, source + at)
-        at += CACHE_LINE
-    if at < nbytes:
-        copy(target + at, source + at, nbytes - at)
+def store_uncached(target: NDArray[Any], at: int, source: int, nbytes: int) -> None:
+    """Like `copy`, but past the cache if it starts on a cache line. A plain store first reads its line from memory."""
+    _check_room(target, at, nbytes)
+    start, done = address_of(target) + at, 0
+    while start % CACHE_LINE == 0 and done + CACHE_LINE <= nbytes:
+        _store_line(start + done, source + done)
+        done += CACHE_LINE
+    if done < nbytes:
+        copy(target, at + done, source + done, nbytes - done)
 
 
 @routine
 def copy_bytes(target: Bytes, source: Bytes) -> None:
-    """Copies as much as both arrays hold. Several times faster than numba's slice assignment."""
-    copy(address_of(target), address_of(source), min(len(target), len(source)))
-
-
-@routine
-def stretch_of(starts: Ints, place: int) -> int:
-    """The last of the ascending `starts` that is at most `place`. It has no branch for a shuffle to upset."""
-    at, count = 0, len(starts)
-    while count > 1:
-        half = count // 2
-        at += half * int(starts[at + half] <= place)
-        count -= half
-    return at
+    """Copies as much as both arrays hold. It is several times faster than numba's slice assignment."""
+    copy(target, 0, address_of(source), min(len(target), len(source)))
 
 
 @brief_kernel
@@ -151,39 +161,16 @@ def bytes_at(address: int, count: int) -> Bytes:
     return array_at(address, count, np.uint8)  # type: ignore[no-any-return]
 
 
-@brief_kernel
-def progressions(firsts: Ints, counts: Ints, step: int) -> Ints:
-    """For each `i` in turn, `counts[i]` numbers that start at `firsts[i]` and are `step` apart."""
-    total = 0
-    for i in range(len(counts)):
-        total += counts[i]
-    out, at = np.empty(total, np.int64), 0
-    for i in range(len(firsts)):
-        for k in range(counts[i]):
-            out[at + k] = firsts[i] + k * step
-        at += counts[i]
-    return out
-
-
-@kernel
-def copy_rows(targets: Ints, sources: Ints, nbytes: int) -> None:
-    for i in range(len(targets)):
-        if i + _ROWS_AHEAD < len(sources):  # Shuffled rows are cache misses; overlap them.
-            for offset in range(0, min(nbytes, 8 * CACHE_LINE), CACHE_LINE):
-                prefetch(sources[i + _ROWS_AHEAD] + offset)
-        copy(targets[i], sources[i], nbytes)
-
-
 @kernel
 def copy_of(sources: Ints, nbytes: Ints) -> tuple[Ints, Bytes]:
     """Copies values of any lengths into one new buffer. Returns their addresses there, and the buffer."""
     total = 0
     for i in range(len(sources)):
         total += nbytes[i]
-    buffer, targets = np.empty(total, np.uint8), np.empty(len(sources), np.int64)
-    at = address_of(buffer)
+    buffer, addresses = np.empty(total, np.uint8), np.empty(len(sources), np.int64)
+    at = 0
     for i in range(len(sources)):
-        copy(at, sources[i], nbytes[i])
-        targets[i] = at
+        copy(buffer, at, sources[i], nbytes[i])
+        addresses[i] = address_of(buffer) + at
         at += nbytes[i]
-    return targets, buffer
+    return addresses, buffer

@@ -13,16 +13,16 @@ from numba.extending import models, register_model
 from batchwire.native.jit import check_index, intrinsic
 
 
-class _Lanes(types.Type):  # type: ignore[misc]
+class _Vector(types.Type):  # type: ignore[misc]
     def __init__(self, count: int) -> None:
         self.count = count
-        super().__init__(f"Lanes{count}")
+        super().__init__(f"FloatVector{count}")
 
 
-@register_model(_Lanes)
-class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, lanes: _Lanes) -> None:
-        super().__init__(manager, lanes, ir.VectorType(ir.FloatType(), lanes.count))
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(ir.FloatType(), kind.count))
 
 
 def _vector_pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: int) -> Any:
@@ -38,12 +38,12 @@ def zeros(_: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.get_value_type(signature.return_type)(None)
 
-    return _Lanes(count.literal_value)(count), generate
+    return _Vector(count.literal_value)(count), generate
 
 
 @intrinsic
 def add_weighted(_: Any, total: Any, array: Any, at: Any, weight: Any) -> Any:
-    """`total + weight * array[at : at + lanes]`, for a contiguous array of uint8 or float32."""
+    """`total + weight * array[at : at + len(total)]`, for a contiguous array of uint8 or float32."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = args[0].type
@@ -61,7 +61,7 @@ def add_weighted(_: Any, total: Any, array: Any, at: Any, weight: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, at: Any, values: Any) -> Any:
-    """`array[at : at + lanes] = values`, for a contiguous array of float32."""
+    """`array[at : at + len(values)] = values`, for a contiguous array of float32."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _vector_pointer(context, builder, array, args[0], args[1], values.count), align=1)

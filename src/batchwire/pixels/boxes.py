@@ -34,10 +34,10 @@ def _along(axis: Record) -> tuple[float, float]:
 
 
 @brief_kernel
-def follow_views(refs: Records, like: NDArray[Any], views: Records) -> None:
+def follow_viewports(refs: Records, like: NDArray[Any], viewports: Records) -> None:
     for i in range(len(refs)):
-        (a, c), (e, f) = _along(views[i, X]), _along(views[i, Y])
-        _move(refs[i], like, (a, 0.0, c, 0.0, e, f), views[i, Y]["size"], views[i, X]["size"])
+        (a, c), (e, f) = _along(viewports[i, X]), _along(viewports[i, Y])
+        _move(refs[i], like, (a, 0.0, c, 0.0, e, f), viewports[i, Y]["size"], viewports[i, X]["size"])
 
 
 @brief_kernel

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from batchwire.native.jit import Bytes, Records, kernel
 from batchwire.native.memory import array_at, copy_bytes
-from batchwire.pixels import colour_ops
+from batchwire.pixels import adjust
 from batchwire.pixels.warp import warp
 
 NOTHING, WARP, BRIGHTNESS, CONTRAST, SATURATION, HUE = range(6)
@@ -50,21 +50,21 @@ def run_programs(refs: Records, programs: Records, fills: Bytes) -> None:
             if code == WARP:
                 warp(scratch, height, width, op, fills[slot], pixels)
             elif code == SHARPNESS:
-                colour_ops.sharpen(scratch, height, width, channels, amount, pixels)
+                adjust.sharpen(scratch, height, width, channels, amount, pixels)
             elif code == BLUR:
-                colour_ops.blur(scratch, height, width, channels, op, pixels)
+                adjust.blur(scratch, height, width, channels, op, pixels)
             elif code in (BRIGHTNESS, CONTRAST):
-                colour_ops.blend(pixels, colour_ops.mean_grey(pixels, channels) if code == CONTRAST else 0.0, amount)
+                adjust.blend(pixels, adjust.mean_grey(pixels, channels) if code == CONTRAST else 0.0, amount)
             elif code == SATURATION and channels == 3:
-                colour_ops.saturate(pixels, amount)
+                adjust.saturate(pixels, amount)
             elif code == HUE and channels == 3:
-                colour_ops.turn_hue(pixels, amount)
+                adjust.turn_hue(pixels, amount)
             elif code == POSTERIZE:
-                colour_ops.posterize(pixels, int(amount))
+                adjust.posterize(pixels, int(amount))
             elif code == SOLARIZE:
-                colour_ops.solarize(pixels, op["amount"])
+                adjust.solarize(pixels, op["amount"])
             elif code in (STRETCH, EQUALIZE):
-                colour_ops.spread_levels(pixels, channels, code == EQUALIZE)
+                adjust.spread_levels(pixels, channels, code == EQUALIZE)
 
 
 @kernel

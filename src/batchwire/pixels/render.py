@@ -13,11 +13,12 @@ from batchwire.native.memory import (
     array_at,
     borrowed,
     copy,
-    finish_streaming,
+    finish_uncached_stores,
     keep_until_here,
     prefetch,
-    stream,
+    store_uncached,
 )
+from batchwire.native.targets import elements_of
 from batchwire.pixels.resample import resample
 from batchwire.pixels.viewport import X, Y
 
@@ -84,21 +85,24 @@ def _separate(pixels: Bytes, channels: int, area: int, planes: Bytes) -> None:
 
 
 @routine
-def _start_if_small(window: Record, lines: Ints, channels: int) -> int:
+def _start_if_small(region: Record, lines: Ints, channels: int) -> int:
     """Or 0. A small image ends before the CPU's own prefetcher has caught on."""
-    if not window["height"]:
+    if not region["height"]:
         return 0
-    first, last = lines[window["line"]], lines[window["line"] + window["height"] - 1]
-    return first if 0 <= last - first <= _SMALL_BYTES - window["width"] * channels else 0
+    first, last = lines[region["line"]], lines[region["line"] + region["height"] - 1]
+    return first if 0 <= last - first <= _SMALL_BYTES - region["width"] * channels else 0
 
 
 @routine
 def _convert(
-    pixels: Bytes, scales: Floats, shifts: Floats, run: NDArray[Any], target: int, final: bool, ahead: int
+    pixels: Bytes, scales: Floats, shifts: Floats, run: NDArray[Any], target: Record, at: int, final: bool, ahead: int
 ) -> None:
-    """Converts, writes out and prefetches by short turns, so that the arithmetic hides the waits for memory."""
-    size, begin = run.itemsize, 0
-    end = -target % CACHE_LINE // size  # Then each run is whole cache lines.
+    """Converts `pixels` into the target, from its element `at` on.
+
+    It converts, writes out and prefetches by short turns, so that the arithmetic hides the waits for memory.
+    """
+    out, size, begin = elements_of(target, run), run.itemsize, 0
+    end = -(target["address"] + at * size) % CACHE_LINE // size  # Then each run is whole cache lines.
     while begin < len(pixels):
         own = pixels[begin:end]
         if ahead:
@@ -110,25 +114,25 @@ def _convert(
             for j in range(len(own)):
                 run[j] = narrow(np.float32(own[j]) * scale[j] + shift[j], run)
         if final:
-            stream(target + begin * size, made, len(own) * size)
+            store_uncached(out, (at + begin) * size, made, len(own) * size)
         else:
-            copy(target + begin * size, made, len(own) * size)
+            copy(out, (at + begin) * size, made, len(own) * size)
         begin, end = end, end + _RUN
 
 
 @kernel
 def render(
-    views: Records, windows: Records, lines: Ints, finish: Finish, fills: Bytes, targets: Ints, final: bool
+    viewports: Records, regions: Records, lines: Ints, finish: Finish, fills: Bytes, targets: Records, final: bool
 ) -> None:
-    """Writes image `i` at the address `targets[i]`, which must have room for the size of `views[i]`.
+    """Writes image `i` into `targets[i]`, which must have room for the size of `viewports[i]`.
 
     `fills` has the colours of the padding and of the hole, before they are converted. `final` says that no step reads
     the result, which then goes past the cache.
     """
     channels, dtype, largest = len(finish.scale), finish.padding.dtype, 0
     planes = channels if finish.planar else 1
-    for i in range(len(views)):
-        largest = max(largest, views[i, Y]["size"] * views[i, X]["size"] * channels)
+    for i in range(len(viewports)):
+        largest = max(largest, viewports[i, Y]["size"] * viewports[i, X]["size"] * channels)
     # One image at a time, so that it stays in the cache. The rest is for its planes, and for a run of any dtype.
     scratch, factors = np.empty(2 * largest + 4 * _RUN, np.uint8), np.empty((2 * planes, 2 * _RUN), np.float32)
     for plane in range(planes):
@@ -138,38 +142,38 @@ def render(
     run = array_at(address_of(scratch), _RUN, dtype)
     pixels, separated = borrowed(scratch)[4 * _RUN :], borrowed(scratch)[4 * _RUN + largest :]
     addresses, repeated, padding, hole = borrowed(lines), borrowed(factors), borrowed(fills)[0], borrowed(fills)[1]
-    for i in range(len(views)):
-        down, across, window = views[i, Y], views[i, X], windows[i]
-        if window["height"]:
+    for i in range(len(viewports)):
+        down, across, region = viewports[i, Y], viewports[i, X], regions[i]
+        if region["height"]:
             resample(
-                down, across, window, addresses[window["line"] : window["line"] + window["height"]], channels, pixels
+                down, across, region, addresses[region["line"] : region["line"] + region["height"]], channels, pixels
             )
         paint(down, across, padding, hole, False, pixels)
         source, count = pixels, down["size"] * across["size"] * channels // planes
         if planes > 1:
             _separate(pixels, channels, count, separated)
             source = separated
-        ahead = _start_if_small(windows[i + 1], addresses, channels) if i + 1 < len(views) else 0
+        ahead = _start_if_small(regions[i + 1], addresses, channels) if i + 1 < len(viewports) else 0
         for plane in range(planes):
             at = plane * count
-            target = targets[i] + at * run.itemsize
             _convert(
                 source[at : at + count],
                 repeated[plane],
                 repeated[planes + plane],
                 run,
-                target,
+                targets[i],
+                at,
                 final,
                 ahead and ahead + at,
             )
-    finish_streaming()
+    finish_uncached_stores()
     keep_until_here((scratch, factors, lines, fills))
 
 
 @kernel
-def repaint(views: Records, finish: Finish, targets: Ints) -> None:
+def repaint(viewports: Records, finish: Finish, targets: Records) -> None:
     """For colours that were given after a conversion, and so may be those of no uint8 pixel."""
-    for i in range(len(views)):
-        down, across = views[i, Y], views[i, X]
-        out = array_at(targets[i], down["size"] * across["size"] * len(finish.scale), finish.padding.dtype)
+    for i in range(len(viewports)):
+        down, across = viewports[i, Y], viewports[i, X]
+        out = elements_of(targets[i], finish.padding)
         paint(down, across, finish.padding, finish.hole, finish.planar, out)

@@ -5,9 +5,10 @@ They convert nothing. The type of `finish.padding` is that of both the source an
 
 import numpy as np
 
-from batchwire.codecs.decode import WINDOW
+from batchwire.codecs.decode import REGION
 from batchwire.native.jit import Ints, Record, Records, brief_kernel, kernel, routine
 from batchwire.native.memory import array_at
+from batchwire.native.targets import elements_of
 from batchwire.pixels.render import Finish, paint
 from batchwire.pixels.resample import taps
 from batchwire.pixels.viewport import X, Y
@@ -45,27 +46,29 @@ def _nearest(axis: Record, border: int) -> Ints:
 
 
 @brief_kernel
-def whole_windows(refs: Records) -> Records:
-    windows = np.empty(len(refs), WINDOW)
+def whole_regions(refs: Records) -> Records:
+    regions = np.empty(len(refs), REGION)
     for i in range(len(refs)):
-        window = windows[i]
-        window["top"] = window["left"] = 0
-        window["height"], window["width"] = refs[i]["height"], refs[i]["width"]
-    return windows
+        region = regions[i]
+        region["top"] = region["left"] = 0
+        region["height"], region["width"] = refs[i]["height"], refs[i]["width"]
+    return regions
 
 
 @kernel
-def render_nearest(views: Records, windows: Records, lines: Ints, finish: Finish, targets: Ints, border: int) -> None:
-    """Like `render`, for `whole_windows`. A border other than constant needs views that have been cropped once."""
+def render_nearest(
+    viewports: Records, regions: Records, lines: Ints, finish: Finish, targets: Records, border: int
+) -> None:
+    """Like `render`, for `whole_regions`. A border other than constant needs viewports that have been cropped once."""
     channels, dtype = len(finish.padding), finish.padding.dtype
-    for i in range(len(views)):
-        down, across, window = views[i, Y], views[i, X], windows[i]
+    for i in range(len(viewports)):
+        down, across, region = viewports[i, Y], viewports[i, X], regions[i]
         rows, columns = _nearest(down, border), _nearest(across, border)
         area = len(rows) * len(columns)
-        out = array_at(targets[i], area * channels, dtype)
+        out = elements_of(targets[i], finish.padding)
         channel_step, pixel_step = (area, 1) if finish.planar else (1, channels)
         for y in range(len(rows)):
-            line = array_at(lines[window["line"] + rows[y]], window["width"] * channels, dtype)
+            line = array_at(lines[region["line"] + rows[y]], region["width"] * channels, dtype)
             for channel in range(channels):
                 own = out[channel * channel_step + y * len(columns) * pixel_step :]
                 for x in range(len(columns)):
@@ -75,22 +78,24 @@ def render_nearest(views: Records, windows: Records, lines: Ints, finish: Finish
 
 
 @kernel
-def render_wide(views: Records, windows: Records, lines: Ints, finish: Finish, targets: Ints, highest: float) -> None:
+def render_wide(
+    viewports: Records, regions: Records, lines: Ints, finish: Finish, targets: Records, highest: float
+) -> None:
     """Like `render`. Results are rounded and clamped to `highest`, unless that is 0."""
     channels, dtype = len(finish.padding), finish.padding.dtype
-    for i in range(len(views)):
-        down, across, window = views[i, Y], views[i, X], windows[i]
+    for i in range(len(viewports)):
+        down, across, region = viewports[i, Y], viewports[i, X], regions[i]
         area = down["size"] * across["size"]
-        out = array_at(targets[i], area * channels, dtype)
+        out = elements_of(targets[i], finish.padding)
         channel_step, pixel_step = (area, 1) if finish.planar else (1, channels)
-        if window["height"]:
-            tops, down_weights = taps(down, window["top"], window["height"])
-            lefts, across_weights = taps(across, window["left"], window["width"])
-            row = np.empty(window["width"] * channels, np.float32)
+        if region["height"]:
+            tops, down_weights = taps(down, region["top"], region["height"])
+            lefts, across_weights = taps(across, region["left"], region["width"])
+            row = np.empty(region["width"] * channels, np.float32)
             for y in range(len(tops)):
                 row[:] = 0
                 for k in range(down_weights.shape[1]):
-                    line, weight = array_at(lines[window["line"] + tops[y] + k], len(row), dtype), down_weights[y, k]
+                    line, weight = array_at(lines[region["line"] + tops[y] + k], len(row), dtype), down_weights[y, k]
                     for j in range(len(row)):
                         row[j] += weight * np.float32(line[j])
                 corner = (down["begin"] + y) * across["size"] + across["begin"]

@@ -1,10 +1,10 @@
-"""The pixels that a view shows, as interleaved uint8, with the antialiasing of Pillow and torchvision."""
+"""The pixels that a viewport shows, as interleaved uint8, with the antialiasing of Pillow and torchvision."""
 
 import math
 
 import numpy as np
 
-from batchwire.codecs.decode import WINDOW
+from batchwire.codecs.decode import REGION
 from batchwire.native import vectors
 from batchwire.native.jit import Bytes, Floats, Ints, Record, Records, brief_kernel, routine
 from batchwire.native.memory import array_at, borrowed, copy_bytes, keep_until_here
@@ -38,16 +38,16 @@ def _reach(axis: Record) -> tuple[int, int]:
 
 
 @brief_kernel
-def windows_of(views: Records) -> Records:
+def regions_of(viewports: Records) -> Records:
     """What must be decoded of each image."""
-    windows = np.empty(len(views), WINDOW)
-    for i in range(len(views)):
-        down, across, window = views[i, Y], views[i, X], windows[i]
-        window["top"], window["height"] = _reach(down)
-        window["left"], window["width"] = _reach(across)
+    regions = np.empty(len(viewports), REGION)
+    for i in range(len(viewports)):
+        down, across, region = viewports[i, Y], viewports[i, X], regions[i]
+        region["top"], region["height"] = _reach(down)
+        region["left"], region["width"] = _reach(across)
         if down["begin"] == down["end"] or across["begin"] == across["end"]:
-            window["top"] = window["left"] = window["height"] = window["width"] = 0
-    return windows
+            region["top"] = region["left"] = region["height"] = region["width"] = 0
+    return regions
 
 
 @routine
@@ -60,10 +60,10 @@ def _weight(filter: int, distance: float) -> float:
 
 
 @routine
-def taps(axis: Record, window_begin: int, window_size: int) -> tuple[Ints, Floats]:
-    """For each shown pixel, the first window pixel that it draws on, and the weights from there on."""
-    support, origin = _support(axis), window_begin - axis["start"]
-    count = 1 if axis["span"] == axis["scaled"] else min(math.ceil(2 * support), window_size)
+def taps(axis: Record, region_begin: int, region_size: int) -> tuple[Ints, Floats]:
+    """For each shown pixel, the first region pixel that it draws on, and the weights from there on."""
+    support, origin = _support(axis), region_begin - axis["start"]
+    count = 1 if axis["span"] == axis["scaled"] else min(math.ceil(2 * support), region_size)
     firsts = np.empty(axis["end"] - axis["begin"], np.int64)
     weights = np.empty((len(firsts), count), np.float32)
     shrink = axis["filter"] / support
@@ -71,7 +71,7 @@ def taps(axis: Record, window_begin: int, window_size: int) -> tuple[Ints, Float
         pixel = axis["offset"] + axis["step"] * (axis["begin"] + i)
         centre = _centre(axis, pixel) - origin
         first = pixel - origin if axis["span"] == axis["scaled"] else int(centre - support + 0.5)
-        firsts[i] = first = min(max(first, 0), window_size - count)
+        firsts[i] = first = min(max(first, 0), region_size - count)
         total = 0.0
         for k in range(count):
             weights[i, k] = _weight(axis["filter"], abs(first + k + 0.5 - centre) * shrink)
@@ -168,9 +168,9 @@ def _mirror(line: Bytes, channels: int, out: Bytes) -> None:
 
 
 @routine
-def resample(down: Record, across: Record, window: Record, lines: Ints, channels: int, out: Bytes) -> None:
+def resample(down: Record, across: Record, region: Record, lines: Ints, channels: int, out: Bytes) -> None:
     """Writes the shown pixels of one image into `out`, `[size, size, channels]` but flat. Padding is skipped."""
-    length, stride = window["width"] * channels, across["size"] * channels
+    length, stride = region["width"] * channels, across["size"] * channels
     height, width = down["end"] - down["begin"], (across["end"] - across["begin"]) * channels
     corner = down["begin"] * stride + across["begin"] * channels
     if down["span"] == down["scaled"] and across["span"] == across["scaled"]:
@@ -183,8 +183,8 @@ def resample(down: Record, across: Record, window: Record, lines: Ints, channels
                 _mirror(line, channels, out[corner + y * stride :])
         return
 
-    tops, own_down = taps(down, window["top"], window["height"])
-    own_lefts, own_across = taps(across, window["left"], window["width"])
+    tops, own_down = taps(down, region["top"], region["height"])
+    own_lefts, own_across = taps(across, region["left"], region["width"])
     pitch, out_pitch = length + _PIXEL, width + _PIXEL
     scratch = np.zeros(_ROWS * (pitch + out_pitch), np.float32)
     down_weights, across_weights, lefts = borrowed(own_down), borrowed(own_across), borrowed(own_lefts)

@@ -1,10 +1,10 @@
-"""A view: how an output image is cut from its source. Geometry edits views and touches no pixel.
+"""A viewport: how an output image is cut from its source. Geometry edits viewports and touches no pixel.
 
 Along each axis, `span` source pixels from `start` are resampled to `scaled` pixels. The output is `size`
 pixels long, and its pixel `p` shows resampled pixel `offset + step * p`, for `p` in [`begin`, `end`). Outside
 that range lies padding. The pixels in [`hole_begin`, `hole_end`) on both axes are erased.
 
-So one view holds any number of crops and flips, around one resize, followed by padding and one hole.
+So one viewport holds any number of crops and flips, around one resize, followed by padding and one hole.
 """
 
 import numpy as np
@@ -32,17 +32,17 @@ AXIS = np.dtype([(name, np.int64) for name in _FIELDS])
 
 
 @brief_kernel
-def whole_views(refs: Records) -> Records:
-    """The views, `[n, 2]`, that show each image as it is."""
-    views = np.empty((len(refs), 2), AXIS)
+def whole_viewports(refs: Records) -> Records:
+    """The viewports, `[n, 2]`, that show each image as it is."""
+    viewports = np.empty((len(refs), 2), AXIS)
     for i in range(len(refs)):
         for dimension in range(2):
-            axis = views[i, dimension]
+            axis = viewports[i, dimension]
             size = refs[i]["height"] if dimension == Y else refs[i]["width"]
             axis["span"] = axis["scaled"] = axis["size"] = axis["end"] = size
             axis["start"] = axis["offset"] = axis["begin"] = axis["hole_begin"] = axis["hole_end"] = 0
             axis["step"], axis["filter"] = 1, BILINEAR
-    return views
+    return viewports
 
 
 @routine
@@ -67,7 +67,7 @@ def flip(axis: Record) -> None:
 
 @routine
 def resize(axis: Record, size: int, filter: int) -> None:
-    """For a view that has only been cropped within the image, and flipped."""
+    """For a viewport that has only been cropped within the image, and flipped."""
     axis["start"] += shown(axis)[0]
     axis["span"] = axis["size"]
     axis["scaled"] = axis["size"] = axis["end"] = size
@@ -77,7 +77,7 @@ def resize(axis: Record, size: int, filter: int) -> None:
 
 @routine
 def erase(axis: Record, begin: int, size: int) -> None:
-    """For a view that has no hole yet."""
+    """For a viewport that has no hole yet."""
     axis["hole_begin"], axis["hole_end"] = begin, begin + size
 
 

@@ -65,31 +65,31 @@ class RandomResizedCrop(_Resampling):
     def output(self, spec: Spec) -> Spec:
         return spec.sized(self._target)
 
-    def edit(self, views: Records, stream: int, positions: Ints) -> None:
-        _random_resized_crop(views, stream, positions, self._target, self._scale, self._ratio, self._filter)
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
+        _random_resized_crop(viewports, rng_key, positions, self._target, self._scale, self._ratio, self._filter)
 
 
 @brief_kernel
 def _random_resized_crop(
-    views: Records,
-    stream: int,
+    viewports: Records,
+    rng_key: int,
     positions: Ints,
     size: Size,
     scale: tuple[float, float],
     ratio: tuple[float, float],
     filter: int,
 ) -> None:
-    for i in range(len(views)):
-        down, across, position = views[i, Y], views[i, X], positions[i]
+    for i in range(len(viewports)):
+        down, across, position = viewports[i, Y], viewports[i, X], positions[i]
         full_height, full_width = down["size"], across["size"]
         for attempt in range(_TRIES):
-            share = scale[0] + (scale[1] - scale[0]) * uniform(stream, position, 2 + 2 * attempt)
-            aspect = ratio[0] * (ratio[1] / ratio[0]) ** uniform(stream, position, 3 + 2 * attempt)
+            share = scale[0] + (scale[1] - scale[0]) * uniform(rng_key, position, 2 + 2 * attempt)
+            aspect = ratio[0] * (ratio[1] / ratio[0]) ** uniform(rng_key, position, 3 + 2 * attempt)
             area = share * full_height * full_width
             height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if 0 < height <= full_height and 0 < width <= full_width:
-                top = below(stream, position, 0, full_height - height + 1)
-                left = below(stream, position, 1, full_width - width + 1)
+                top = below(rng_key, position, 0, full_height - height + 1)
+                left = below(rng_key, position, 1, full_width - width + 1)
                 break
         else:  # The middle of the image, at the nearest allowed aspect.
             height = max(1, round(min(full_height, full_width / ratio[0])))
@@ -142,8 +142,8 @@ class Resize(_Resampling):
         height, width = self._target
         return not self._max_size and height >= size[0] and (width or height) >= size[1]
 
-    def edit(self, views: Records, stream: int, positions: Ints) -> None:
-        _resize(views, self._target, self._max_size, self._filter)
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
+        _resize(viewports, self._target, self._max_size, self._filter)
 
 
 @routine
@@ -157,11 +157,11 @@ def _resized(height: int, width: int, target: Size, max_size: int) -> Size:
 
 
 @brief_kernel
-def _resize(views: Records, target: Size, max_size: int, filter: int) -> None:
-    for i in range(len(views)):
-        height, width = _resized(views[i, Y]["size"], views[i, X]["size"], target, max_size)
-        viewport.resize(views[i, Y], height, filter)
-        viewport.resize(views[i, X], width, filter)
+def _resize(viewports: Records, target: Size, max_size: int, filter: int) -> None:
+    for i in range(len(viewports)):
+        height, width = _resized(viewports[i, Y]["size"], viewports[i, X]["size"], target, max_size)
+        viewport.resize(viewports[i, Y], height, filter)
+        viewport.resize(viewports[i, X], width, filter)
 
 
 class CenterCrop(Geometry):
@@ -195,10 +195,10 @@ class CenterCrop(Geometry):
             spec = self._resize.output(spec)
         return spec.varies or spec.size[0] < self._target[0] or spec.size[1] < self._target[1]
 
-    def edit(self, views: Records, stream: int, positions: Ints) -> None:
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
         if self._resize is not None:
-            self._resize.edit(views, stream, positions)
-        _center_crop(views, self._target)
+            self._resize.edit(viewports, rng_key, positions)
+        _center_crop(viewports, self._target)
 
 
 @routine
@@ -208,7 +208,7 @@ def _center(axis: Record, size: int) -> None:
 
 
 @brief_kernel
-def _center_crop(views: Records, size: Size) -> None:
-    for i in range(len(views)):
-        _center(views[i, Y], size[0])
-        _center(views[i, X], size[1])
+def _center_crop(viewports: Records, size: Size) -> None:
+    for i in range(len(viewports)):
+        _center(viewports[i, Y], size[0])
+        _center(viewports[i, X], size[1])

@@ -10,7 +10,7 @@ from batchwire.arguments import Range
 from batchwire.errors import PlanError
 from batchwire.native.float_formats import narrow
 from batchwire.native.jit import Floats, Ints, Records, brief_kernel, kernel
-from batchwire.native.memory import array_at
+from batchwire.native.targets import elements_of
 from batchwire.pixels import viewport
 from batchwire.pixels.render import Finish
 from batchwire.pixels.viewport import X, Y
@@ -50,18 +50,18 @@ class Cutout(_Erasing):
             raise PlanError("is {}x{}, which the cutout does not fit in. Lower its size".format(*spec.size))
         return spec
 
-    def edit(self, views: Records, stream: int, positions: Ints) -> None:
-        _cutout(views, stream, positions, self._hole)
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
+        _cutout(viewports, rng_key, positions, self._hole)
 
 
 @brief_kernel
-def _cutout(views: Records, stream: int, positions: Ints, size: Size) -> None:
-    for i in range(len(views)):
+def _cutout(viewports: Records, rng_key: int, positions: Ints, size: Size) -> None:
+    for i in range(len(viewports)):
         for dimension in range(2):
-            axis = views[i, dimension]
+            axis = viewports[i, dimension]
             if axis["size"] < size[dimension]:
                 raise ValueError("the cutout does not fit in the image. Put it after a crop, or lower its size")
-            begin = below(stream, positions[i], dimension, axis["size"] - size[dimension] + 1)
+            begin = below(rng_key, positions[i], dimension, axis["size"] - size[dimension] + 1)
             viewport.erase(axis, begin, size[dimension])
 
 
@@ -93,37 +93,37 @@ class RandomErasing(_Erasing):
         self.noise = isinstance(value, str) and value == "random"
         self.fill = self._check.numbers("value", 0 if self.noise else value)
 
-    def edit(self, views: Records, stream: int, positions: Ints) -> None:
-        _erase(views, stream, positions, self._p, self._scale, self._ratio)
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
+        _erase(viewports, rng_key, positions, self._p, self._scale, self._ratio)
 
 
 @brief_kernel
-def _erase(views: Records, stream: int, positions: Ints, p: float, scale: Range, ratio: Range) -> None:
-    for i in range(len(views)):
-        down, across, position = views[i, Y], views[i, X], positions[i]
-        if uniform(stream, position, 2) >= p:
+def _erase(viewports: Records, rng_key: int, positions: Ints, p: float, scale: Range, ratio: Range) -> None:
+    for i in range(len(viewports)):
+        down, across, position = viewports[i, Y], viewports[i, X], positions[i]
+        if uniform(rng_key, position, 2) >= p:
             continue
         for attempt in range(_TRIES):
-            share = scale[0] + (scale[1] - scale[0]) * uniform(stream, position, 3 + 2 * attempt)
-            aspect = ratio[0] * (ratio[1] / ratio[0]) ** uniform(stream, position, 4 + 2 * attempt)
+            share = scale[0] + (scale[1] - scale[0]) * uniform(rng_key, position, 3 + 2 * attempt)
+            aspect = ratio[0] * (ratio[1] / ratio[0]) ** uniform(rng_key, position, 4 + 2 * attempt)
             area = share * down["size"] * across["size"]
             height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
             if height < down["size"] and width < across["size"]:
-                viewport.erase(down, below(stream, position, 0, down["size"] - height + 1), height)
-                viewport.erase(across, below(stream, position, 1, across["size"] - width + 1), width)
+                viewport.erase(down, below(rng_key, position, 0, down["size"] - height + 1), height)
+                viewport.erase(across, below(rng_key, position, 1, across["size"] - width + 1), width)
                 break
 
 
 @kernel
 def paint_noise(
-    views: Records, finish: Finish, scale: Floats, shift: Floats, stream: int, positions: Ints, targets: Ints
+    viewports: Records, finish: Finish, scale: Floats, shift: Floats, rng_key: int, positions: Ints, targets: Records
 ) -> None:
     """Fills the hole of each rendered image with `normal * scale + shift`."""
     channels = len(scale)
-    for i in range(len(views)):
-        down, across = views[i, Y], views[i, X]
+    for i in range(len(viewports)):
+        down, across = viewports[i, Y], viewports[i, X]
         area = down["size"] * across["size"]
-        out = array_at(targets[i], area * channels, finish.hole.dtype)
+        out = elements_of(targets[i], finish.hole)
         channel_step, pixel_step = (area, 1) if finish.planar else (1, channels)
         draw, spare = _FIRST_NOISE_DRAW, 0.0
         for y in range(down["hole_begin"], down["hole_end"]):
@@ -131,8 +131,8 @@ def paint_noise(
                 for channel in range(channels):
                     normal = spare
                     if (draw - _FIRST_NOISE_DRAW) % 2 == 0:  # Box and Muller's method gives two at a time.
-                        radius = math.sqrt(-2 * math.log(1 - uniform(stream, positions[i], draw)))
-                        angle = 2 * math.pi * uniform(stream, positions[i], draw + 1)
+                        radius = math.sqrt(-2 * math.log(1 - uniform(rng_key, positions[i], draw)))
+                        angle = 2 * math.pi * uniform(rng_key, positions[i], draw + 1)
                         normal, spare = radius * math.cos(angle), radius * math.sin(angle)
                     draw += 1
                     at = channel * channel_step + (y * across["size"] + x) * pixel_step

@@ -20,8 +20,8 @@ class _Flip(Geometry):
         super().__init__(keys, p=p)
         self._p = self._check.number("p", p)
 
-    def edit(self, views: Records, stream: int, positions: Ints) -> None:
-        _flip(views, stream, positions, self._dimension, self._p)
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
+        _flip(viewports, rng_key, positions, self._dimension, self._p)
 
 
 class RandomHorizontalFlip(_Flip):
@@ -45,10 +45,10 @@ class RandomVerticalFlip(_Flip):
 
 
 @brief_kernel
-def _flip(views: Records, stream: int, positions: Ints, dimension: int, p: float) -> None:
-    for i in range(len(views)):
-        if uniform(stream, positions[i], 0) < p:
-            viewport.flip(views[i, dimension])
+def _flip(viewports: Records, rng_key: int, positions: Ints, dimension: int, p: float) -> None:
+    for i in range(len(viewports)):
+        if uniform(rng_key, positions[i], 0) < p:
+            viewport.flip(viewports[i, dimension])
 
 
 class RandomTranslate(Geometry):
@@ -73,13 +73,13 @@ class RandomTranslate(Geometry):
     def pads(self, spec: Spec) -> bool:
         return True
 
-    def edit(self, views: Records, stream: int, positions: Ints) -> None:
-        _translate(views, stream, positions, self._padding)
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
+        _translate(viewports, rng_key, positions, self._padding)
 
 
 @brief_kernel
-def _translate(views: Records, stream: int, positions: Ints, padding: int) -> None:
-    for i in range(len(views)):
+def _translate(viewports: Records, rng_key: int, positions: Ints, padding: int) -> None:
+    for i in range(len(viewports)):
         for dimension in range(2):
-            axis = views[i, dimension]
-            viewport.crop(axis, below(stream, positions[i], dimension, 2 * padding + 1) - padding, axis["size"])
+            axis = viewports[i, dimension]
+            viewport.crop(axis, below(rng_key, positions[i], dimension, 2 * padding + 1) - padding, axis["size"])

@@ -60,15 +60,15 @@ class Pad(_Padding):
     def pads(self, spec: Spec) -> bool:
         return any(self._added)
 
-    def edit(self, views: Records, stream: int, positions: Ints) -> None:
-        _pad(views, self._before, self._added)
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
+        _pad(viewports, self._before, self._added)
 
 
 @brief_kernel
-def _pad(views: Records, before: Size, added: Size) -> None:
-    for i in range(len(views)):
+def _pad(viewports: Records, before: Size, added: Size) -> None:
+    for i in range(len(viewports)):
         for dimension in range(2):
-            axis = views[i, dimension]
+            axis = viewports[i, dimension]
             viewport.crop(axis, -before[dimension], axis["size"] + added[dimension])
 
 
@@ -113,19 +113,19 @@ class RandomCrop(_Padding):
     def pads(self, spec: Spec) -> bool:
         return any(self._added) or (self._if_needed and (spec.varies or self._too_small(spec.size)))
 
-    def edit(self, views: Records, stream: int, positions: Ints) -> None:
-        _random_crop(views, stream, positions, self._target, self._before, self._added, self._if_needed)
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
+        _random_crop(viewports, rng_key, positions, self._target, self._before, self._added, self._if_needed)
 
 
 @brief_kernel
 def _random_crop(
-    views: Records, stream: int, positions: Ints, size: Size, before: Size, added: Size, if_needed: bool
+    viewports: Records, rng_key: int, positions: Ints, size: Size, before: Size, added: Size, if_needed: bool
 ) -> None:
-    for i in range(len(views)):
+    for i in range(len(viewports)):
         for dimension in range(2):
-            axis = views[i, dimension]
+            axis = viewports[i, dimension]
             spare = axis["size"] + added[dimension] - size[dimension]
             if spare < 0 and not if_needed:
                 raise ValueError("the image is smaller than the crop. Give pad_if_needed=True, or resize it first")
-            begin = min(spare, 0) + below(stream, positions[i], dimension, abs(spare) + 1)
+            begin = min(spare, 0) + below(rng_key, positions[i], dimension, abs(spare) + 1)
             viewport.crop(axis, begin - before[dimension], size[dimension])

@@ -17,8 +17,8 @@ from batchwire.data.sources.packed import open_part
 from batchwire.data.store.blocks import Blocks, Located, locate
 from batchwire.data.store.manifest import Manifest
 from batchwire.errors import FormatError
+from batchwire.native.indices import stretch_of
 from batchwire.native.jit import Ints, brief_kernel
-from batchwire.native.memory import stretch_of
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec, quote
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from batchwire.data.sources.arrow_types import is_list, number_dtype, plain
 from batchwire.data.sources.columns import NO_ROWS, Column, array_spec
+from batchwire.native.indices import stretch_of
 from batchwire.native.jit import Ints, Records, brief_kernel
-from batchwire.native.memory import stretch_of
 from batchwire.native.refs import RAGGED_REF, Refs
 from batchwire.schema import Spec
 

@@ -11,8 +11,9 @@ from batchwire.data.sources.pages import fetch_ranges
 from batchwire.data.views.selection import picked, sampled_specs
 from batchwire.dtypes import as_dtype
 from batchwire.errors import FormatError, SchemaError
+from batchwire.native.indices import progressions
 from batchwire.native.jit import Ints, brief_kernel
-from batchwire.native.memory import address_of, progressions
+from batchwire.native.memory import address_of
 from batchwire.native.refs import Refs, Typed, array_refs, object_refs
 from batchwire.schema import Key, Spec, key_name, quote
 

@@ -10,8 +10,9 @@ import torch
 from batchwire.data.store import layout
 from batchwire.errors import FormatError
 from batchwire.fields.text import parsed_refs
+from batchwire.native.indices import stretch_of
 from batchwire.native.jit import Ints, Records, brief_kernel, routine
-from batchwire.native.memory import array_at, bytes_at, stretch_of
+from batchwire.native.memory import array_at, bytes_at
 from batchwire.native.refs import IMAGE_REF, MAX_PIXELS, RAGGED_REF, RAW, Refs
 from batchwire.schema import Key, Size, Spec
 

@@ -19,7 +19,7 @@ from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.encoder import Field, whole_keys
 from batchwire.fields.image import Image
 from batchwire.native.jit import Ints
-from batchwire.rng import permuted, stream_of
+from batchwire.rng import permuted, rng_key_of
 from batchwire.schema import Key, Spec
 
 Sample: TypeAlias = dict[Key, object]
@@ -71,7 +71,7 @@ class Feed:
         """One of `size` consecutive shares of an indexed feed, after a shuffle if there is a seed."""
         length = len(self.positions)
         self.positions = range(length * rank // size, length * (rank + 1) // size)
-        self._stream = None if seed is None else stream_of(seed, 0, "write")
+        self._stream = None if seed is None else rng_key_of(seed, 0, "write")
 
     def rows(self, at_once: int) -> Iterator[Ints]:
         """Of an indexed feed."""

@@ -15,7 +15,7 @@ from batchwire.ffcv.pipeline.operation import Decoder
 from batchwire.ffcv.square import CentralSquare
 from batchwire.fields.image import Image
 from batchwire.native.refs import TILED, StoredImage, check_pixels
-from batchwire.rng import generator, stream_of
+from batchwire.rng import generator, rng_key_of
 from batchwire.schema import Spec
 from batchwire.stages import RandomResizedCrop
 
@@ -64,7 +64,7 @@ class RGBImageField(Field):
         if self.write_mode == "smart":
             return self.smart_threshold is not None and nbytes > self.smart_threshold
         if self.write_mode == "proportion":
-            return generator(stream_of(0, 0, "proportion"), row).random() < self.compress_probability
+            return generator(rng_key_of(0, 0, "proportion"), row).random() < self.compress_probability
         return self.write_mode == "jpg"
 
 

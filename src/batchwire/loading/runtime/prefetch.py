@@ -27,7 +27,8 @@ from batchwire.loading.sampling.sharding import Slice
 from batchwire.loading.steps.base import Chunk
 from batchwire.loading.steps.batch import BatchSeed
 from batchwire.loading.steps.user import RunPerSample
-from batchwire.native.memory import progressions
+from batchwire.native.indices import progressions
+from batchwire.native.targets import batch_targets
 from batchwire.schema import Key, Spec
 from batchwire.threads import Workers
 
@@ -48,7 +49,6 @@ _FEWEST_BATCHES_AHEAD = 2
 class _Batch:
     slice: Slice
     leaves: Leaves
-    addresses: dict[Key, int]
     parts: dict[Key, list[Any]]
     """For each key that has no place in advance, what the pieces so far hold."""
 
@@ -177,8 +177,7 @@ class Prefetcher:
             # The mode now need not be the mode when the batch is due.
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
                 leaves = {key: pool.take(own.size) for key, pool in self._pools.items()}
-            addresses = {key: leaf.data_ptr() for key, leaf in leaves.items()}
-            batch = _Batch(own, leaves, addresses, {key: [] for key in self._loose})
+            batch = _Batch(own, leaves, {key: [] for key in self._loose})
             count = max(min(self._pieces_per_batch, own.size), 1)
             for n in range(count):
                 pieces.append(_Piece(batch, own.size * n // count, own.size * (n + 1) // count))
@@ -196,12 +195,7 @@ class Prefetcher:
             harvest.pieces += pieces
             return harvest
         targets = {
-            key: progressions(
-                np.array([batch.addresses[key] + begin * nbytes for batch, begin, _ in pieces]),
-                counts,
-                nbytes,
-            )
-            for key, nbytes in self._nbytes.items()
+            key: batch_targets((batch.leaves[key], begin, end) for batch, begin, end in pieces) for key in self._nbytes
         }
         whole = Chunk(self._order.seed, epoch, positions, rows(positions), targets)
         harvest.seconds = whole.seconds

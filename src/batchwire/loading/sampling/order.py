@@ -17,7 +17,7 @@ from batchwire.errors import PlanError
 from batchwire.loading.sampling.readahead import Parts, Window
 from batchwire.loading.sampling.sharding import Schedule
 from batchwire.native.jit import Ints, brief_kernel
-from batchwire.rng import permuted, stream_of, uniform
+from batchwire.rng import permuted, rng_key_of, uniform
 
 OrderFunction: TypeAlias = Callable[[int, np.random.Generator], Any]
 Rows: TypeAlias = Callable[[Ints], Ints]
@@ -56,7 +56,7 @@ class Order:
                 raise PlanError(
                     f"order gave {len(table)} rows for epoch {epoch}, but {self._length} for epoch 0. Keep it constant"
                 )
-        stream = stream_of(self.seed, epoch, "order")
+        stream = rng_key_of(self.seed, epoch, "order")
 
         def rows(positions: Ints) -> Ints:
             if self._cumulative is not None:
@@ -77,7 +77,7 @@ class Order:
         return () if parts is None else parts.in_order(start)  # The system reads ahead in a file by itself.
 
     def _call(self, function: OrderFunction, epoch: int) -> Ints:
-        rng = np.random.default_rng(stream_of(self.seed, epoch, "order"))
+        rng = np.random.default_rng(rng_key_of(self.seed, epoch, "order"))
         return checked_rows(f"order, for epoch {epoch}", function(epoch, rng), self._rows)
 
     def fingerprint(self) -> str:

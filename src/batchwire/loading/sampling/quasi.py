@@ -20,7 +20,7 @@ from batchwire.loading.sampling.readahead import Parts, Window
 from batchwire.loading.sampling.runs import EvenRuns, PartRuns, Tape, items_at
 from batchwire.loading.sampling.sharding import Schedule
 from batchwire.native.jit import Ints, Records, brief_kernel
-from batchwire.rng import permuted, stream_of
+from batchwire.rng import permuted, rng_key_of
 
 _GUESSED_BYTES = 128 << 10  # For a value that varies in size, in a source that does not know its own.
 
@@ -59,14 +59,14 @@ class QuasiOrder(Order):
         return (Window(end, functools.partial(self._spans, runs)) for end, runs in route.windows(start))
 
     def _route(self, epoch: int) -> "_Route":
-        stream = stream_of(self.seed, epoch, "runs")
+        stream = rng_key_of(self.seed, epoch, "runs")
         tape: Tape
         if self._parts is None:
             share = -(-len(self) // self.splits[0].shard.world_size)
             tape = EvenRuns(stream, len(self), share, self._window, self._row_bytes)
         else:
             tape = PartRuns(stream, self._parts.bounds, self._parts.per_window)
-        return _Route(tape, self.splits, functools.partial(stream_of, self.seed, epoch), self._indices)
+        return _Route(tape, self.splits, functools.partial(rng_key_of, self.seed, epoch), self._indices)
 
     def _spans(self, runs: Callable[[], Records]) -> Ints:
         table = runs()

@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from batchwire.native.indices import stretch_of
 from batchwire.native.jit import Ints, Records, brief_kernel
-from batchwire.native.memory import stretch_of
 from batchwire.rng import bits, permuted
 
 RUN = np.dtype([(name, np.int64) for name in ("start", "count", "first", "size", "offset", "stride")])

@@ -10,9 +10,9 @@ import numpy as np
 
 from batchwire.data.source import Source
 from batchwire.errors import BatchwireError, SchemaError, stage_failure
-from batchwire.native.jit import Ints
+from batchwire.native.jit import Ints, Records
 from batchwire.native.refs import Refs
-from batchwire.rng import stream_of, uniforms
+from batchwire.rng import rng_key_of, uniforms
 from batchwire.schema import Key, key_name
 from batchwire.stages.base import Stage
 from batchwire.stages.conversion import Affine
@@ -30,8 +30,8 @@ class Chunk:
     epoch: int
     positions: Ints
     rows: Ints
-    targets: dict[Key, Ints]
-    """For each key of a fixed size, the address of each sample's place in its batch."""
+    targets: dict[Key, Records]
+    """For each key of a fixed size, each sample's place in its batch."""
     refs: dict[Key, Refs] = field(default_factory=dict)
     """Where each key's value is so far. Ragged keys and Python values are taken from here at the end."""
     sizes: dict[tuple[str, Key], Ints] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Chunk:
             self.epoch,
             self.positions[part],
             self.rows[part],
-            {key: addresses[part] for key, addresses in self.targets.items()},
+            {key: targets[part] for key, targets in self.targets.items()},
             {key: Refs(refs.table[part], refs.owner) for key, refs in self.refs.items()},
             {met: sizes[part] for met, sizes in self.sizes.items()},
             self.seconds,
@@ -104,13 +104,13 @@ class Placed(Generic[_Stage]):
     """The image that this mask or boxes key follows. An image that is followed is its own leader."""
 
     def rng_key(self, seed: int, epoch: int) -> int:
-        return stream_of(seed, epoch, self.purpose)
+        return rng_key_of(seed, epoch, self.purpose)
 
     def active(self, seed: int, epoch: int, positions: Ints) -> np.ndarray:
         """Whether it applies, for each position."""
         active = np.ones(len(positions), bool)
         for purpose, low, high in self.conditions:
-            draws = uniforms(stream_of(seed, epoch, purpose), positions, 1)[:, 0]
+            draws = uniforms(rng_key_of(seed, epoch, purpose), positions, 1)[:, 0]
             active &= (low <= draws) & (draws < high)
         return active
 

@@ -18,11 +18,12 @@ from batchwire.loading.steps.values import private_copy
 from batchwire.native.jit import Bytes, Floats, Ints, Records, brief_kernel
 from batchwire.native.memory import address_of
 from batchwire.native.refs import IMAGE_REF, RAW, TILED, UPRIGHT, Refs, raw_refs
+from batchwire.native.targets import TARGET
 from batchwire.pixels import boxes, render_plain
 from batchwire.pixels import programs as ops
 from batchwire.pixels.render import Finish, render, repaint
-from batchwire.pixels.resample import windows_of
-from batchwire.pixels.viewport import X, Y, whole_views
+from batchwire.pixels.resample import regions_of
+from batchwire.pixels.viewport import X, Y, whole_viewports
 from batchwire.rng import uniforms
 from batchwire.schema import Key, Spec, key_name
 from batchwire.stages.erasing import paint_noise
@@ -32,15 +33,15 @@ _MOSAIC_BYTES = 28 << 20  # With its padding under 32 MiB, above which malloc ma
 _WHOLE_BYTES = 1 << 20  # Untouched JPEGs take a call each anyway, so they are drawn while they are still in the cache.
 
 
-def _edit(placed: Placed[Geometry], chunk: Chunk, views: Records) -> None:
-    stream = placed.rng_key(chunk.seed, chunk.epoch)
+def _edit(placed: Placed[Geometry], chunk: Chunk, viewports: Records) -> None:
+    rng_key = placed.rng_key(chunk.seed, chunk.epoch)
     if not placed.conditions:
-        placed.stage.edit(views, stream, chunk.positions)
+        placed.stage.edit(viewports, rng_key, chunk.positions)
         return
     active = placed.active(chunk.seed, chunk.epoch, chunk.positions)
-    chosen = views[active]
-    placed.stage.edit(chosen, stream, chunk.positions[active])
-    views[active] = chosen
+    chosen = viewports[active]
+    placed.stage.edit(chosen, rng_key, chunk.positions[active])
+    viewports[active] = chosen
 
 
 def _programs(stages: Sequence[Placed[Retouching]], chunk: Chunk, sizes: Ints) -> Records:
@@ -72,59 +73,59 @@ class Render:
 
     def room(self, chunk: Chunk) -> Ints:
         """The bytes of pixels that a step which is not final will leave, for each sample."""
-        sizes = self._views(chunk)[1]["size"]
+        sizes = self._viewports(chunk)[1]["size"]
         return np.asarray(sizes[:, Y] * sizes[:, X] * self._pixel_bytes)
 
     def run(self, chunk: Chunk) -> None:
         pixel_bytes = self._pixel_bytes
         given = chunk.refs[self.key]  # Its owner must outlive the drawing, though the chunk gets other refs.
-        refs, views = self._views(chunk)
+        refs, viewports = self._viewports(chunk)
         if self.final:
-            _check_sizes(views, *self.result.size)
+            _check_sizes(viewports, *self.result.size)
             targets = chunk.targets[self.key]
         else:
-            chunk.refs[self.key] = room = Refs(*_room_for(views, pixel_bytes))
-            targets = room.table["address"].copy()
-        windows = self._windows(refs, views)
-        for part in _parts(refs, windows, pixel_bytes):
+            chunk.refs[self.key] = room = Refs(*_room_for(viewports, pixel_bytes))
+            targets = np.array(room.table[["address", "length"]], TARGET)
+        regions = self._regions(refs, viewports)
+        for part in _parts(refs, regions, pixel_bytes):
             began = time.perf_counter()
-            lines = decode(refs[part], windows[part], pixel_bytes)
+            lines = decode(refs[part], regions[part], pixel_bytes)
             chunk.seconds[DECODING] += time.perf_counter() - began
-            self._draw(views[part], windows[part], lines.addresses, targets[part])
+            self._draw(viewports[part], regions[part], lines.addresses, targets[part])
             del lines  # Or two parts would be held while the next is decoded.
         del given
-        self._touch_up(chunk, views, targets)
+        self._touch_up(chunk, viewports, targets)
 
     @functools.cached_property
     def _pixel_bytes(self) -> int:
         return self.result.channels * self.source.dtype.itemsize
 
-    def _views(self, chunk: Chunk) -> tuple[Records, Records]:
+    def _viewports(self, chunk: Chunk) -> tuple[Records, Records]:
         """The refs as images, and how the edits cut each result from them."""
         refs = chunk.refs[self.key].table
         if not self.source.is_picture:
             refs = raw_refs(refs, self.source.dims[0], self.source.dims[1], self._pixel_bytes)
-        views = whole_views(refs)
+        viewports = whole_viewports(refs)
         for placed in self.edits:
             if placed.leader is not None:
-                placed.line_up(chunk, self.key, views["size"])
-            _edit(placed, chunk, views)
-        return refs, views
+                placed.line_up(chunk, self.key, viewports["size"])
+            _edit(placed, chunk, viewports)
+        return refs, viewports
 
-    def _windows(self, refs: Records, views: Records) -> Records:
-        return windows_of(views)
+    def _regions(self, refs: Records, viewports: Records) -> Records:
+        return regions_of(viewports)
 
-    def _draw(self, views: Records, windows: Records, lines: Ints, targets: Ints) -> None:
-        render(views, windows, lines, self.finish, self._early_colours, targets, self.final)
+    def _draw(self, viewports: Records, regions: Records, lines: Ints, targets: Records) -> None:
+        render(viewports, regions, lines, self.finish, self._early_colours, targets, self.final)
 
     @functools.cached_property
     def _early_colours(self) -> Bytes:
         colours = (0 if fill.casts_before else fill.colour for fill in self.fills)
         return np.array([np.broadcast_to(colour, self.result.channels) for colour in colours], np.uint8)
 
-    def _touch_up(self, chunk: Chunk, views: Records, targets: Ints) -> None:
+    def _touch_up(self, chunk: Chunk, viewports: Records, targets: Records) -> None:
         if any(fill.casts_before for fill in self.fills):
-            repaint(views, self.finish, targets)
+            repaint(viewports, self.finish, targets)
 
     @property
     def drawing(self) -> str:
@@ -140,28 +141,28 @@ class RenderWithNoise(Render):
     scale: Floats
     shift: Floats
 
-    def _touch_up(self, chunk: Chunk, views: Records, targets: Ints) -> None:
+    def _touch_up(self, chunk: Chunk, viewports: Records, targets: Records) -> None:
         if self.fills[0].casts_before:
-            repaint(views, self.finish, targets)
-        stream = next(placed for placed in self.edits if placed.stage.noise).rng_key(chunk.seed, chunk.epoch)
-        paint_noise(views, self.finish, self.scale, self.shift, stream, chunk.positions, targets)
+            repaint(viewports, self.finish, targets)
+        rng_key = next(placed for placed in self.edits if placed.stage.noise).rng_key(chunk.seed, chunk.epoch)
+        paint_noise(viewports, self.finish, self.scale, self.shift, rng_key, chunk.positions, targets)
 
 
 @dataclass(frozen=True)
 class RenderNearest(Render):
     border: str
 
-    def _windows(self, refs: Records, views: Records) -> Records:
-        return render_plain.whole_windows(refs)
+    def _regions(self, refs: Records, viewports: Records) -> Records:
+        return render_plain.whole_regions(refs)
 
-    def _draw(self, views: Records, windows: Records, lines: Ints, targets: Ints) -> None:
-        render_plain.render_nearest(views, windows, lines, self.finish, targets, render_plain.BORDERS[self.border])
+    def _draw(self, viewports: Records, regions: Records, lines: Ints, targets: Records) -> None:
+        render_plain.render_nearest(viewports, regions, lines, self.finish, targets, render_plain.BORDERS[self.border])
 
 
 class RenderWide(Render):
-    def _draw(self, views: Records, windows: Records, lines: Ints, targets: Ints) -> None:
+    def _draw(self, viewports: Records, regions: Records, lines: Ints, targets: Records) -> None:
         highest = 0 if self.source.dtype.is_floating_point else torch.iinfo(self.source.dtype).max
-        render_plain.render_wide(views, windows, lines, self.finish, targets, float(highest))
+        render_plain.render_wide(viewports, regions, lines, self.finish, targets, float(highest))
 
 
 @dataclass(frozen=True)
@@ -186,7 +187,7 @@ class Retouch:
         recolours = not is_mask and any(placed.stage.recolours for placed in self.stages)
         (ops.run_programs if recolours else ops.run_warps)(refs, programs, self.fills)
         if (channels := self.fills.shape[1]) != self.result.channels:
-            room = Refs(*_room_for(whole_views(refs), self.result.channels))
+            room = Refs(*_room_for(whole_viewports(refs), self.result.channels))
             ops.copy_grey(refs, channels, room.table, self.result.channels)
             chunk.refs[self.key] = room
 
@@ -213,51 +214,51 @@ class Follow:
                 continue
             canvases = np.zeros(len(sizes), IMAGE_REF)
             canvases["height"], canvases["width"] = sizes.T
-            views = whole_views(canvases)
-            _edit(placed, chunk, views)
-            boxes.follow_views(own.table, like, views)
+            viewports = whole_viewports(canvases)
+            _edit(placed, chunk, viewports)
+            boxes.follow_viewports(own.table, like, viewports)
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: {' + '.join(names_of(self.stages))}"
 
 
 @brief_kernel
-def _check_sizes(views: Records, height: int, width: int) -> None:
-    for i in range(len(views)):
-        if views[i, Y]["size"] != height or views[i, X]["size"] != width:
+def _check_sizes(viewports: Records, height: int, width: int) -> None:
+    for i in range(len(viewports)):
+        if viewports[i, Y]["size"] != height or viewports[i, X]["size"] != width:
             raise SchemaError("its size is not that of the other images. Add Resize, CenterCrop or RandomResizedCrop")
 
 
 @brief_kernel
-def _room_for(views: Records, pixel_bytes: int) -> tuple[Records, np.ndarray]:
-    refs, total = np.empty(len(views), IMAGE_REF), 0
-    for i in range(len(views)):
+def _room_for(viewports: Records, pixel_bytes: int) -> tuple[Records, np.ndarray]:
+    refs, total = np.empty(len(viewports), IMAGE_REF), 0
+    for i in range(len(viewports)):
         ref = refs[i]
-        ref["height"], ref["width"] = views[i, Y]["size"], views[i, X]["size"]
+        ref["height"], ref["width"] = viewports[i, Y]["size"], viewports[i, X]["size"]
         ref["address"], ref["length"] = total, ref["height"] * ref["width"] * pixel_bytes
         ref["encoding"], ref["orientation"] = RAW, UPRIGHT
         total += ref["length"]
     pixels = np.empty(total, np.uint8)
-    for i in range(len(views)):
+    for i in range(len(viewports)):
         refs[i]["address"] += address_of(pixels)
     return refs, pixels
 
 
-def _parts(refs: Records, windows: Records, pixel_bytes: int) -> Iterator[slice]:
+def _parts(refs: Records, regions: Records, pixel_bytes: int) -> Iterator[slice]:
     """Cuts a chunk so that large photos are not all decoded at once."""
-    cuts = _cuts(refs, windows, pixel_bytes, _MOSAIC_BYTES, _WHOLE_BYTES)
+    cuts = _cuts(refs, regions, pixel_bytes, _MOSAIC_BYTES, _WHOLE_BYTES)
     return itertools.starmap(slice, itertools.pairwise(cuts.tolist()))
 
 
 @brief_kernel
-def _cuts(refs: Records, windows: Records, pixel_bytes: int, mosaic_bytes: int, whole_bytes: int) -> Ints:
+def _cuts(refs: Records, regions: Records, pixel_bytes: int, mosaic_bytes: int, whole_bytes: int) -> Ints:
     cuts, count, held = np.empty(len(refs) + 1, np.int64), 1, 0.0
     cuts[0] = 0
     for i in range(len(refs)):
         if refs[i]["encoding"] == RAW:
             continue
         if refs[i]["encoding"] == TILED:
-            share = (windows[i]["height"] + TILE) * (windows[i]["width"] + TILE) * pixel_bytes / mosaic_bytes
+            share = (regions[i]["height"] + TILE) * (regions[i]["width"] + TILE) * pixel_bytes / mosaic_bytes
         else:
             share = refs[i]["height"] * refs[i]["width"] * pixel_bytes / whole_bytes
         if held and held + share > 1:

@@ -9,8 +9,9 @@ import torch
 from batchwire.data.source import Source, gather
 from batchwire.errors import SchemaError
 from batchwire.loading.steps.base import Cast, Chunk
-from batchwire.native.memory import copy_of, copy_rows
+from batchwire.native.memory import copy_of
 from batchwire.native.refs import Refs, array_refs
+from batchwire.native.targets import copy_rows
 from batchwire.schema import Key, Spec, key_name, key_names, length_key
 from batchwire.stages.mixing import one_hot
 
