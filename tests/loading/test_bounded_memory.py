@@ -14,6 +14,7 @@ import batchwire as bw
 from batchwire import stages as S
 from batchwire.data import costs
 from batchwire.data.dataset import source_of
+from batchwire.loading.runtime.prefetch import Prefetcher
 from tests import outside
 from tests.helpers import assert_same_batches, encoded, flat, pack, photo, rows_of
 
@@ -101,15 +102,15 @@ def test_only_a_few_batches_of_large_values_are_made_ahead(tmp_path, monkeypatch
     ds = pack(tmp_path, [{"x": value(MIB // 4)}], {"x": field})
     asked = []
 
-    def counting(slices):
-        for own in slices:
-            asked.append(own)
-            yield own
+    def counting(items):
+        for item in items:
+            asked.append(item)
+            yield item
 
     loader = bw.Loader(ds, 4, indices=[0] * 400, num_workers=8)
-    batches = loader._prefetcher.batches
+    batches = Prefetcher.batches
     monkeypatch.setattr(
-        loader._prefetcher, "batches", lambda epoch, slices, *rest: batches(epoch, counting(slices), *rest)
+        Prefetcher, "batches", lambda self, work, *rest: batches(self, work._replace(items=counting(work.items)), *rest)
     )
     assert max(len(asked) - delivered for delivered, _ in enumerate(loader)) <= 4
 

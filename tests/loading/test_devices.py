@@ -112,7 +112,7 @@ def fake_streams(monkeypatch):
     real_stream = torch.cuda.current_stream  # Where there is a GPU, TensorDict asks for it.
     current = SimpleNamespace(wait_event=lambda event: log.append(("wait", event)))
     for module in (transfer, prefetch):
-        monkeypatch.setattr(module, "uses_streams", lambda device: True)
+        monkeypatch.setattr(module, "uses_cuda_streams", lambda device: True)
     monkeypatch.setattr(torch, "empty", pinned_empty)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: SimpleNamespace(device=device, record_event=record_event))
     monkeypatch.setattr(torch.cuda, "stream", on_side_stream)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import batchwire as bw
-from batchwire.loading.sampling.order import Order
+from batchwire.loading.sampling.order import ShuffledOrder
 from tests.helpers import flat, numbers, rows_of
 
 
@@ -18,7 +18,7 @@ def epoch(size, batch, **options):
 
 
 def shuffled(size, seed=0, epoch=0):
-    return Order(size, True, seed, None, None, None).of(epoch)
+    return ShuffledOrder(size, seed, None).rows(epoch, splits=())
 
 
 @settings(max_examples=150)

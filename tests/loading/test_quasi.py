@@ -248,10 +248,10 @@ def test_a_billion_rows_on_1024_ranks_need_no_table_of_rows():
             return 10**9
 
     order = QuasiOrder(Huge(1), 0, None, 1 << 30)
-    order.splits = [Schedule(10**9, 0, 256, False, Shard(0, 1024))]
-    order.splits.append(Schedule(10**9, 256 * 1024 * 999, 200, False, Shard(999, 1000)))
-    rows = order.of(0)
-    seen = np.concatenate([rows(np.arange(own.first, own.first + own.size)) for own in order.splits[1]])
+    splits = [Schedule(10**9, 0, 256, False, Shard(0, 1024))]
+    splits.append(Schedule(10**9, 256 * 1024 * 999, 200, False, Shard(999, 1000)))
+    rows = order.rows(0, splits)
+    seen = np.concatenate([rows(np.arange(own.first, own.first + own.size)) for own in splits[1]])
     assert len(np.unique(seen)) == len(seen) == (10**9 - 256 * 1024 * 999) // 1000
     assert np.bincount(seen // 10**8).min() > 0.9 * len(seen) / 10
 

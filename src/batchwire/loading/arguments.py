@@ -1,4 +1,4 @@
-"""Checks on the loader's own arguments."""
+"""Checks the loader's arguments, and turns them into what the engine takes."""
 
 import contextlib
 from collections.abc import Mapping
@@ -6,8 +6,18 @@ from typing import Any
 
 import torch
 
+from batchwire.data.source import Source
 from batchwire.dtypes import as_dtype
 from batchwire.errors import PlanError
+from batchwire.loading.sampling.order import (
+    FunctionOrder,
+    Order,
+    PlainOrder,
+    ShuffledOrder,
+    WeightedOrder,
+    checked_rows,
+)
+from batchwire.loading.sampling.quasi import QuasiOrder
 
 _INSTEAD = {
     "sampler": "Use shuffle=, indices=, weights= or order=; sharding is automatic",
@@ -24,13 +34,29 @@ def refuse_unknown(arguments: Mapping[str, object]) -> None:
         raise TypeError(f"Loader has no argument {name!r}. {_INSTEAD.get(name, 'Leave it out')}")
 
 
-def refuse_with_quasi(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise PlanError(
-                f'shuffle="quasi" reads runs of neighbouring rows, so it cannot follow {name}=. Leave one of them out. '
-                "To see some rows more often, repeat them in indices="
-            )
+def as_order(
+    source: Source, shuffle: Any, seed: int, indices: Any, weights: Any, function: Any, window_bytes: int
+) -> Order:
+    """Returns the order that a loader's arguments describe together."""
+    is_quasi = isinstance(shuffle, str) and shuffle == "quasi"
+    if is_quasi and (weights is not None or function is not None):
+        raise PlanError(
+            f'shuffle="quasi" reads runs of neighbouring rows, so it cannot follow '
+            f"{'order' if weights is None else 'weights'}=. Leave one of them out. "
+            "To see some rows more often, repeat them in indices="
+        )
+    if not is_quasi and shuffle not in (True, False, None):
+        raise PlanError(f'shuffle must be True, False or "quasi", not {shuffle!r}')
+    rows = None if indices is None else checked_rows("indices", indices, len(source))
+    if is_quasi:
+        return QuasiOrder(source, seed, rows, window_bytes)
+    if function is not None:
+        if not callable(function) or shuffle or indices is not None or weights is not None:
+            raise PlanError("order must be a function order(epoch, rng), without shuffle, indices or weights")
+        return FunctionOrder(len(source), seed, function)
+    if weights is not None:
+        return WeightedOrder(len(source), seed, rows, weights)
+    return ShuffledOrder(len(source), seed, rows) if shuffle else PlainOrder(len(source), seed, rows)
 
 
 def as_device(device: Any) -> torch.device:
@@ -50,7 +76,7 @@ def is_dtype(target: Any) -> bool:
 
 
 def placement_of(model: torch.nn.Module) -> tuple[torch.device, torch.dtype | None]:
-    """Where a model's inputs go: with its first floating parameter."""
+    """Returns the device and dtype for a model's inputs, which are those of its first floating parameter."""
     tensors = [*model.parameters(), *model.buffers()]
     if not tensors:
         raise PlanError("the model has no parameters to follow. Pass a device or a dtype")

@@ -4,7 +4,7 @@ import copy
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 
 from batchwire.errors import PlanError
 from batchwire.loading.planning.plan import Request
-from batchwire.loading.sampling.cursor import Cursor
+from batchwire.loading.sampling.indexed import IndexedSampler
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -29,37 +29,35 @@ class Recipe:
 class RowSampler(DistributedSampler[int]):
     """This rank's rows. Being a `DistributedSampler` tells a framework not to shard a second time."""
 
-    def __init__(self, cursor: Cursor, recipe: Recipe) -> None:
-        self.cursor, self.recipe = cursor, recipe
+    def __init__(self, indexed: IndexedSampler, recipe: Recipe) -> None:
+        self.indexed, self.recipe = indexed, recipe
         self.dataset, self.shuffle = recipe.arguments["dataset"], recipe.arguments["shuffle"]
-        self.seed, self.drop_last = cursor.order.seed, cursor.drop_last
+        self.seed, self.drop_last = indexed.order.seed, indexed.drop_last
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self.cursor.resolved_shard().rank
+        return self.indexed.sharding.shard().rank
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self.cursor.resolved_shard().world_size
+        return self.indexed.sharding.shard().world_size
 
     @property
     def epoch(self) -> int:  # type: ignore[override]
-        return self.cursor.place.epoch
+        return self.indexed.cursor.place.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self.cursor.hint_epoch(epoch)
+        self.indexed.cursor.hint_epoch(epoch)
 
     def batches(self) -> Iterator[list[int]]:
-        start = self.cursor.upcoming()
-        self.cursor.deal(start)
-        rows, slices = self.cursor.order.of(start.epoch), self.cursor.schedule(start.position)
-        return (rows(np.arange(first, first + size)).tolist() for first, size, _ in slices)
+        work = self.indexed.upcoming()
+        return (work.rows(np.arange(item.first, item.first + item.size)).tolist() for item in work.items)
 
     def __iter__(self) -> Iterator[int]:
         return (row for rows in self.batches() for row in rows)
 
     def __len__(self) -> int:
-        return sum(own.size for own in self.cursor.schedule())
+        return sum(item.size for item in self.indexed.schedule())
 
 
 class RowBatches:
@@ -72,7 +70,7 @@ class RowBatches:
         return self.sampler.batches()
 
     def __len__(self) -> int:
-        return len(self.sampler.cursor.schedule())
+        return len(self.sampler.indexed.schedule())
 
 
 def refuse_to_collate(samples: object) -> NoReturn:
@@ -80,6 +78,12 @@ def refuse_to_collate(samples: object) -> NoReturn:
         "a plain DataLoader was built from the parts of a batchwire Loader, and would leave out its stages. "
         "To skip batches after a resume, use loader.load_state_dict"
     )
+
+
+def is_rebuild(kwargs: Mapping[str, Any]) -> bool:
+    """Whether a framework is calling a loader's constructor again, with a batch sampler of its own making."""
+    batches = kwargs.get("batch_sampler")
+    return isinstance(batches, RowBatches) or isinstance(getattr(batches, "sampler", None), RowSampler)
 
 
 def rebuildable(init: Method) -> Method:
@@ -90,22 +94,22 @@ def rebuildable(init: Method) -> Method:
 
     @functools.wraps(init)
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-        batches: Any = kwargs.get("batch_sampler")
-        if isinstance(batches, RowBatches) and not isinstance(batches.sampler, RowSampler):
+        if not is_rebuild(kwargs):
+            init(self, *args, **kwargs)
+            return
+        batches = kwargs["batch_sampler"]
+        if not isinstance(batches.sampler, RowSampler):
             raise PlanError(
                 "a framework tried to replace the loader's sampler, as Trainer(overfit_batches=) does. "
                 "Leave that option out, and pass the loader indices=range(n)"
             )
-        if not isinstance(getattr(batches, "sampler", None), RowSampler):
-            init(self, *args, **kwargs)
-            return
         arguments, request = batches.sampler.recipe.arguments, batches.sampler.recipe.request
         shaping = {name: getattr(request, name) for name in ("stages", "keys", "return_index", "memory_format")}
         init(
             self, **arguments, **shaping, device=request.device, dtype=request.dtype_by_key, drop_last=batches.drop_last
         )
         self.to(dtype=request.floating_dtype)
-        batches.sampler.cursor = self.sampler.cursor
+        batches.sampler.indexed = self.sampler.indexed
         vars(self)["batch_sampler"] = batches
 
     return cast(Method, construct)

@@ -13,24 +13,40 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from batchwire.errors import PlanError
-from batchwire.loading.sampling.cursor import Cursor
-from batchwire.loading.sampling.sharding import Shard
+from batchwire.loading.sampling.sharding import Shard, Sharding
 
 _PACKAGES = ("lightning.", "lightning_fabric.", "pytorch_lightning.", "accelerate.")
 
 
-class FollowsReplicas:
-    """A base of the loader, which keeps its cursor's `replica` up to date."""
+class ReplicaSharding(Sharding):
+    """Under a framework that splits the model, `shard="auto"` stands for this rank's replica of it."""
 
-    _cursor: Cursor
+    replica: Shard | PlanError | None = None
+    """That replica, or the reason why it cannot be known."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "replica": None}
+
+    def shard(self) -> Shard:
+        if self.replica is None or not self.is_auto:
+            return super().shard()
+        if isinstance(self.replica, PlanError):
+            raise self.replica
+        return self.replica
+
+
+class FollowsReplicas:
+    """A base of the loader, which keeps its sharding's `replica` up to date."""
+
+    _sharding: ReplicaSharding
 
     if not TYPE_CHECKING:  # A type checker would take any attribute for granted.
 
         def __getattribute__(self, name: str) -> Any:
             # Any attribute, since with use_distributed_sampler=False, Fabric reads nothing but `__dict__`.
             framework = _calling_framework(sys._getframe().f_back)
-            if framework is not None and "_cursor" in vars(self):
-                self._cursor.replica = _replica(framework)
+            if framework is not None and "_sharding" in vars(self):
+                self._sharding.replica = _replica(framework)
             return super().__getattribute__(name)
 
 
@@ -44,7 +60,7 @@ def _calling_framework(frame: FrameType | None) -> Any:
 
 
 def _replica(framework: Any) -> Shard | PlanError | None:
-    """`None` if each rank has a replica of its own."""
+    """Returns `None` if each rank has a replica of its own."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
     replica = _of_strategy(framework.strategy) if hasattr(framework, "strategy") else _of_accelerator(framework)

@@ -18,8 +18,9 @@ from batchwire.errors import PlanError
 from batchwire.ffcv.fields.base import INSTEAD
 from batchwire.ffcv.source import Shaped
 from batchwire.ffcv.translation import Translation, loaded
-from batchwire.loading.frameworks import Method, RowBatches, RowSampler, forwarded
+from batchwire.loading.frameworks import Method, forwarded, is_rebuild
 from batchwire.loading.loader import Loader as NativeLoader
+from batchwire.loading.loader import next_epoch_of, replan, request_of
 from batchwire.schema import KeyLike, as_key
 
 _FIXED = ("fname", "seed", "indices", "distributed")
@@ -59,9 +60,8 @@ def _rebuildable(init: Method) -> Method:
 
     @functools.wraps(init)
     def construct(self: "Loader", *args: Any, **kwargs: Any) -> None:
-        batches = kwargs.get("batch_sampler")
-        if isinstance(batches, RowBatches) or isinstance(getattr(batches, "sampler", None), RowSampler):
-            NativeLoader.__init__(self, None, batch_sampler=batches)
+        if is_rebuild(kwargs):
+            NativeLoader.__init__(self, None, batch_sampler=kwargs["batch_sampler"])
             self._adopt(self._data.translate())
             self._retranslate()
         else:
@@ -174,9 +174,9 @@ class Loader(NativeLoader):
             self._retranslate()
 
     def _retranslate(self) -> None:
-        new, request = self._data.translate(), self._recipe.request
+        new, request = self._data.translate(), request_of(self)
         device = request.device if new.device == self._translation.device else new.device  # `to` may have set it.
-        self._replan(replace(request, stages=new.stages, memory_format=new.memory_format, device=device))
+        replan(self, replace(request, stages=new.stages, memory_format=new.memory_format, device=device))
         new.tails.rehearse(self.plan.schema.specs)
         self._translation = new
 
@@ -193,7 +193,7 @@ class Loader(NativeLoader):
     @property
     def next_epoch(self) -> int:
         """The epoch of the next loop. Setting it is `set_epoch`."""
-        return self._cursor.upcoming().epoch
+        return next_epoch_of(self)
 
     @next_epoch.setter
     def next_epoch(self, epoch: int) -> None:
@@ -209,5 +209,5 @@ class Loader(NativeLoader):
         batches = Loader(**arguments | once)
         kept = [bool(condition(value)) for batch in batches for value in batch[key]]
         filtered = Loader(**arguments | {"indices": self.indices[np.array(kept, bool)]})
-        request = self._recipe.request
+        request = request_of(self)
         return filtered.to(request.device, request.dtype_by_key).to(dtype=request.floating_dtype)

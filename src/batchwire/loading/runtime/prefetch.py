@@ -21,11 +21,9 @@ from batchwire.loading.planning.plan import Plan
 from batchwire.loading.runtime.pool import PinnedPool, Pool
 from batchwire.loading.runtime.portions import Portions, made_by
 from batchwire.loading.runtime.stats import Clock
-from batchwire.loading.runtime.transfer import Ticket, uses_streams
-from batchwire.loading.sampling.order import Order, Rows
-from batchwire.loading.sampling.sharding import Slice
+from batchwire.loading.runtime.transfer import uses_cuda_streams
+from batchwire.loading.sampling.protocol import Work, WorkItem
 from batchwire.loading.steps.base import Chunk
-from batchwire.loading.steps.batch import BatchSeed
 from batchwire.loading.steps.user import RunPerSample
 from batchwire.native.indices import progressions
 from batchwire.native.targets import batch_targets
@@ -47,7 +45,7 @@ _FEWEST_BATCHES_AHEAD = 2
 
 @dataclass
 class _Batch:
-    slice: Slice
+    item: WorkItem
     leaves: Leaves
     parts: dict[Key, list[Any]]
     """For each key that has no place in advance, what the pieces so far hold."""
@@ -104,8 +102,9 @@ class _Harvest:
 class Prefetcher:
     """Fills batches in host memory. What a sample holds does not depend on how the work is cut up."""
 
-    def __init__(self, source: Source, order: Order, plan: Plan, batch_size: int) -> None:
-        self._source, self._order, self._plan = source, order, plan
+    def __init__(self, source: Source, plan: Plan, largest_batch: int) -> None:
+        self._source, self._plan = source, plan
+        batch_size = max(largest_batch, 1)
         self._loose = {
             key: Objects(spec) if spec.is_object else Padded(spec)
             for key, spec in plan.staged.items()
@@ -113,9 +112,8 @@ class Prefetcher:
         }
         self._nbytes = {key: spec.nbytes for key, spec in plan.staged.items() if key not in self._loose}
         self._portions = Portions(plan.steps, source)
-        pool = PinnedPool if uses_streams(plan.device) else Pool
-        most = min(batch_size, len(order))
-        self._pools = {key: pool(plan.staged[key], most, plan.channels_last) for key in self._nbytes}
+        pool = PinnedPool if uses_cuda_streams(plan.device) else Pool
+        self._pools = {key: pool(plan.staged[key], batch_size, plan.channels_last) for key in self._nbytes}
         made = [spec for step in plan.steps for spec in made_by(step).values()]
         touched = sum(map(_bytes_made, [*made, *plan.staged.values()]))
         parts = source.fetched_parts()
@@ -129,14 +127,12 @@ class Prefetcher:
         self._is_unmeasured = bool(costs.unmeasured({key: plan.staged[key] for key in self._loose}))
         self._pieces_per_chunk = 1 if self._is_unmeasured else max(int(joined), 1)
 
-    def batches(
-        self, epoch: int, slices: Iterable[Slice], workers: int, clock: Clock
-    ) -> Generator[tuple[Ticket, Leaves], None, None]:
+    def batches(self, work: Work, workers: int, clock: Clock) -> Generator[tuple[WorkItem, Leaves], None, None]:
         """Raises a sample's error when its batch is due."""
         most = workers + max(min(workers, 4), self._pieces_per_batch)
         fewest = min(most, _FEWEST_BATCHES_AHEAD * self._pieces_per_batch) if self._is_unmeasured else most
         ahead, weights = fewest, deque[int](maxlen=most)
-        fill, chunks = functools.partial(self._fill, epoch, self._order.of(epoch)), self._chunks(slices)
+        fill, chunks = functools.partial(self._fill, work), self._chunks(work.items)
         with Workers(workers) as threads:
             start = threads.submit if workers else functools.partial
             pending: deque[Callable[[], _Harvest]] = deque()
@@ -157,11 +153,8 @@ class Prefetcher:
                         clock.steps[title] += taken
                 while harvest.pieces:
                     batch, _, end = harvest.pieces.popleft()
-                    if end == batch.slice.size:
-                        yield (
-                            Ticket(batch.slice, BatchSeed(self._order.seed, epoch, batch.slice.first)),
-                            self._take(batch),
-                        )
+                    if end == batch.item.size:
+                        yield batch.item, self._take(batch)
                 if harvest.failure:
                     raise harvest.failure
                 top_up()
@@ -171,25 +164,25 @@ class Prefetcher:
             batch.leaves[key] = loose.joined(batch.parts.pop(key))
         return {key: batch.leaves.pop(key) for key in self._plan.staged}
 
-    def _chunks(self, slices: Iterable[Slice]) -> Iterator[list[_Piece]]:
+    def _chunks(self, items: Iterable[WorkItem]) -> Iterator[list[_Piece]]:
         pieces: list[_Piece] = []
-        for own in slices:
+        for item in items:
             # The mode now need not be the mode when the batch is due.
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-                leaves = {key: pool.take(own.size) for key, pool in self._pools.items()}
-            batch = _Batch(own, leaves, {key: [] for key in self._loose})
-            count = max(min(self._pieces_per_batch, own.size), 1)
+                leaves = {key: pool.take(item.size) for key, pool in self._pools.items()}
+            batch = _Batch(item, leaves, {key: [] for key in self._loose})
+            count = max(min(self._pieces_per_batch, item.size), 1)
             for n in range(count):
-                pieces.append(_Piece(batch, own.size * n // count, own.size * (n + 1) // count))
+                pieces.append(_Piece(batch, item.size * n // count, item.size * (n + 1) // count))
                 if len(pieces) == self._pieces_per_chunk:
                     yield pieces
                     pieces = []
         if pieces:
             yield pieces
 
-    def _fill(self, epoch: int, rows: Rows, pieces: list[_Piece]) -> _Harvest:
+    def _fill(self, work: Work, pieces: list[_Piece]) -> _Harvest:
         counts = np.array([end - begin for _, begin, end in pieces])
-        positions = progressions(np.array([batch.slice.first + begin for batch, begin, _ in pieces]), counts, 1)
+        positions = progressions(np.array([batch.item.first + begin for batch, begin, _ in pieces]), counts, 1)
         harvest = _Harvest(pieces, self._loose)
         if not len(positions):
             harvest.pieces += pieces
@@ -197,7 +190,7 @@ class Prefetcher:
         targets = {
             key: batch_targets((batch.leaves[key], begin, end) for batch, begin, end in pieces) for key in self._nbytes
         }
-        whole = Chunk(self._order.seed, epoch, positions, rows(positions), targets)
+        whole = Chunk(work.seed, work.epoch, positions, work.rows(positions), targets)
         harvest.seconds = whole.seconds
         failure = self._attempt(whole, slice(None), harvest)
         # Steps work on many samples at once. Samples are independent, so running each alone finds the one at fault.

@@ -2,12 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-
-from tensordict import TensorDict
-
-from batchwire.loading.sampling.sharding import Slice
 
 
 @dataclass(frozen=True)
@@ -43,18 +38,18 @@ class Clock:
     def __init__(self) -> None:
         self.steps: defaultdict[str, float] = defaultdict(float)
         self._samples, self._elapsed, self._waited = 0, 0.0, 0.0
+        self._began = self._asked = time.perf_counter()
 
-    def timing(self, batches: Iterable[tuple[Slice, TensorDict]]) -> Iterator[tuple[Slice, TensorDict]]:
-        began = asked = time.perf_counter()
-        for own, batch in batches:
-            now = time.perf_counter()
-            self._samples, self._elapsed, self._waited = (
-                self._samples + own.size,
-                now - began,
-                self._waited + now - asked,
-            )
-            yield own, batch
-            asked = time.perf_counter()
+    def asked(self) -> None:
+        """Notes that the loop has asked for its next batch."""
+        self._asked = time.perf_counter()
+
+    def arrived(self, samples: int) -> None:
+        """Notes that the batch that was asked for is ready."""
+        now = time.perf_counter()
+        self._samples += samples
+        self._elapsed = now - self._began
+        self._waited += now - self._asked
 
     def stats(self) -> Stats:
         return Stats(self._samples, self._elapsed, self._waited, dict(self.steps))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -11,21 +11,13 @@ from batchwire.batch import Leaves, to_tensordict
 from batchwire.errors import BatchwireError, stage_failure
 from batchwire.loading.planning.plan import Plan, TorchCast
 from batchwire.loading.runtime.stats import Clock
-from batchwire.loading.sampling.sharding import Slice
+from batchwire.loading.sampling.protocol import Work, WorkItem
 from batchwire.loading.steps.batch import BatchSeed
 
-
-class Ticket(NamedTuple):
-    """Says which batch some leaves are."""
-
-    slice: Slice
-    moment: BatchSeed
+_Batches: TypeAlias = Iterator[tuple[WorkItem, Leaves]]
 
 
-_Stream: TypeAlias = Iterator[tuple[Ticket, Leaves]]
-
-
-def uses_streams(device: torch.device) -> bool:
+def uses_cuda_streams(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
@@ -34,41 +26,44 @@ class Transfer:
         self._plan = plan
         self._tensors = [key for key, spec in plan.staged.items() if not spec.is_object]
         self._batch_steps = [(str(step), step) for step in plan.batch_steps]
-        self._side: torch.cuda.Stream | None = None  # Kept, since each stream has device memory of its own.
+        self._cuda_stream: torch.cuda.Stream | None = None  # Kept, since each stream has device memory of its item.
 
-    def deliver(self, filled: _Stream, clock: Clock) -> Iterator[tuple[Slice, TensorDict]]:
+    def deliver(self, work: Work, filled: _Batches, clock: Clock) -> Iterator[tuple[WorkItem, TensorDict]]:
         plan, device = self._plan, self._plan.device
-        batches: _Stream = ((own, _cast(leaves, plan.before_transfer, clock)) for own, leaves in filled)
+        batches: _Batches = ((item, _cast(leaves, plan.before_transfer, clock)) for item, leaves in filled)
         if device.type != "cpu":
             device = torch.empty(0, device=device).device  # "cuda" is the current device, as of now.
-            if uses_streams(device):
+            if uses_cuda_streams(device):
                 batches = self._overlapped(batches, device)
             else:
-                batches = ((own, self._moved(leaves, device, non_blocking=False)) for own, leaves in batches)
-        for (own, moment), leaves in batches:
-            batch: TensorDictBase = to_tensordict(_cast(leaves, plan.after_transfer, clock), (own.size,), device)
+                batches = ((item, self._moved(leaves, device, non_blocking=False)) for item, leaves in batches)
+        for item, leaves in batches:
+            batch: TensorDictBase = to_tensordict(_cast(leaves, plan.after_transfer, clock), (item.size,), device)
             for title, step in self._batch_steps:
                 began = time.perf_counter()
                 try:
-                    batch = step.run(batch, moment)
+                    batch = step.run(batch, BatchSeed(work.seed, work.epoch, item.first))
                 except Exception as cause:
-                    raise stage_failure(cause, f"the batch at position {moment.position}", title) from cause
+                    raise stage_failure(cause, f"the batch at position {item.first}", title) from cause
                 clock.steps[title] += time.perf_counter() - began
-            yield own, cast(TensorDict, batch)
+            yield item, cast(TensorDict, batch)
 
     def _moved(self, leaves: Leaves, device: torch.device, non_blocking: bool) -> Leaves:
         with torch.inference_mode(False):  # It may be copied during one step and used in the next.
             return leaves | {key: leaves[key].to(device, non_blocking=non_blocking) for key in self._tensors}
 
-    def _overlapped(self, batches: _Stream, device: torch.device) -> _Stream:
+    def _overlapped(self, batches: _Batches, device: torch.device) -> _Batches:
         """Starts each copy on a side stream one step early, so that it runs during the training step."""
-        if self._side is None or self._side.device != device:
-            self._side = torch.cuda.Stream(device)
-        side, sent, failure = self._side, None, None
+        if self._cuda_stream is None or self._cuda_stream.device != device:
+            self._cuda_stream = torch.cuda.Stream(device)
+        cuda_stream, sent, failure = self._cuda_stream, None, None
         try:
-            for own, leaves in batches:
-                with torch.cuda.stream(side):
-                    arriving, sent = sent, (own, self._moved(leaves, device, non_blocking=True), side.record_event())
+            for item, leaves in batches:
+                with torch.cuda.stream(cuda_stream):
+                    arriving, sent = (
+                        sent,
+                        (item, self._moved(leaves, device, non_blocking=True), cuda_stream.record_event()),
+                    )
                 if arriving:
                     yield self._received(*arriving, device)
         except BatchwireError as error:  # The batch before the faulty one is still good.
@@ -79,13 +74,13 @@ class Transfer:
             raise failure
 
     def _received(
-        self, own: Ticket, leaves: Leaves, copied: torch.cuda.Event, device: torch.device
-    ) -> tuple[Ticket, Leaves]:
+        self, item: WorkItem, leaves: Leaves, copied: torch.cuda.Event, device: torch.device
+    ) -> tuple[WorkItem, Leaves]:
         current = torch.cuda.current_stream(device)
         current.wait_event(copied)
         for key in self._tensors:  # Or the side stream could reuse their memory while the caller's reads it.
             leaves[key].record_stream(current)
-        return own, leaves
+        return item, leaves
 
 
 def _cast(leaves: Leaves, tails: Iterable[TorchCast], clock: Clock) -> Leaves:

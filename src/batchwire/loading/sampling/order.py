@@ -5,6 +5,7 @@ rows there are, and any rank can start anywhere in it. Saved loader state relies
 """
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -14,80 +15,120 @@ import torch
 from batchwire.data.dataset import as_rows
 from batchwire.data.source import Source
 from batchwire.errors import PlanError
-from batchwire.loading.sampling.readahead import Parts, Window
+from batchwire.loading.sampling.cursor import Place
+from batchwire.loading.sampling.protocol import Rows
+from batchwire.loading.sampling.readahead import Announcement, Parts
 from batchwire.loading.sampling.sharding import Schedule
 from batchwire.native.jit import Ints, brief_kernel
 from batchwire.rng import permuted, rng_key_of, uniform
 
 OrderFunction: TypeAlias = Callable[[int, np.random.Generator], Any]
-Rows: TypeAlias = Callable[[Ints], Ints]
-"""One epoch's order: maps positions to rows."""
 
 
-class Order:
+class Order(ABC):
+    """An order of the rows in `indices`, or without those of all the rows of a source."""
+
     follows_splits = False
     """Whether the row at a position depends on how the epoch is split between ranks."""
-    splits: Sequence[Schedule] = ()
-    """The splits that the epoch has had, for the next `of`. The last is the one in force."""
 
-    def __init__(
-        self, rows: int, shuffle: bool, seed: int, indices: Any, weights: Any, function: OrderFunction | None
-    ) -> None:
-        if shuffle not in (True, False, None):
-            raise PlanError(f'shuffle must be True, False or "quasi", not {shuffle!r}')
-        self.seed, self._shuffle, self._rows, self._function = seed, bool(shuffle), rows, function
-        self._indices = None if indices is None else checked_rows("indices", indices, rows)
-        if function is not None:
-            if not callable(function) or shuffle or indices is not None or weights is not None:
-                raise PlanError("order must be a function order(epoch, rng), without shuffle, indices or weights")
-            self._indices = self._call(function, 0)  # Epoch 0 fixes the length, and identifies the function.
-        self._length = rows if self._indices is None else len(self._indices)
-        self._cumulative = None if weights is None else _cumulative(weights, self._length)
+    def __init__(self, source_rows: int, seed: int, indices: Ints | None) -> None:
+        self.seed, self._indices = seed, indices
+        self._length = source_rows if indices is None else len(indices)
 
     def __len__(self) -> int:
         return self._length
 
-    def of(self, epoch: int) -> Rows:
-        """A user's function is called here, in the caller's thread. The result serves any thread."""
-        table = self._indices
-        if self._function is not None:
-            table = self._call(self._function, epoch)
-            if len(table) != self._length:
-                raise PlanError(
-                    f"order gave {len(table)} rows for epoch {epoch}, but {self._length} for epoch 0. Keep it constant"
-                )
-        stream = rng_key_of(self.seed, epoch, "order")
+    @abstractmethod
+    def rows(self, epoch: int, splits: Sequence[Schedule]) -> Rows:
+        """Returns one epoch's order. `splits` says how the epoch has been shared out, and the last one is in force."""
 
-        def rows(positions: Ints) -> Ints:
-            if self._cumulative is not None:
-                positions = _weighted(stream, positions, self._cumulative)
-            elif self._shuffle:
-                positions = permuted(stream, positions, self._length)
-            return positions if table is None else table[positions]
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Returns a text that tells this order from others, the seed aside. Saved state holds it."""
 
-        return rows
+    def read_ahead(
+        self, source: Source, window_bytes: int, start: Place, splits: Sequence[Schedule]
+    ) -> Iterable[Announcement] | None:
+        """Returns what to announce to the source from `start` on, or None if the rows are scattered."""
+        return None
 
-    def windows(self, source: Source, epoch: int, start: int, window_bytes: int) -> Iterable[Window] | None:
-        """What to read ahead from position `start` on, or None if the rows are scattered."""
-        if self._shuffle or self._cumulative is not None or self._function is not None:
-            return None
+    def _rng_key(self, epoch: int) -> int:
+        return rng_key_of(self.seed, epoch, "order")
+
+    def _indexed(self, items: Ints) -> Ints:
+        return items if self._indices is None else self._indices[items]
+
+    def _with_indices(self, name: str) -> str:
+        return name if self._indices is None else f"{name}, indices {_digest(self._indices)}"
+
+
+class PlainOrder(Order):
+    """Every epoch has the rows as they are listed."""
+
+    def rows(self, epoch: int, splits: Sequence[Schedule]) -> Rows:
+        return self._indexed
+
+    def fingerprint(self) -> str:
+        return self._with_indices("sequential")
+
+    def read_ahead(
+        self, source: Source, window_bytes: int, start: Place, splits: Sequence[Schedule]
+    ) -> Iterable[Announcement] | None:
         if self._indices is not None and (self._indices[1:] < self._indices[:-1]).any():
             return None
         parts = Parts.of(source, self._indices, window_bytes)
-        return () if parts is None else parts.in_order(start)  # The system reads ahead in a file by itself.
+        return () if parts is None else parts.in_order(start.position)  # The system reads ahead in a file by itself.
 
-    def _call(self, function: OrderFunction, epoch: int) -> Ints:
-        rng = np.random.default_rng(rng_key_of(self.seed, epoch, "order"))
-        return checked_rows(f"order, for epoch {epoch}", function(epoch, rng), self._rows)
+
+class ShuffledOrder(Order):
+    """Every epoch is a new permutation."""
+
+    def rows(self, epoch: int, splits: Sequence[Schedule]) -> Rows:
+        rng_key = self._rng_key(epoch)
+        return lambda positions: self._indexed(permuted(rng_key, positions, self._length))
 
     def fingerprint(self) -> str:
-        """Tells this order from others, the seed aside."""
-        if self._function is not None:
-            return f"function {_digest(self._indices)}"
-        kind = "shuffled" if self._shuffle else "sequential"
-        if self._cumulative is not None:
-            kind = f"weights {_digest(self._cumulative)}"
-        return kind if self._indices is None else f"{kind}, indices {_digest(self._indices)}"
+        return self._with_indices("shuffled")
+
+
+class WeightedOrder(Order):
+    """Every position is an independent draw, with replacement."""
+
+    def __init__(self, source_rows: int, seed: int, indices: Ints | None, weights: Any) -> None:
+        super().__init__(source_rows, seed, indices)
+        self._cumulative = _cumulative(weights, self._length)
+
+    def rows(self, epoch: int, splits: Sequence[Schedule]) -> Rows:
+        rng_key = self._rng_key(epoch)
+        return lambda positions: self._indexed(_weighted(rng_key, positions, self._cumulative))
+
+    def fingerprint(self) -> str:
+        return self._with_indices(f"weights {_digest(self._cumulative)}")
+
+
+class FunctionOrder(Order):
+    """The user's function lists each epoch's rows. Its epoch 0 fixes the length, and identifies the function."""
+
+    def __init__(self, source_rows: int, seed: int, function: OrderFunction) -> None:
+        super().__init__(source_rows, seed, None)
+        self._function, self._source_rows = function, source_rows
+        first_epoch = self._listed(0)
+        self._length, self._digest = len(first_epoch), _digest(first_epoch)
+
+    def rows(self, epoch: int, splits: Sequence[Schedule]) -> Rows:
+        listed = self._listed(epoch)
+        if len(listed) != self._length:
+            raise PlanError(
+                f"order gave {len(listed)} rows for epoch {epoch}, but {self._length} for epoch 0. Keep it constant"
+            )
+        return lambda positions: listed[positions]
+
+    def fingerprint(self) -> str:
+        return f"function {self._digest}"
+
+    def _listed(self, epoch: int) -> Ints:
+        given = self._function(epoch, np.random.default_rng(self._rng_key(epoch)))
+        return checked_rows(f"order, for epoch {epoch}", given, self._source_rows)
 
 
 def _digest(table: Any) -> str:
@@ -95,6 +136,7 @@ def _digest(table: Any) -> str:
 
 
 def checked_rows(name: str, given: Any, rows: int) -> Ints:
+    """Returns the argument `name` as a flat array of row numbers, each of which is under `rows`."""
     try:
         checked = as_rows(given, rows)
     except (TypeError, IndexError, ValueError) as error:
@@ -110,7 +152,8 @@ def _cumulative(weights: Any, length: int) -> np.ndarray:
     values = np.asarray(weights, np.float64)
     if values.shape != (length,):
         raise PlanError(f"weights has shape {list(values.shape)}, but needs one value for each of {length} rows")
-    if len(bad := np.flatnonzero(~np.isfinite(values) | (values < 0))):
+    bad = np.flatnonzero(~np.isfinite(values) | (values < 0))
+    if len(bad):
         raise PlanError(f"weights[{bad[0]}] is {values[bad[0]]}. Weights must be finite and not negative")
     if not values.any():
         raise PlanError("weights are all 0, so no row can be drawn")
@@ -119,10 +162,10 @@ def _cumulative(weights: Any, length: int) -> np.ndarray:
 
 
 @brief_kernel
-def _weighted(stream: int, positions: Ints, cumulative: np.ndarray) -> Ints:
+def _weighted(rng_key: int, positions: Ints, cumulative: np.ndarray) -> Ints:
     chosen = np.empty(len(positions), np.int64)
     for i in range(len(positions)):
-        draw, begin, end = uniform(stream, positions[i], 0), 0, len(cumulative) - 1
+        draw, begin, end = uniform(rng_key, positions[i], 0), 0, len(cumulative) - 1
         while begin < end:
             middle = (begin + end) // 2
             if cumulative[middle] > draw:

@@ -1,37 +1,40 @@
 """`shuffle="quasi"`: an order that reads long runs, and mixes them within a window.
 
-The first split of an epoch between ranks gives each rank one stretch of the tape, which is cut into windows, and
-each window is shuffled. That fixes the epoch's *sequence*. A resume at another size only deals out what is left of
-the sequence, again one stretch to a rank. So a list of splits and a position say exactly what has been delivered.
+The rows are laid end to end in runs. The first split of an epoch between ranks gives each rank one share of those,
+which is cut into windows, and each window is shuffled. That fixes the epoch's *sequence*. A resume at another size only
+deals out what is left of the sequence, again one share to a rank. So a list of splits and a position say exactly what
+has been delivered.
 """
 
 import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from batchwire.data.source import Source
 from batchwire.errors import PlanError
-from batchwire.loading.sampling.order import Order, Rows
-from batchwire.loading.sampling.readahead import Parts, Window
-from batchwire.loading.sampling.runs import EvenRuns, PartRuns, Tape, items_at
+from batchwire.loading.sampling.cursor import Place
+from batchwire.loading.sampling.order import Order
+from batchwire.loading.sampling.protocol import Rows
+from batchwire.loading.sampling.readahead import Announcement, Parts
+from batchwire.loading.sampling.runs import EvenRuns, PartRuns, Runs, items_at
 from batchwire.loading.sampling.sharding import Schedule
 from batchwire.native.jit import Ints, Records, brief_kernel
 from batchwire.rng import permuted, rng_key_of
 
-_GUESSED_BYTES = 128 << 10  # For a value that varies in size, in a source that does not know its own.
+# For a value that varies in size, in a source that does not know its size. Saved state depends on this number.
+_GUESSED_BYTES = 128 << 10
 
 
 class QuasiOrder(Order):
+    """An order for data that is larger than memory."""
+
     follows_splits = True
 
-    def __init__(self, source: Source, seed: int, indices: Any, window_bytes: int) -> None:
-        super().__init__(len(source), True, seed, indices, None, None)
-        if self._indices is not None:
-            self._indices = np.sort(self._indices)
+    def __init__(self, source: Source, seed: int, indices: Ints | None, window_bytes: int) -> None:
+        super().__init__(len(source), seed, None if indices is None else np.sort(indices))
         self._parts = Parts.of(source, self._indices, window_bytes)
         self._row_bytes = _row_bytes(source)
         self._window = window_bytes // (2 * self._row_bytes)  # One is delivered while the next is read.
@@ -45,31 +48,34 @@ class QuasiOrder(Order):
         if self._parts is None:
             window = f"{min(self._window, len(self))} rows of {self._row_bytes} bytes"
         else:
-            window = f"{min(self._parts.per_window, len(self._parts.spans))} parts"
-        return super().fingerprint().replace("shuffled", f"quasi-random in windows of {window}")
+            window = f"{min(self._parts.at_once, len(self._parts.spans))} parts"
+        return self._with_indices(f"quasi-random in windows of {window}")
 
-    def of(self, epoch: int) -> Rows:
-        """Maps ascending positions of this rank's slices only."""
-        return self._route(epoch).rows if len(self) else np.copy
+    def rows(self, epoch: int, splits: Sequence[Schedule]) -> Rows:
+        """The result maps only ascending positions, and only those of this rank's work items."""
+        return self._route(epoch, splits).rows if len(self) else np.copy
 
-    def windows(self, source: Source, epoch: int, start: int, window_bytes: int) -> Iterable[Window]:
+    def read_ahead(
+        self, source: Source, window_bytes: int, start: Place, splits: Sequence[Schedule]
+    ) -> Iterable[Announcement]:
         if not len(self):
             return ()
-        route = self._route(epoch)
-        return (Window(end, functools.partial(self._spans, runs)) for end, runs in route.windows(start))
+        windows = self._route(start.epoch, splits).windows(start.position)
+        return (Announcement(end, functools.partial(self._spans, table)) for end, table in windows)
 
-    def _route(self, epoch: int) -> "_Route":
-        stream = rng_key_of(self.seed, epoch, "runs")
-        tape: Tape
+    def _route(self, epoch: int, splits: Sequence[Schedule]) -> "_Route":
+        rng_key = rng_key_of(self.seed, epoch, "runs")
+        runs: Runs
         if self._parts is None:
-            share = -(-len(self) // self.splits[0].shard.world_size)
-            tape = EvenRuns(stream, len(self), share, self._window, self._row_bytes)
+            share = -(-len(self) // splits[0].shard.world_size)
+            runs = EvenRuns(rng_key, len(self), share, self._window, self._row_bytes)
         else:
-            tape = PartRuns(stream, self._parts.bounds, self._parts.per_window)
-        return _Route(tape, self.splits, functools.partial(rng_key_of, self.seed, epoch), self._indices)
+            runs = PartRuns(rng_key, self._parts.bounds, self._parts.at_once)
+        return _Route(runs, splits, functools.partial(rng_key_of, self.seed, epoch), self._indices)
 
-    def _spans(self, runs: Callable[[], Records]) -> Ints:
-        table = runs()
+    def _spans(self, make_table: Callable[[], Records]) -> Ints:
+        """Returns the spans of rows that the runs of a window cover."""
+        table = make_table()
         if self._parts is not None:
             return self._parts.spans[np.searchsorted(self._parts.bounds, table["first"])]
         begins, ends = table["offset"], table["offset"] + table["count"]
@@ -83,15 +89,15 @@ class QuasiOrder(Order):
 
 
 class _Route:
-    """One rank's way through an epoch's sequence, since the last split: pieces that each lie in one window."""
+    """One rank's way through an epoch's sequence since the last split. Each of its pieces lies in one window."""
 
     def __init__(
-        self, tape: Tape, splits: Sequence[Schedule], stream: Callable[[str], int], indices: Ints | None
+        self, runs: Runs, splits: Sequence[Schedule], rng_key_for: Callable[[str], int], indices: Ints | None
     ) -> None:
         self._schedule, self._indices = splits[-1], indices
-        self._slices = self._schedule.outline()
+        self._outline = self._schedule.outline()
         bounds = [*_share_bounds(splits[0])[:-1].tolist(), splits[0].length]  # Dropped rows mix with the last share.
-        starts = [tape.windows(begin, end) for begin, end in itertools.pairwise(bounds) if begin < end]
+        starts = [runs.windows(begin, end) for begin, end in itertools.pairwise(bounds) if begin < end]
         self._edges = edges = np.concatenate([*starts, [splits[0].length]])
 
         left = np.stack([edges[:-1], edges[1:]], axis=1)
@@ -105,26 +111,26 @@ class _Route:
 
         @functools.lru_cache(4)
         def window(number: int) -> tuple[int, Records]:
-            return stream(f"window {number}"), tape.table(int(edges[number]), int(edges[number + 1]))
+            return rng_key_for(f"window {number}"), runs.table(int(edges[number]), int(edges[number + 1]))
 
         self._window = window
         self._numbers: list[int] = (np.searchsorted(edges, self._pieces[:, 0], "right") - 1).tolist()
 
     def rows(self, positions: Ints) -> Ints:
-        counts = _counts(positions, self._slices, self._schedule.step_size, self._schedule.batch_size)
+        counts = _counts(positions, self._outline, self._schedule.step_size, self._schedule.batch_size)
         items, at = np.empty_like(counts), 0
         while at < len(counts):
             piece = bisect.bisect(self._counts, counts[at]) - 1
             until, number = bisect.bisect_left(counts, self._counts[piece + 1], at), self._numbers[piece]
-            stream, table = self._window(number)
+            rng_key, table = self._window(number)
             begin, end = self._edges[number : number + 2].tolist()
             places = counts[at:until] + (self._pieces[piece, 0] - begin - self._counts[piece])
-            items[at:until] = items_at(table, permuted(stream, places, end - begin))
+            items[at:until] = items_at(table, permuted(rng_key, places, end - begin))
             at = until
         return items if self._indices is None else self._indices[items]
 
     def windows(self, start: int) -> Iterator[tuple[int, Callable[[], Records]]]:
-        """From position `start` on: the step boundary by which each window is used up, and its runs."""
+        """Yields, from position `start` on, the position by which each window is used up, and its table of runs."""
         schedule = self._schedule
         for number, count in zip(self._numbers, self._counts[1:], strict=True):
             end = min(schedule.start + -(-count // schedule.batch_size) * schedule.step_size, schedule.length)
@@ -136,7 +142,8 @@ class _Route:
 
 
 def _row_bytes(source: Source) -> int:
-    if (stored := source.stored_bytes()) is not None:
+    stored = source.stored_bytes()
+    if stored is not None:
         return max(stored // max(len(source), 1), 1)
     return max(sum(spec.nbytes if spec.kind == "array" else _GUESSED_BYTES for spec in source.specs.values()), 1)
 
@@ -146,7 +153,7 @@ def _share_bounds(split: Schedule) -> Ints:
 
 
 def _select(pieces: Ints, begins: Ints, ends: Ints) -> Ints:
-    """With `pieces` laid end to end, what lies from each of `begins` to its end. Pieces are cut, never joined."""
+    """Lays `pieces` end to end, and returns what lies from each of `begins` to its end. It never joins two pieces."""
     offsets = np.concatenate([[0], np.cumsum(np.diff(pieces))])
     cuts = np.unique(np.concatenate([offsets, begins, ends]))
     lows, lengths = cuts[:-1], np.diff(cuts)
@@ -161,13 +168,13 @@ def _as_spans(rows: Ints) -> Ints:
 
 
 @brief_kernel
-def _counts(positions: Ints, slices: Ints, step_size: int, batch_size: int) -> Ints:
-    """How many samples this rank takes before each position. `slices` is a `Schedule.outline`."""
+def _counts(positions: Ints, outline: Ints, step_size: int, batch_size: int) -> Ints:
+    """Counts the samples that this rank takes before each position. `outline` is a `Schedule.outline`."""
     counts = np.empty(len(positions), np.int64)
     for i in range(len(positions)):
-        at = len(slices) - 1
-        while at > 0 and slices[at, 0] > positions[i]:
+        at = len(outline) - 1
+        while at > 0 and outline[at, 0] > positions[i]:
             at -= 1
-        steps, within = divmod(positions[i] - slices[at, 0], step_size)
-        counts[i] = slices[at, 1] + steps * batch_size + within
+        steps, within = divmod(positions[i] - outline[at, 0], step_size)
+        counts[i] = outline[at, 1] + steps * batch_size + within
     return counts

@@ -9,28 +9,32 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from batchwire.data.source import Source
-from batchwire.loading.sampling.sharding import Slice
+from batchwire.loading.sampling.protocol import WorkItem
 from batchwire.native.jit import Ints
 from batchwire.schema import Key
 from batchwire.threads import Workers
 
-_CALL_BYTES = 32 << 20  # A window is announced bit by bit, since a `break` waits for the call under way.
+_CALL_BYTES = 32 << 20  # Rows are announced bit by bit, since a `break` waits for the call under way.
 
 
-class Window(NamedTuple):
+class Announcement(NamedTuple):
+    """Rows that a source is told of together, and that are let go of together."""
+
     end: int
     """The position by which its rows have been delivered."""
     spans: Callable[[], Ints]
+    """Works out the spans of rows. The announcing thread calls it."""
 
 
 class Parts(NamedTuple):
-    """Of a source that fetches whole parts, those that hold rows of an epoch."""
+    """The parts that hold rows of an epoch, for a source that fetches whole parts."""
 
     spans: Ints
-    """The rows of each."""
+    """The first row of each part, and the row after its last."""
     bounds: Ints
     """Where each begins among the epoch's rows in ascending order, and where the last ends."""
-    per_window: int
+    at_once: int
+    """How many parts are announced together."""
 
     @classmethod
     def of(cls, source: Source, ascending: Ints | None, window_bytes: int) -> Self | None:
@@ -40,65 +44,81 @@ class Parts(NamedTuple):
         rows = np.concatenate([[0], np.cumsum(parts[:, 0])])
         bounds = rows if ascending is None else np.searchsorted(ascending, rows)
         used = np.flatnonzero(np.diff(bounds))
-        per_window = max(window_bytes // (2 * int(parts[used, 1].max(initial=1))), 1)
-        return cls(np.stack([rows[used], rows[used + 1]], axis=1), np.append(bounds[used], bounds[-1]), per_window)
+        at_once = max(window_bytes // (2 * int(parts[used, 1].max(initial=1))), 1)
+        return cls(np.stack([rows[used], rows[used + 1]], axis=1), np.append(bounds[used], bounds[-1]), at_once)
 
-    def in_order(self, start: int) -> Iterator[Window]:
-        for first in range(int(np.searchsorted(self.bounds, start, "right")) - 1, len(self.spans), self.per_window):
-            last = min(first + self.per_window, len(self.spans))
-            yield Window(int(self.bounds[last]), self.spans[first:last].copy)
+    def in_order(self, start: int) -> Iterator[Announcement]:
+        for first in range(int(np.searchsorted(self.bounds, start, "right")) - 1, len(self.spans), self.at_once):
+            last = min(first + self.at_once, len(self.spans))
+            yield Announcement(int(self.bounds[last]), self.spans[first:last].copy)
 
 
-class ReadAhead:
-    """Keeps two windows announced: the one being delivered, and the next. The source is told from one thread."""
+class _Open(NamedTuple):
+    """An announcement that has been handed to the announcing thread."""
 
-    def __init__(self, source: Source, keys: Iterable[Key], windows: Iterable[Window], window_bytes: int) -> None:
-        self._source, self._keys, self._windows = source, list(keys), iter(windows)
+    end: int
+    calls: list[Ints]
+    """The spans of each call that has been made to the source so far."""
+    wait: Callable[[], None]
+
+
+class Announcer:
+    """Keeps two announcements open: the one being delivered, and the next. The source is told from one thread."""
+
+    def __init__(
+        self, source: Source, keys: Iterable[Key], announcements: Iterable[Announcement] | None, window_bytes: int
+    ) -> None:
+        """Without `announcements`, the source is told that its rows will be read in a scattered order."""
+        self._source, self._keys, self._is_scattered = source, list(keys), announcements is None
+        self._upcoming = iter(announcements or ())
         self._calls = 1 + min(window_bytes // 2, source.stored_bytes() or window_bytes) // _CALL_BYTES
-        self._announced: deque[tuple[int, list[Ints], Callable[[], None]]] = deque()
-        self._held: dict[int, Ints] = {}
-        self._awaited = 0
+        self._open: deque[_Open] = deque()
+        self._held: dict[int, Ints] = {}  # The spans of each call to the source that is not yet taken back, by `id`.
+        self._awaited = 0  # The source is known to have been told of the rows up to this position.
         self._ending = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         exiting = sys.is_finalizing  # The source's modules may be gone by then.
-        try:
-            with Workers(1) as self._thread:
-                try:
-                    yield
-                finally:
-                    self._ending = True
-        finally:
-            if not exiting():
-                self._release(list(self._held.values()))
+        with self._source.looping(self._is_scattered):
+            try:
+                with Workers(1) as self._thread:
+                    try:
+                        yield
+                    finally:
+                        self._ending = True
+            finally:
+                if not exiting():
+                    self._release(list(self._held.values()))
 
-    def ahead_of(self, slices: Iterable[Slice]) -> Iterator[Slice]:
-        """Holds each slice back until its window is announced, or workers would read it a page at a time."""
-        for own in slices:
-            while own.delivered >= self._awaited:  # The step that ends a window may begin the next.
-                if due := next((window for window in self._announced if window[0] > self._awaited), None):
-                    self._awaited, _, told = due
-                    told()
+    def ahead_of(self, items: Iterable[WorkItem]) -> Iterator[WorkItem]:
+        """Holds each item back until its rows are announced, or workers would read them a page at a time."""
+        for item in items:
+            while item.delivered >= self._awaited:  # The step that ends one announcement may begin the next.
+                due = next((entry for entry in self._open if entry.end > self._awaited), None)
+                if due is not None:
+                    self._awaited = due.end
+                    due.wait()
                 elif not self._announce():
                     self._awaited = sys.maxsize
-            yield own
+            yield item
 
     def delivered(self, position: int) -> None:
-        while self._announced and self._announced[0][0] <= position:
-            self._thread.submit(self._release, self._announced.popleft()[1])
-        while len(self._announced) < 2 and self._announce():
+        """Lets go of the rows that are used up at this position, and announces others in their place."""
+        while self._open and self._open[0].end <= position:
+            self._thread.submit(self._release, self._open.popleft().calls)
+        while len(self._open) < 2 and self._announce():
             pass
 
     def _announce(self) -> bool:
-        window = next(self._windows, None)
-        if window is not None:
+        announcement = next(self._upcoming, None)
+        if announcement is not None:
             calls: list[Ints] = []
-            self._announced.append((window.end, calls, self._thread.submit(self._tell, window, calls)))
-        return window is not None
+            self._open.append(_Open(announcement.end, calls, self._thread.submit(self._tell, announcement, calls)))
+        return announcement is not None
 
-    def _tell(self, window: Window, calls: list[Ints]) -> None:
-        spans = window.spans()
+    def _tell(self, announcement: Announcement, calls: list[Ints]) -> None:
+        spans = announcement.spans()
         for some in np.array_split(spans, min(len(spans), self._calls)):
             if self._ending:
                 return

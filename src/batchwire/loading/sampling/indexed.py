@@ -1,0 +1,197 @@
+"""The sampler for data with numbered rows: an order for each epoch, shared out between ranks in steps of one size."""
+
+import dataclasses
+import functools
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from batchwire.data.source import Source
+from batchwire.errors import FormatError, MismatchError
+from batchwire.loading.sampling.agreement import Agreement
+from batchwire.loading.sampling.cursor import Cursor, Place
+from batchwire.loading.sampling.order import Order
+from batchwire.loading.sampling.protocol import Loop, Work, WorkItem
+from batchwire.loading.sampling.readahead import Announcer
+from batchwire.loading.sampling.sharding import Schedule, Shard, Sharding
+from batchwire.schema import Key
+
+_STATE_VERSION = 1
+_MOST_RANKS = 1 << 24
+_USERS_LOOP = 5  # The stack level of the user's `for`: above a helper here are `begin`, the engine and the loader.
+
+
+class IndexedSampler:
+    """Its state is a `Place`, which means the same at any world size and batch size.
+
+    A *split* is the schedule by which an epoch was shared out from some position on. A resume at another size adds one.
+    """
+
+    def __init__(
+        self, source: Source, order: Order, sharding: Sharding, batch_size: int, drop_last: bool, window_bytes: int
+    ) -> None:
+        self.order, self.sharding, self.batch_size, self.drop_last = order, sharding, batch_size, drop_last
+        self.cursor = Cursor()
+        self._source, self._window_bytes = source, window_bytes
+        self._splits: list[Schedule] = []  # Those of the cursor's epoch.
+        self._resumed_global_batch: int | None = None  # That of the state, if the current epoch was resumed midway.
+        self._agreement: Agreement | None = None
+        self._has_warned_of_empty_batches = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_agreement": None}
+
+    @property
+    def largest_batch(self) -> int:
+        return min(self.batch_size, len(self.order))
+
+    def schedule(self, position: int = 0) -> Schedule:
+        """Returns this rank's steps from a position to the end of an epoch."""
+        return Schedule(len(self.order), position, self.batch_size, self.drop_last, self.sharding.shard())
+
+    def next_start(self) -> Place:
+        """Returns where the next loop would start."""
+        position = self.cursor.place.position
+        return self.cursor.upcoming(self.cursor.is_placed and position > 0 and not self.schedule(position))
+
+    def upcoming(self) -> Work:
+        start = self.next_start()
+        rows = self.order.rows(start.epoch, self._splits_from(start))
+        return Work(self.order.seed, start.epoch, rows, self.schedule(start.position))
+
+    def begin(self, keys: Iterable[Key]) -> Loop:
+        start = self.next_start()
+        schedule, splits = self.schedule(start.position), self._splits_from(start)
+        self._warn_of_empty_batches(schedule)
+        checks = self._agree_with_ranks(start, len(schedule))
+        self._warn_of_a_shortened_epoch()
+        self.cursor.begin(start)
+        announcements = self.order.read_ahead(self._source, self._window_bytes, start, splits)
+        announcer = Announcer(self._source, keys, announcements, self._window_bytes)
+
+        def deliver(item: WorkItem) -> None:
+            next(checks)
+            announcer.delivered(item.delivered)
+            if not self.cursor.is_placed:  # If several loops are open, the cursor follows the one that delivered last.
+                self.cursor.place, self._splits = Place(start.epoch, item.delivered), splits
+
+        work = Work(self.order.seed, start.epoch, self.order.rows(start.epoch, splits), announcer.ahead_of(schedule))
+        return Loop(work, announcer.running(), deliver)
+
+    def _splits_before(self, place: Place) -> list[Schedule]:
+        return [split for split in self._splits if split.start < place.position]
+
+    def _splits_from(self, start: Place) -> list[Schedule]:
+        """Returns the splits that the epoch has had once a loop goes on from `start`."""
+        splits, latest = self._splits_before(start), self.schedule(start.position)
+        if splits and _sizes(splits[-1]) == _sizes(latest):
+            latest = dataclasses.replace(latest, start=splits.pop().start)
+        return [*splits, latest]
+
+    def _agree_with_ranks(self, start: Place, steps: int) -> Iterator[None]:
+        """Returns the checks to make before each step."""
+        group = self.sharding.group()
+        if group is None or group.size() == 1:
+            return itertools.repeat(None)
+        if self._agreement is None or self._agreement.group is not group:
+            self._agreement = Agreement(group)
+        sizes = {"batch size": self.batch_size, "drop_last": self.drop_last, **self._history(start)}
+        return self._agreement.begin(start, steps, {**self._identity, **sizes}, self.cursor.is_placed)
+
+    def _warn_of_empty_batches(self, schedule: Schedule) -> None:
+        if schedule.has_empty_batches and not self._has_warned_of_empty_batches:
+            self._has_warned_of_empty_batches = True
+            warnings.warn(
+                f"{schedule.length - schedule.start} samples cannot give each of {schedule.shard.world_size} ranks "
+                f"one in each of {len(schedule)} step(s), so some batches have size 0. drop_last=True avoids that.",
+                stacklevel=_USERS_LOOP,
+            )
+
+    def _warn_of_a_shortened_epoch(self) -> None:
+        if self.cursor.is_placed:
+            return
+        was_resized = self._resumed_global_batch not in (None, self.schedule().step_size)
+        if was_resized and self.cursor.place.position < len(self.order):
+            warnings.warn(
+                f"Epoch {self.cursor.place.epoch} was resumed at another batch size or world size, and left before its "
+                "end. Lightning's Trainer does that unless it has batchwire's ExactResume callback.",
+                stacklevel=_USERS_LOOP,
+            )
+        self._resumed_global_batch = None
+
+    def set_epoch(self, epoch: int) -> None:
+        self.cursor.set_epoch(epoch)
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        """What must be the same for a position to mean the same samples."""
+        dataset = f"{len(self._source)} rows, {self._source.fingerprint()}"
+        return {"dataset": dataset, "order": self.order.fingerprint(), "seed": self.order.seed}
+
+    def _history(self, place: Place) -> dict[str, Any]:
+        """Returns what else fixes the samples that are left at `place`."""
+        splits = [[split.start, *_sizes(split)] for split in self._splits_before(place)]
+        return {"splits": splits} if self.order.follows_splits else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        place = self.cursor.place
+        if place.position == len(self.order) > 0 or (self.cursor.is_placed and self.cursor.hinted_epoch):
+            place = self.next_start()
+        state = {"version": _STATE_VERSION, **self._identity, **place._asdict()}
+        return state | {"global_batch": self.schedule().step_size} | self._history(place)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        place = _saved_place(state, self._identity, len(self.order))
+        self._splits = _saved_splits(state.get("splits"), len(self.order), place) if self.order.follows_splits else []
+        self.cursor.resume(place)
+        self._resumed_global_batch = state["global_batch"] if place.position else None
+
+
+def _sizes(split: Schedule) -> tuple[int, int, bool]:
+    return split.shard.world_size, split.batch_size, split.drop_last
+
+
+def _saved_place(state: Mapping[str, Any], identity: Mapping[str, Any], length: int) -> Place:
+    """Checks that a state is whole and fits this loader, and returns its place."""
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise FormatError("this is not a loader's state. Pass what loader.state_dict() returned")
+    if state["version"] != _STATE_VERSION:
+        raise FormatError(
+            f"loader state of version {state['version']!r} is not one that this release reads ({_STATE_VERSION}). "
+            "Upgrade batchwire"
+        )
+    for name in (*identity, *Place._fields, "global_batch"):
+        if name not in state:
+            raise FormatError(f"the loader state is damaged: it lacks {name!r}")
+    for name, expected in identity.items():
+        if state[name] != expected:
+            raise MismatchError(
+                f"the state is from another {name}: {state[name]!r}, where this loader has {expected!r}. "
+                "Build the loader as it was, or start a new epoch with set_epoch instead"
+            )
+    place = Place(state["epoch"], state["position"])
+    if not all(type(count) is int and count >= 0 for count in place) or place.position > length:
+        raise FormatError(f"the loader state is damaged: no epoch has {place}")
+    return place
+
+
+def _saved_splits(entries: Any, length: int, place: Place) -> list[Schedule]:
+    damaged = FormatError(f"the loader state is damaged: the splits {repr(entries)[:80]} do not lead to {place}")
+    if not isinstance(entries, list | tuple):
+        raise damaged
+    splits, position = [], place.position
+    for entry in reversed(entries):
+        match entry:
+            case [int(start), int(world_size), int(batch_size), bool(drop_last)] if (
+                start >= 0 and 0 < world_size <= _MOST_RANKS and batch_size > 0
+            ):
+                splits.append(Schedule(length, start, batch_size, drop_last, Shard(0, world_size)))
+            case _:
+                raise damaged
+        if start >= position or not splits[-1].stops_at(position):
+            raise damaged
+        position = start
+    if position:
+        raise damaged
+    return splits[::-1]
