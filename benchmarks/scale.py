@@ -27,6 +27,7 @@ from tensordict import TensorDict
 
 import batchwire as bw
 from batchwire.data.dataset import Dataset
+from batchwire.data.source import ReadAhead
 from batchwire.data.sources.packed import PackedSource
 
 MIB, BATCH = 1 << 20, 256
@@ -55,7 +56,7 @@ def cached_bytes(folder: Path) -> int:
     return int(total)
 
 
-class Forgetful(PackedSource):
+class Forgetful(PackedSource, ReadAhead):
     """Drops rows from the page cache once the loader is done with them, as a system short of memory would."""
 
     def __init__(self, folder: Path) -> None:
@@ -72,8 +73,15 @@ class Forgetful(PackedSource):
         self.reclaimer = ThreadPoolExecutor(1)
         self.starts = np.array([block[0] for block in self.blocks])
 
+    @property
+    def read_ahead(self):
+        return self
+
+    def will_read(self, spans, keys):
+        super().read_ahead.will_read(spans, keys)
+
     def done_with(self, spans, keys):
-        super().done_with(spans, keys)
+        super().read_ahead.done_with(spans, keys)
         self.reclaimer.submit(self.drop, spans)  # The system reclaims in a thread of its own too.
 
     def drop(self, spans):

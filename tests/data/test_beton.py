@@ -150,7 +150,7 @@ def test_rows_that_are_announced_are_fetched_and_no_others(tmp_path, monkeypatch
     source = source_of(bw.open(path))
     assert len(list(bw.Loader(path, 2, shuffle="quasi"))) == 3
     monkeypatch.setattr(columns, "fetch_ranges", fetched.extend)
-    source.will_read(np.array([[4, 6], [1, 2]]), source.specs)
+    source.read_ahead.will_read(np.array([[4, 6], [1, 2]]), source.specs)
     assert b"".join(ctypes.string_at(int(low), int(high - low)) for low, high in fetched) == rows[[4, 5, 1]].tobytes()
 
 

@@ -8,8 +8,9 @@ from tensordict import TensorDict
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.data.dataset import Dataset, source_of
+from batchwire.data.source import ReadAhead
 from batchwire.data.sources.tensors import TensorSource
-from batchwire.data.views.selection import Selection
+from batchwire.data.views.view import Selection
 from tests.beton import write_beton
 from tests.helpers import chw, encoded, flat, numbers, pack, photo, rows_of
 from tests.readers import assert_reads
@@ -92,7 +93,9 @@ def test_a_list_of_tensordicts_is_samples_and_the_order_of_datasets_is_in_the_st
 
 
 def test_each_dataset_hears_of_its_own_rows_ahead():
-    class Listening(TensorSource):
+    class Listening(TensorSource, ReadAhead):
+        read_ahead = property(lambda self: self)
+
         def __init__(self, start):
             super().__init__(TensorDict({"row": torch.arange(start, start + 500)}, [500]))
             self.announced, self.withdrawn = [], []
@@ -116,10 +119,13 @@ def test_each_dataset_hears_of_its_own_rows_ahead():
 
 
 def test_what_is_fetched_by_part_stays_so_when_rows_are_left_out_and_others_joined():
-    class Fetched(TensorSource):
-        window_bytes = 4000
+    class Fetched(TensorSource, ReadAhead):
+        read_ahead = property(lambda self: self)
 
-        def fetched_parts(self):
+        def window_bytes(self):
+            return 4000
+
+        def parts(self):
             return np.array([[10, 1000]] * 3)
 
         def will_read(self, spans, keys):
@@ -127,7 +133,7 @@ def test_what_is_fetched_by_part_stays_so_when_rows_are_left_out_and_others_join
 
     announced, kept = [], [*range(2, 10), *range(20, 29)]
     ds = bw.open([Dataset(Selection(Fetched(numbers(30)), np.array(kept))), numbers(3)])
-    assert source_of(ds).window_bytes == 4000
+    assert source_of(ds).read_ahead.window_bytes() == 4000
     assert sorted(flat(rows_of(bw.Loader(ds, 4, shuffle="quasi")))) == sorted([*kept, 0, 1, 2])
     assert sorted(announced) == [[2, 10], [20, 29]]
 

@@ -132,7 +132,7 @@ def resident(folder):
 def test_opening_reads_only_headers_and_a_hint_fetches_just_its_rows_and_keys(cold, keys, row_bytes):
     source, slack = source_of(bw.open(cold)), 64 * mmap.PAGESIZE
     assert (headers := cached(cold)) < slack
-    source.will_read(np.array([[100, 150], [350, 500]]), keys or source.specs)
+    source.read_ahead.will_read(np.array([[100, 150], [350, 500]]), keys or source.specs)
     deadline = time.monotonic() + 30
     while cached(cold) < 200 * row_bytes and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import batchwire as bw
 from batchwire.data.dataset import Dataset, source_of
-from batchwire.data.source import Source
+from batchwire.data.source import ReadAhead, Source
 from batchwire.loading.sampling.quasi import QuasiOrder
 from batchwire.loading.sampling.sharding import Schedule, Shard
 from tests.helpers import ROOT, assert_same_batches, flat, numbers, rows_of, training_stages
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*size 0")
 ROW = 1000
 
 
-class Watched(Source):
+class Watched(Source, ReadAhead):
     """Row numbers that claim `ROW` bytes each, and keep count of what is announced."""
 
     def __init__(self, rows, parts=None):
@@ -40,10 +40,14 @@ class Watched(Source):
     def identity(self):
         return b""
 
+    @property
+    def read_ahead(self):
+        return self
+
     def stored_bytes(self):
         return ROW * len(self)
 
-    def fetched_parts(self):
+    def parts(self):
         return None if self._parts is None else np.array([[rows, rows * ROW] for rows in self._parts]).reshape(-1, 2)
 
     def looping(self, scattered):
@@ -286,7 +290,7 @@ def test_damaged_splits_are_refused(splits):
 
 def test_a_source_sets_the_default_window():
     source = Watched(1000, [10] * 100)
-    source.window_bytes = 60 * ROW
+    source.window_bytes = lambda: 60 * ROW
     assert bw.Loader(Dataset(source), 5, "quasi").state_dict()["order"] == "quasi-random in windows of 3 parts"
 
 

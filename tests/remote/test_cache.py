@@ -271,9 +271,9 @@ def test_a_cached_part_is_in_memory_before_it_is_read(store):
     if any(in_memory()):
         pytest.skip("this file system keeps its files in memory")
     source, spans = source_of(store.open()), np.array([[0, PART_ROWS]])
-    source.will_read(spans, [])
+    source.read_ahead.will_read(spans, [])
     eventually(lambda: all(in_memory()))
-    source.done_with(spans, [])
+    source.read_ahead.done_with(spans, [])
 
 
 def test_room_is_counted_right_while_another_download_ends(store, monkeypatch):

@@ -26,11 +26,12 @@ from batchwire.data.sources.packed import PackedSource
 from batchwire.data.sources.tables import TableSource, held_table, is_table
 from batchwire.data.sources.tensors import TensorSource
 from batchwire.data.sources.webdataset import WebDatasetSource
+from batchwire.data.sources.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.data.store.manifest import MANIFEST
 from batchwire.data.views.joined import JoinedSource
+from batchwire.data.views.readable import without_unreadable
 from batchwire.data.views.relabelled import ClassesLike, Relabelled, given_names
-from batchwire.data.views.selection import Selection, without_unreadable
-from batchwire.data.views.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
+from batchwire.data.views.view import View
 from batchwire.errors import SchemaError
 from batchwire.fields.encoder import Field, declared
 from batchwire.schema import Key, KeyLike, as_key, as_keys, quote
@@ -246,7 +247,7 @@ class _Opener:
 
     def _chosen(self, source: Source) -> Source:
         keys = self.options.keys
-        return source if keys is None else Selection(source, keys=Options(keys, {}, True).chosen(source.specs))
+        return source if keys is None else View(source, Options(keys, {}, True).chosen(source.specs))
 
     def _labelled(self, source: Source, doubts: Iterable[Doubt] = ()) -> Source:
         self.doubts.extend(doubts)

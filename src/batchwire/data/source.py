@@ -4,22 +4,46 @@ import contextlib
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 import torch
 
 from batchwire.dtypes import carrier, to_torch
 from batchwire.errors import FormatError, SchemaError, sample_name
-from batchwire.native.jit import Ints
+from batchwire.native.jit import Ints, brief_kernel
 from batchwire.native.memory import bytes_at
 from batchwire.native.refs import Refs, StoredImage, Typed
 from batchwire.native.targets import array_targets, copy_rows
 from batchwire.schema import Key, Schema, Spec
 
 
+class ReadAhead:
+    """The part of a source that gets rows ready before they are read. This base class does nothing.
+
+    A span is a run of rows: `spans[i, 0]` is the first, and `spans[i, 1]` is the one after the last.
+    """
+
+    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
+        """Starts to fetch rows that are needed soon, and does not wait for them."""
+
+    def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
+        """Takes back one `will_read` of the same spans. The rows stay readable, and their refs valid."""
+
+    def parts(self) -> Ints | None:
+        """For data that is fetched a whole part at a time, the rows and the bytes of each part in turn: `[n, 2]`."""
+        return None
+
+    def window_bytes(self) -> int:
+        """The default for a loader's argument of that name. It must be the same on every rank and after a restart."""
+        return 1 << 30
+
+
 class Source(ABC):
-    """Rows that any number of threads may read at once. A source pickles without data that is on disk."""
+    """Rows that any number of threads may read at once. A source pickles without data that is on disk.
+
+    A subclass sets `specs` and writes the three abstract methods. All the rest has a default.
+    """
 
     specs: dict[Key, Spec]
     classes: list[str] | None = None
@@ -29,8 +53,6 @@ class Source(ABC):
     """A message for each row that `open(on_error="skip")` left out, naming its file and the reason."""
     runs_python = False
     """Whether each row costs Python code of unknown length, which calls for short chunks."""
-    window_bytes = 1 << 30
-    """The default for a loader's argument of that name. It must be the same on every rank and after a restart."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -43,44 +65,55 @@ class Source(ABC):
     def identity(self) -> bytes:
         """Bytes that tell this data from other data with the same schema, wherever it is kept."""
 
-    def fingerprint(self) -> str:
-        outline = f"{len(self)} {Schema(self.specs)}".encode()
-        return hashlib.sha256(outline + self.identity()).hexdigest()[:32]
+    @property
+    def read_ahead(self) -> ReadAhead:
+        return ReadAhead()
+
+    def looping(self, scattered: bool) -> contextlib.AbstractContextManager[object]:
+        """Lasts for one loop, and ends before its workers are waited for. A `scattered` loop announces no rows."""
+        return contextlib.nullcontext()
 
     def name(self, row: int) -> str:
-        """A row, for an error message."""
+        """What an error message calls the row."""
         return sample_name(row)
 
     def known_faults(self) -> Ints:
         """The rows, in order, that are known to be unreadable without reading them."""
         return np.empty(0, np.int64)
 
+    def stored_bytes(self) -> int | None:
+        """The size of all rows as they are stored, if that is known. The quasi order depends on it."""
+        return None
+
     def measured_specs(self) -> dict[Key, Spec]:
         """The specs with image sizes filled in, for sources that must read files to learn them."""
         return self.specs
 
-    def stored_bytes(self) -> int | None:
-        """The size of all rows as they are stored, if that is known."""
-        return None
+    def plain_specs(self) -> dict[Key, Spec]:
+        """The specs that the fingerprint covers, which are those of the data as it is given.
 
-    def fetched_parts(self) -> Ints | None:
-        """For data that is fetched a whole part at a time, the rows and the bytes of each part in turn: `[n, 2]`."""
-        return None
+        They are a table's stored columns, or the arrays that a map-style dataset returns. Keys and fields that a source
+        adds or leaves out are no part of them, so that saved loader state outlasts a change in how data is understood.
+        """
+        return self.specs
 
-    def looping(self, scattered: bool) -> contextlib.AbstractContextManager[object]:
-        """Lasts for one loop, and ends before its workers are waited for. `scattered`: no rows will be announced."""
-        return contextlib.nullcontext()
+    def sample(self, row: int) -> dict[Key, object]:
+        """A row in a form that the writer stores without loss, and under the same specs."""
+        values = {key: value_at(refs, self.specs[key]) for key, refs in self.read_one(row, self.specs).items()}
+        return {key: Typed(self.specs[key], value) for key, value in values.items()}
 
-    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:  # noqa: B027
-        """A hint that the rows from `spans[i, 0]` up to `spans[i, 1]` are needed soon. It does not wait for them."""
+    def fingerprint(self) -> str:
+        """What saved loader state knows this data by."""
+        outline = f"{len(self)} {Schema(self.plain_specs())}".encode()
+        return hashlib.sha256(outline + self.identity()).hexdigest()[:32]
 
-    def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:  # noqa: B027
-        """Takes back one `will_read` of the same spans. Rows stay readable, and their refs valid."""
-
+    @final
     def read_one(self, row: int, keys: Iterable[Key]) -> dict[Key, Refs]:
+        """The refs of one row. An error names the sample."""
         with self.naming(row):
             return self.read(np.array([row]), keys)
 
+    @final
     @contextlib.contextmanager
     def naming(self, row: int) -> Iterator[None]:
         """Makes errors about the data name the sample."""
@@ -89,10 +122,15 @@ class Source(ABC):
         except (FormatError, SchemaError) as error:
             raise error.at(self.name(row), sample=row) from error
 
-    def sample(self, row: int) -> dict[Key, object]:
-        """A row in a form that the writer stores without loss, and under the same specs."""
-        values = {key: value_at(refs, self.specs[key]) for key, refs in self.read_one(row, self.specs).items()}
-        return {key: Typed(self.specs[key], value) for key, value in values.items()}
+
+def sampled_specs(source: Source, rows: int = 256) -> dict[Key, Spec]:
+    """The specs with unknown image sizes taken from some rows. The loader refuses another row that differs."""
+    keys = [key for key, spec in source.specs.items() if spec.is_picture and spec.varies and spec.extent is None]
+    specs = dict(source.specs)
+    for row in spread_rows(len(source), rows if keys else 0):
+        for key, refs in source.read_one(int(row), keys).items():
+            specs[key] = specs[key].covering(refs.table[["height", "width"]].tolist())
+    return specs
 
 
 def gather(refs: Refs, spec: Spec) -> torch.Tensor:
@@ -120,3 +158,12 @@ def value_at(refs: Refs, spec: Spec, at: int = 0) -> Any:
 def spread_rows(length: int, count: int) -> Ints:
     """Up to `count` rows, evenly from the first to the last."""
     return np.linspace(0, length - 1, min(length, count), dtype=np.int64)
+
+
+@brief_kernel
+def picked(table: np.ndarray, rows: Ints) -> np.ndarray:
+    """`table[rows]`, without letting go of the GIL."""
+    out = np.empty(len(rows), table.dtype)
+    for i in range(len(rows)):
+        out[i] = table[rows[i]]
+    return out

@@ -14,7 +14,7 @@ from batchwire.data.source import Source
 from batchwire.data.sources.beton import BetonSource
 from batchwire.data.sources.beton_layout import read_layout
 from batchwire.data.sources.files import map_file
-from batchwire.data.views.selection import Selection
+from batchwire.data.views.view import View
 from batchwire.errors import FormatError
 from batchwire.native.jit import Ints
 from batchwire.native.memory import bytes_at
@@ -26,7 +26,7 @@ def holds_bytes(spec: Spec) -> bool:
     return spec.kind in ("bytes", "json") or (spec.kind == "ragged" and spec.dtype == torch.uint8 and not spec.dims)
 
 
-class Shaped(Selection):
+class Shaped(View):
     """Scalars are `[1]`. Bytes, and JSON as text that ends in a NUL, are uint8 arrays as long as the longest."""
 
     def __init__(self, source: Source, keys: Sequence[Key], path: object) -> None:
@@ -38,7 +38,7 @@ class Shaped(Selection):
 
     def fingerprint(self) -> str:
         """That of the data as stored, so that a `batchwire.Loader` can go on from this loader's state."""
-        return self._source.fingerprint()
+        return self.inner.fingerprint()
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
         refs = super().read(rows, keys)

@@ -102,7 +102,7 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         opened = opening.open(dataset)
         self._source = source_of(opened)
         batch_size = integer("batch_size", batch_size, 1)
-        window_bytes = self._source.window_bytes if window_bytes is None else window_bytes
+        window_bytes = self._source.read_ahead.window_bytes() if window_bytes is None else window_bytes
         seed, window_bytes = integer("seed", seed), integer("window_bytes", window_bytes, 1)
         rows = check.as_order(self._source, shuffle, seed, indices, weights, order, window_bytes)
         self._sharding = ReplicaSharding(shard)

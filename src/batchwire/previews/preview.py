@@ -87,7 +87,7 @@ def _plan_of(data: Any) -> Plan | None:
 
 def _spread(source: Source, count: int) -> list[int]:
     """Data is often sorted by class. At a URL, the rows stay in the first parts, since each is a download."""
-    end, parts = len(source), source.fetched_parts()
+    end, parts = len(source), source.read_ahead.parts()
     if parts is not None:
         end = next((int(total) for total in np.cumsum(parts[:, 0]) if total >= count), end)
     if end <= count:

@@ -14,7 +14,7 @@ from batchwire.data.remote.cache import Cache, default_folder
 from batchwire.data.remote.download import read_manifest
 from batchwire.data.remote.location import Location
 from batchwire.data.remote.reader import Reader
-from batchwire.data.source import Source
+from batchwire.data.source import ReadAhead, Source
 from batchwire.data.store.manifest import MANIFEST, Manifest
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
@@ -51,7 +51,6 @@ class RemoteSource(Source):
         self._starts = np.cumsum([0, *self._sizes[:, 0]], dtype=np.int64)
         self._readers: dict[int, Reader] = {}
         self._warned = False
-        self.window_bytes = _WINDOW_BYTES if limit is None else min(_WINDOW_BYTES, max(limit // 3, 1))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteSource, (self._location, self._manifest, self._folder, self._limit)
@@ -59,7 +58,8 @@ class RemoteSource(Source):
     @property
     def _reader(self) -> Reader:
         """Made at the first read, and again in a forked child, which has neither its parent's threads nor its locks."""
-        if (reader := self._readers.get(os.getpid())) is None:
+        reader = self._readers.get(os.getpid())
+        if reader is None:
             cache = Cache(self._folder or default_folder(), self._limit)
             reader = self._readers.setdefault(os.getpid(), Reader(self._location, self._manifest, self._starts, cache))
         return reader
@@ -80,8 +80,9 @@ class RemoteSource(Source):
     def stored_bytes(self) -> int:
         return sum(part.bytes for part in self._parts)
 
-    def fetched_parts(self) -> Ints:
-        return self._sizes
+    @property
+    def read_ahead(self) -> ReadAhead:
+        return _Downloads(self)
 
     @contextlib.contextmanager
     def looping(self, scattered: bool) -> Iterator[None]:
@@ -101,13 +102,27 @@ class RemoteSource(Source):
             with self._reader.looping(everything):
                 yield
 
+
+class _Downloads(ReadAhead):
+    """Downloads the parts that hold the rows of some spans, and keeps them in the cache while they are needed."""
+
+    def __init__(self, source: RemoteSource) -> None:
+        self._source = source
+
     def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
-        self._reader.announce(self._parts_in(spans))
+        self._source._reader.announce(self._parts_in(spans))
 
     def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
-        self._reader.withdraw(self._parts_in(spans))
+        self._source._reader.withdraw(self._parts_in(spans))
+
+    def parts(self) -> Ints:
+        return self._source._sizes
+
+    def window_bytes(self) -> int:
+        limit = self._source._limit
+        return _WINDOW_BYTES if limit is None else min(_WINDOW_BYTES, max(limit // 3, 1))
 
     def _parts_in(self, spans: Ints) -> list[int]:
-        firsts = np.searchsorted(self._starts, spans[:, 0], side="right") - 1
-        ends = np.searchsorted(self._starts, spans[:, 1], side="left")
+        firsts = np.searchsorted(self._source._starts, spans[:, 0], side="right") - 1
+        ends = np.searchsorted(self._source._starts, spans[:, 1], side="left")
         return [index for first, end in zip(firsts, ends, strict=True) for index in range(first, end)]

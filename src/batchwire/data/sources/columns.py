@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwire.data.source import Source, value_at
+from batchwire.data.source import ReadAhead, Source, picked, sampled_specs, value_at
 from batchwire.data.sources.pages import fetch_ranges
-from batchwire.data.views.selection import picked, sampled_specs
 from batchwire.dtypes import as_dtype
 from batchwire.errors import FormatError, SchemaError
 from batchwire.native.indices import progressions
@@ -64,9 +63,9 @@ class ColumnSource(Source):
                 'or such rows with on_error="skip"'
             )
 
-    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
-        for extents in filter(None, (self._columns[key].extents for key in keys)):
-            fetch_ranges(extents(spans))
+    @property
+    def read_ahead(self) -> ReadAhead:
+        return _MappedColumns(self._columns)
 
     def known_faults(self) -> Ints:
         return np.unique(np.concatenate([column.missing for column in self._columns.values()]))
@@ -83,6 +82,17 @@ class ColumnSource(Source):
 
     def measured_specs(self) -> dict[Key, Spec]:
         return sampled_specs(self)
+
+
+class _MappedColumns(ReadAhead):
+    """Has the system read the columns that lie in mapped files into its page cache."""
+
+    def __init__(self, columns: Mapping[Key, Column]) -> None:
+        self._columns = columns
+
+    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
+        for extents in filter(None, (self._columns[key].extents for key in keys)):
+            fetch_ranges(extents(spans))
 
 
 def _reopen(kind: Callable[..., Source], arguments: tuple[Any, ...], fingerprint: str) -> Source:

@@ -14,9 +14,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from batchwire.data.first_sample import examined
 from batchwire.data.origins import sources_in, with_specs
 from batchwire.data.samples import flatten, tuple_names
-from batchwire.data.source import Source
-from batchwire.data.sources.fingerprints import Interpreted, plain_bytes, with_plain_keys
-from batchwire.data.views.selection import sampled_specs
+from batchwire.data.source import Source, sampled_specs
 from batchwire.dtypes import to_numpy
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.encoder import Field, SampleEncoder, whole_keys
@@ -25,9 +23,11 @@ from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec
 
 _ROWS_TO_SAMPLE, _ROWS_TO_SHOW_VARIETY = 32, 8
+_GUESSED_BYTES = 128 << 10
+"""The size that `shuffle="quasi"` assumes for a value that is not a plain array."""
 
 
-class IndexedSource(Interpreted):
+class IndexedSource(Source):
     """Sample 0 fixes the schema, and every other sample is held to it."""
 
     runs_python = True
@@ -114,6 +114,26 @@ def inferred_specs(
             continue  # The sample fails when it is loaded, or is skipped.
         found.append({key: inferred.spec for key, inferred in encoder.encoders.items()})
     return found[0] if found and found.count(found[0]) == len(found) else source.specs
+
+
+def with_plain_keys(specs: dict[Key, Spec], source: Source) -> dict[Key, Spec]:
+    """The specs of samples that hold whole rows of `source`, with its plain keys in the place of those it shows."""
+    plain = source.plain_specs()
+    if plain.keys() == source.specs.keys() or not source.specs.keys() <= specs.keys():
+        return specs
+    added = {key: spec for key, spec in specs.items() if key not in source.specs}
+    return {key: specs.get(key, spec) for key, spec in plain.items()} | added
+
+
+def plain_bytes(source: Source) -> int | None:
+    """The size of a map-style dataset's samples, where its `specs` would suggest another.
+
+    `shuffle="quasi"` cuts its windows by this, so it is part of what saved loader state means.
+    """
+    specs = source.plain_specs()
+    if specs == source.specs:
+        return None
+    return len(source) * sum(spec.nbytes if spec.kind == "array" else _GUESSED_BYTES for spec in specs.values())
 
 
 def identity_of(dataset: Any) -> bytes:

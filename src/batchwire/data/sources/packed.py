@@ -43,11 +43,9 @@ class PackedSource(Source):
     def stored_bytes(self) -> int:
         return sum(part.bytes for part in self._parts)
 
-    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
-        self._pages.fetch(spans, keys)
-
-    def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
-        self._pages.release(spans)
+    @property
+    def read_ahead(self) -> Pages:
+        return self._pages
 
     def identity(self) -> bytes:
         return " ".join(str(part.sha256) for part in self._parts).encode()

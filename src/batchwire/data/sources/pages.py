@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numba import types
 
+from batchwire.data.source import ReadAhead
 from batchwire.data.store import layout
 from batchwire.native.jit import Ints, kernel
 from batchwire.native.memory import array_at
@@ -23,32 +24,32 @@ _STRINGS = (pa.large_binary(), pa.large_string())
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 
-class Pages:
-    """Of Arrow files, whose rows are numbered from 0 through all of them."""
+class Pages(ReadAhead):
+    """The read-ahead of mapped Arrow files, whose rows are numbered from 0 through all of them."""
 
     def __init__(self, files: Sequence[tuple[pa.Buffer, Sequence[pa.RecordBatch]]]) -> None:
-        """`files`: each whole mapping, and its record batches."""
+        """`files` has each file's whole mapping, and its record batches."""
         self._batches = [batch for _, batches in files for batch in batches]
         self._starts = np.cumsum([0, *map(len, self._batches)], dtype=np.int64)
         self._file_starts = np.cumsum([0, *(sum(map(len, batches)) for _, batches in files)], dtype=np.int64)
         self._mappings = np.array([(file.address, file.address + file.size) for file, _ in files], np.int64)
-        self._tracks: dict[Key, Ints] = {}
+        self._buffers: dict[Key, Ints] = {}
 
-    def fetch(self, spans: Ints, keys: Iterable[Key]) -> None:
+    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
         """Starts reading these rows into the page cache, and no others."""
-        pieces, tracks = _pieces(self._starts, spans), [self._tracks_of(key) for key in keys]
+        pieces, buffers = _pieces(self._starts, spans), [self._buffers_of(key) for key in keys]
         for indirect in (False, True):  # Offsets first: reading one that is not on its way would fetch much around it.
-            for own in tracks:
-                fetch_ranges(_ranges(pieces, own, indirect))
+            for of_key in buffers:
+                fetch_ranges(_ranges(pieces, of_key, indirect))
 
-    def release(self, spans: Ints) -> None:
+    def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
         release_ranges(self._mappings[np.unique(_pieces(self._file_starts, spans)[:, 0])])
 
-    def _tracks_of(self, key: Key) -> Ints:
-        if key not in self._tracks:
-            tracks = [list(_tracks(layout.column_of(batch, key))) for batch in self._batches]
-            self._tracks[key] = np.array(tracks, np.int64).reshape(len(tracks), -1, 4)
-        return self._tracks[key]
+    def _buffers_of(self, key: Key) -> Ints:
+        if key not in self._buffers:
+            buffers = [list(_buffers(layout.column_of(batch, key))) for batch in self._batches]
+            self._buffers[key] = np.array(buffers, np.int64).reshape(len(buffers), -1, 4)
+        return self._buffers[key]
 
 
 def fetch_ranges(ranges: Ints) -> None:
@@ -85,23 +86,23 @@ def _libc_madvise() -> Any:
     )
 
 
-def _tracks(column: pa.Array, width: int = 1, offsets: int = 0) -> Iterator[tuple[int, int, int, int]]:
+def _buffers(column: pa.Array, width: int = 1, offsets: int = 0) -> Iterator[tuple[int, int, int, int]]:
     """For each buffer: its address, its size, the bytes of an item, and the address of each row's first item, or 0."""
     kind = column.type
     if isinstance(column, pa.ExtensionArray):
-        yield from _tracks(column.storage, width, offsets)
+        yield from _buffers(column.storage, width, offsets)
     elif pa.types.is_struct(kind):
         for number in range(kind.num_fields):
-            yield from _tracks(column.field(number), width, offsets)
+            yield from _buffers(column.field(number), width, offsets)
     elif pa.types.is_fixed_size_list(kind):
-        yield from _tracks(column.values, width * kind.list_size, offsets)
+        yield from _buffers(column.values, width * kind.list_size, offsets)
     elif pa.types.is_primitive(kind):
         yield *_extent(column.buffers()[1]), width * kind.bit_width // 8, offsets
     elif width == 1 and not offsets and (pa.types.is_large_list(kind) or kind in _STRINGS):
         address, size = _extent(column.buffers()[1])
         yield address, size, 8, 0
         if pa.types.is_large_list(kind):
-            yield from _tracks(column.values, 1, address)
+            yield from _buffers(column.values, 1, address)
         else:
             yield *_extent(column.buffers()[2]), 1, address
 
@@ -120,12 +121,12 @@ def _pieces(starts: Ints, spans: Ints) -> Ints:
 
 
 @kernel
-def _ranges(pieces: Ints, tracks: Ints, indirect: bool) -> Ints:
-    """The addresses of each piece in each track that has offsets, or in each that has none."""
-    ranges = np.zeros((tracks.shape[1] * len(pieces), 2), np.int64)
-    for track in range(tracks.shape[1]):
+def _ranges(pieces: Ints, buffers: Ints, indirect: bool) -> Ints:
+    """The addresses of each piece in each buffer that has offsets, or in each that has none."""
+    ranges = np.zeros((buffers.shape[1] * len(pieces), 2), np.int64)
+    for buffer in range(buffers.shape[1]):
         for i in range(len(pieces)):
-            address, size, width, offsets = tracks[pieces[i, 0], track]
+            address, size, width, offsets = buffers[pieces[i, 0], buffer]
             if (offsets != 0) == indirect:
                 first, end = pieces[i, 1], pieces[i, 2]
                 if indirect:
@@ -133,7 +134,7 @@ def _ranges(pieces: Ints, tracks: Ints, indirect: bool) -> Ints:
                     first, end = items[first], items[end]
                 # Damaged offsets stay inside the buffer. The 8 bytes more hold the offset that ends the last row.
                 low, high = min(max(first * width, 0), size), min(max(end * width + 8, 0), size)
-                ranges[track * len(pieces) + i, 0], ranges[track * len(pieces) + i, 1] = address + low, address + high
+                ranges[buffer * len(pieces) + i, 0], ranges[buffer * len(pieces) + i, 1] = address + low, address + high
     return ranges
 
 

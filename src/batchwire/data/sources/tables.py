@@ -20,10 +20,9 @@ from batchwire.data.sources.arrow_files import column_names, read_table
 from batchwire.data.sources.arrow_types import outline
 from batchwire.data.sources.columns import ColumnSource
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest
-from batchwire.data.sources.fingerprints import Interpreted
 from batchwire.data.sources.options import Options
 from batchwire.data.sources.table_extras import partitions, range_columns, range_names, repeated, unnamed_index
-from batchwire.data.views.selection import Selection
+from batchwire.data.views.view import Selection
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import common_meaning
 from batchwire.schema import Key, Spec, key_name, key_names, quote
@@ -40,7 +39,7 @@ class _Shard(NamedTuple):
     """The keys that are opened only on request."""
 
 
-class _LeafSource(ColumnSource, Interpreted):
+class _LeafSource(ColumnSource):
     """The fingerprint covers the columns that are `stored`, whichever are `found` to be the keys."""
 
     def __init__(

@@ -1,15 +1,15 @@
-"""Several sources, one after another."""
+"""Joins several sources into one. A view of several sources is a `View` of their join."""
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from batchwire.data.class_names import names_in, shared_names
-from batchwire.data.source import Source
-from batchwire.data.sources.fingerprints import Interpreted, plain_specs
+from batchwire.data.source import ReadAhead, Source
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import with_common_meanings
 from batchwire.native.jit import Ints
@@ -17,8 +17,8 @@ from batchwire.native.refs import Refs, Typed
 from batchwire.schema import Key, Spec, key_name, key_names
 
 
-class JoinedSource(Interpreted):
-    """`titles` say which is which, in an error. Keys are in the order of the first.
+class JoinedSource(Source):
+    """The rows of each source in turn, with the keys in the first one's order. Errors call the sources by `titles`.
 
     Class names that contradict each other are an error if `strict`. Otherwise they are one of the `doubts`.
     """
@@ -35,8 +35,6 @@ class JoinedSource(Interpreted):
         (self.classes, self.label_names), self.doubts = shared_names(named, strict)
         self.skipped = [message for source in sources for message in source.skipped]
         self.runs_python = any(source.runs_python for source in sources)
-        windows = [source.window_bytes for source in sources if source.fetched_parts() is not None]
-        self.window_bytes = min(windows, default=self.window_bytes)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -49,11 +47,11 @@ class JoinedSource(Interpreted):
         wanted, owners = list(keys), self._starts.searchsorted(rows, "right") - 1
         tables, kept = dict[Key, np.ndarray](), []
         for index in np.unique(owners).tolist() or [0]:
-            own = np.flatnonzero(owners == index)
-            for key, refs in self._sources[index].read(rows[own] - self._starts[index], wanted).items():
+            places = np.flatnonzero(owners == index)
+            for key, refs in self._sources[index].read(rows[places] - self._starts[index], wanted).items():
                 if key not in tables:
                     tables[key] = np.empty(len(rows), refs.table.dtype)
-                tables[key][own] = refs.table
+                tables[key][places] = refs.table
                 kept.append(refs.owner)
         return {key: Refs(tables[key], kept) for key in wanted}
 
@@ -63,7 +61,7 @@ class JoinedSource(Interpreted):
         return {key: _with_meaning(sample[key], spec.meaning) for key, spec in self.specs.items()}
 
     def plain_specs(self) -> dict[Key, Spec]:
-        schemas = [plain_specs(source) for source in self._sources if len(source)]
+        schemas = [source.plain_specs() for source in self._sources if len(source)]
         outlines = [{key: spec.outline for key, spec in specs.items()} for specs in schemas]
         return _merged(schemas) if schemas and outlines.count(outlines[0]) == len(outlines) else self.specs
 
@@ -85,13 +83,9 @@ class JoinedSource(Interpreted):
         sizes = [source.stored_bytes() for source in self._sources]
         return None if None in sizes else sum(filter(None, sizes))
 
-    def fetched_parts(self) -> Ints | None:
-        parts = [source.fetched_parts() for source in self._sources]
-        if all(own is None for own in parts):
-            return None
-        whole = [np.array([[len(source), source.stored_bytes() or len(source)]]) for source in self._sources]
-        every = np.concatenate([one if own is None else own for own, one in zip(parts, whole, strict=True)])
-        return np.asarray(every[every[:, 0] > 0], np.int64)
+    @property
+    def read_ahead(self) -> ReadAhead:
+        return _JoinedReadAhead(self._sources, self._starts)
 
     @contextlib.contextmanager
     def looping(self, scattered: bool) -> Iterator[None]:
@@ -100,19 +94,42 @@ class JoinedSource(Interpreted):
                 stack.enter_context(source.looping(scattered))
             yield
 
+
+class _JoinedReadAhead(ReadAhead):
+    def __init__(self, sources: Sequence[Source], starts: Ints) -> None:
+        self._sources, self._starts = sources, starts
+
     def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
-        for source, own in self._split(spans):
-            source.will_read(own, keys)
+        for source, inner_spans in self._split(spans):
+            source.read_ahead.will_read(inner_spans, keys)
 
     def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
-        for source, own in self._split(spans):
-            source.done_with(own, keys)
+        for source, inner_spans in self._split(spans):
+            source.read_ahead.done_with(inner_spans, keys)
+
+    def parts(self) -> Ints | None:
+        """If any source is fetched in parts, each of the others counts as one part."""
+        by_source = [source.read_ahead.parts() for source in self._sources]
+        if all(parts is None for parts in by_source):
+            return None
+        every = np.concatenate(
+            [
+                np.array([[len(source), source.stored_bytes() or len(source)]]) if parts is None else parts
+                for source, parts in zip(self._sources, by_source, strict=True)
+            ]
+        )
+        return np.asarray(every[every[:, 0] > 0], np.int64)
+
+    def window_bytes(self) -> int:
+        in_parts = [source.read_ahead for source in self._sources if source.read_ahead.parts() is not None]
+        return min((read_ahead.window_bytes() for read_ahead in in_parts), default=super().window_bytes())
 
     def _split(self, spans: Ints) -> Iterator[tuple[Source, Ints]]:
         for source, start in zip(self._sources, self._starts, strict=False):
-            own = np.clip(spans - start, 0, len(source))
-            if (inside := own[:, 0] < own[:, 1]).any():
-                yield source, own[inside]
+            clipped = np.clip(spans - start, 0, len(source))
+            inside = clipped[:, 0] < clipped[:, 1]
+            if inside.any():
+                yield source, clipped[inside]
 
 
 def _with_meaning(value: object, meaning: str | None) -> object:
@@ -139,7 +156,7 @@ def _check_alike(specs: Mapping[Key, Spec], title: str, first: Mapping[Key, Spec
 def _merged(schemas: Sequence[Mapping[Key, Spec]]) -> dict[Key, Spec]:
     merged = dict(schemas[0])
     for key in (key for key, spec in merged.items() if spec.is_picture):
-        sizes = [spec.extent or (() if spec.varies else (spec.size,)) for spec in (own[key] for own in schemas)]
+        sizes = [spec.extent or (() if spec.varies else (spec.size,)) for spec in (specs[key] for specs in schemas)]
         unknown = merged[key].sized(None)
-        merged[key] = unknown.covering(size for own in sizes for size in own) if all(sizes) else unknown
+        merged[key] = unknown.covering(itertools.chain(*sizes)) if all(sizes) else unknown
     return merged

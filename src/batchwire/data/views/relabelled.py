@@ -10,7 +10,7 @@ import torch
 
 from batchwire.data.class_names import Names, holds_integers, keyed_names, label_key, names_in
 from batchwire.data.source import Source, gather, value_at
-from batchwire.data.views.selection import Selection
+from batchwire.data.views.view import View
 from batchwire.dtypes import carrier, dtype_name, to_numpy
 from batchwire.errors import SchemaError
 from batchwire.native.jit import Ints
@@ -61,7 +61,7 @@ def _numbering(classes: list[str]) -> Callable[[str], int]:
     return number_of
 
 
-class Relabelled(Selection):
+class Relabelled(View):
     """Labels that have names, or are text, are numbered anew. Bare numbers stay as they are, and get the names."""
 
     def __init__(self, source: Source, given: Names, is_narrowed: bool) -> None:
@@ -141,7 +141,7 @@ class Relabelled(Selection):
         return labels
 
     def sample(self, row: int) -> dict[Key, object]:
-        sample, changed = self._source.sample(row), [*self._texts, *self._tables]
+        sample, changed = self.inner.sample(row), [*self._texts, *self._tables]
         for key, refs in self.read_one(row, changed).items() if changed else ():
             sample[key] = Typed(self.specs[key], value_at(refs, self.specs[key]))
         return sample
@@ -151,7 +151,7 @@ class Relabelled(Selection):
         return super().identity() + (hashlib.sha256(json.dumps(changed).encode()).digest() if changed else b"")
 
     def measured_specs(self) -> dict[Key, Spec]:
-        return {**self._source.measured_specs(), **{key: self.specs[key] for key in self._texts}}
+        return {**self.inner.measured_specs(), **{key: self.specs[key] for key in self._texts}}
 
 
 def _check_unchanged(recorded: Names, classes: list[str], specs: Mapping[Key, Spec]) -> None:

@@ -14,7 +14,7 @@ from batchwire.data.first_sample import examined
 from batchwire.data.origins import with_specs
 from batchwire.data.samples import class_names_of, flatten, is_map_style, tuple_names
 from batchwire.data.source import Source
-from batchwire.data.views.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
+from batchwire.data.sources.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.encoder import Field, whole_keys
 from batchwire.fields.image import Image
@@ -43,7 +43,7 @@ class Feed:
                 raise SchemaError("an opened dataset has keys of its own. names= is for samples that are tuples")
             self.source, self.doubts = opening.open_source(samples)
             if isinstance(self.source, WrapperSource):
-                self.source = self.source.unwrapped
+                self.source = self.source.inner
         elif isinstance(samples, Mapping):
             raise TypeError("samples is one dict. Give a list of samples, or a TensorDict with a batch size")
         elif names is None and wraps_only_ours(samples):

@@ -57,7 +57,7 @@ def _digest(feed: Feed, fields: dict[Key, Field]) -> str:
     digest = hashlib.sha256(str(length).encode())
     if feed.source is not None and not feed.source.runs_python:
         digest.update(feed.source.fingerprint().encode())  # That of a `Subset` does not cover the data in it.
-        if feed.source.fetched_parts() is not None:
+        if feed.source.read_ahead.parts() is not None:
             return digest.hexdigest()
     for row, sample in map(feed.fetch, (0, length // 2, length - 1) if length else ()):
         if isinstance(sample, dict):

@@ -116,7 +116,7 @@ class Prefetcher:
         self._pools = {key: pool(plan.staged[key], batch_size, plan.channels_last) for key in self._nbytes}
         made = [spec for step in plan.steps for spec in made_by(step).values()]
         touched = sum(map(_bytes_made, [*made, *plan.staged.values()]))
-        parts = source.fetched_parts()
+        parts = source.read_ahead.parts()
         if parts is not None:  # Rows that lie in many parts are copied whole, with all their keys.
             touched = max(touched, int((parts[:, 1] // np.maximum(parts[:, 0], 1)).max(initial=0)))
         batch_bytes, most_samples = max(touched, 1) * batch_size, math.inf

@@ -38,7 +38,7 @@ class Parts(NamedTuple):
 
     @classmethod
     def of(cls, source: Source, ascending: Ints | None, window_bytes: int) -> Self | None:
-        parts = source.fetched_parts()
+        parts = source.read_ahead.parts()
         if parts is None:
             return None
         rows = np.concatenate([[0], np.cumsum(parts[:, 0])])
@@ -122,11 +122,11 @@ class Announcer:
         for some in np.array_split(spans, min(len(spans), self._calls)):
             if self._ending:
                 return
-            self._source.will_read(some, self._keys)
+            self._source.read_ahead.will_read(some, self._keys)
             self._held[id(some)] = some
             calls.append(some)
 
     def _release(self, calls: list[Ints]) -> None:
         for some in calls:
             if self._held.pop(id(some), None) is not None:
-                self._source.done_with(some, self._keys)
+                self._source.read_ahead.done_with(some, self._keys)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
@@ -10,14 +10,12 @@ from torch.utils.data import ConcatDataset, Subset
 from batchwire.data.class_names import Doubt
 from batchwire.data.dataset import Dataset, as_rows, source_of
 from batchwire.data.samples import class_names_of, flatten, parts_of, reads_like
-from batchwire.data.source import Source, spread_rows
-from batchwire.data.sources.fingerprints import plain_bytes, with_plain_keys
-from batchwire.data.sources.indexed import identity_of, inferred_specs
+from batchwire.data.source import ReadAhead, Source, spread_rows
+from batchwire.data.sources.indexed import identity_of, inferred_specs, plain_bytes, with_plain_keys
 from batchwire.data.views.joined import JoinedSource
-from batchwire.data.views.selection import Selection
+from batchwire.data.views.view import MappedReadAhead, Selection, View
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import common_meaning
-from batchwire.native.jit import Ints
 from batchwire.schema import Key, Spec
 
 _ROWS_TO_MEASURE = 32
@@ -44,30 +42,28 @@ def _schemas_in(data: Any) -> Iterator[dict[Key, Spec]]:
 def unwrapped(data: Any, source_for: Callable[[Any], Source], doubts: list[Doubt]) -> Source:
     """The same rows as a source. `source_for` opens each dataset that is inside."""
     parts = [unwrapped(part, source_for, doubts) if parts_of(part) else source_for(part) for part in parts_of(data)]
-    own_classes = class_names_of(data)[0].classes if hasattr(data, "classes") else None
+    named_classes = class_names_of(data)[0].classes if hasattr(data, "classes") else None
     source: Source
     if isinstance(data, Subset):
         source = Selection(parts[0], as_rows(data.indices, len(parts[0])))
     else:
         source = JoinedSource(parts, [f"dataset {index}" for index in range(len(parts))], strict=False)
-        doubts += source.doubts if own_classes is None else []
-    if own_classes is not None and own_classes != source.classes:  # The user has named the wrapper's labels.
-        source.classes, source.label_names = own_classes, {}
+        doubts += source.doubts if named_classes is None else []
+    if named_classes is not None and named_classes != source.classes:  # The user has named the wrapper's labels.
+        source.classes, source.label_names = named_classes, {}
     return source
 
 
-class WrapperSource(Selection):
-    """For loader state, this is a map-style dataset like any other: it is known by its wrappers, and has no parts."""
+class WrapperSource(View):
+    """For loader state, this is a map-style dataset like any other: it is known by its wrappers, and has no parts.
+
+    `inner` has the same rows, with a fingerprint that covers their data.
+    """
 
     def __init__(self, data: Subset[Any] | ConcatDataset[Any], make: Callable[[], Source]) -> None:
         super().__init__(make())
         self._data, self._make, self._identity = data, make, identity_of(data)
         self._followed = self._identity
-
-    @property
-    def unwrapped(self) -> Source:
-        """The same rows, with a fingerprint that covers their data."""
-        return self._source
 
     def identity(self) -> bytes:
         return self._identity
@@ -77,23 +73,16 @@ class WrapperSource(Selection):
 
     @functools.cached_property
     def _plain_specs(self) -> dict[Key, Spec]:
-        rows = Dataset(self._source)
+        rows = Dataset(self.inner)
         specs = inferred_specs(lambda row: flatten(rows[row]), self, {}, may_be_random=self.runs_python)
-        return with_plain_keys(specs, self._source)
+        return with_plain_keys(specs, self.inner)
 
     def stored_bytes(self) -> int | None:
         return plain_bytes(self)
 
-    def fetched_parts(self) -> None:
-        return None
-
-    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
-        if self._source.fetched_parts() is None:  # The spans would lie in any number of parts.
-            super().will_read(spans, keys)
-
-    def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
-        if self._source.fetched_parts() is None:
-            super().done_with(spans, keys)
+    @property
+    def read_ahead(self) -> ReadAhead:
+        return _WithoutParts(self)
 
     @contextlib.contextmanager
     def looping(self, scattered: bool) -> Iterator[None]:
@@ -103,7 +92,7 @@ class WrapperSource(Selection):
             source = self._make()
             if len(source) != len(self):
                 raise SchemaError(f"the dataset had {len(self)} rows and now has {len(source)}. Open it again")
-            self._source, self._followed = source, identity
+            self.inner, self._followed = source, identity
         with super().looping(scattered):
             yield
 
@@ -118,3 +107,12 @@ class WrapperSource(Selection):
                     specs[key] = specs[key].covering(self.specs[key].extent or ())
                     break
         return specs
+
+
+class _WithoutParts(MappedReadAhead):
+    """Passes no hints on to data that is fetched in parts, since each span could lie in any number of them."""
+
+    @property
+    def _inner(self) -> ReadAhead:
+        inner = super()._inner
+        return inner if inner.parts() is None else ReadAhead()
