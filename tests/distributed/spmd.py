@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from batchwire.collectives import channel, frames, meeting, transfer
+from batchwire.collectives import channel, handshake, transfer
 
-WIRES = ("frame", "gathered", "direct", "ordered")
+WIRES = ("inline", "gathered", "direct", "ordered")
 
 
-def on_ranks(*world_sizes, wires=("frame",)):
+def on_ranks(*world_sizes, wires=("inline",)):
     """Run the decorated `body(rank, world_size)` at each world size, over each of the `wires`."""
 
     def decorate(body):
@@ -38,10 +38,10 @@ def forced(wire):
     """Send small inputs as in a large group ("gathered"), as large ones go ("direct"), or as on NCCL ("ordered")."""
     with contextlib.ExitStack() as stack:
         if wire == "gathered":
-            stack.enter_context(mock.patch.object(frames, "_DIRECT_RANKS", 0))
-        elif wire != "frame":
-            stack.enter_context(mock.patch.object(meeting, "payload_capacity", return_value=0))
-            stack.enter_context(mock.patch.object(meeting, "_NOTE_BYTES", 0))
+            stack.enter_context(mock.patch.object(handshake, "_DIRECT_RANKS", 0))
+        elif wire != "inline":
+            stack.enter_context(mock.patch.object(handshake, "payload_capacity", return_value=0))
+            stack.enter_context(mock.patch.object(handshake, "_NOTE_BYTES", 0))
             stack.enter_context(mock.patch.multiple(transfer, SMALL_BYTES=48, _MESSAGE_BYTES=256))
         if wire == "ordered":
             stack.enter_context(mock.patch.object(channel._facts_of(dist.group.WORLD), "tagged", False))

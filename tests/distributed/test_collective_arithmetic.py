@@ -7,7 +7,7 @@ from tensordict import TensorDict
 import batchwire as bw
 from tests.distributed.spmd import assert_same, forced, on_ranks
 
-BOTH = ("frame", "direct")
+BOTH = ("inline", "direct")
 
 
 @on_ranks(2, wires=BOTH)
@@ -59,8 +59,8 @@ def test_an_op_per_key(rank, world_size):
 @on_ranks(3, wires=BOTH)
 def test_a_weighted_mean_is_the_mean_of_all_samples(rank, world_size):
     samples = torch.arange(7, dtype=torch.float64) ** 2
-    own = samples.split([5, 0, 2])[rank]
-    td = TensorDict({"mean": own.mean(), "count": torch.tensor(len(own))})
+    local = samples.split([5, 0, 2])[rank]
+    td = TensorDict({"mean": local.mean(), "count": torch.tensor(len(local))})
     result = bw.td_all_reduce(td, {"mean": "mean", "count": "sum"}, weight=td["count"], check=False)
     assert result.to_dict() == {"mean": samples.mean(), "count": 7}
     assert bw.td_all_reduce(torch.ones(1), weight=0).isnan()

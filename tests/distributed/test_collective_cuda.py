@@ -22,18 +22,18 @@ def on_gpus(backend, width):
     tds = [make(peer) for peer in range(size)]
     stacked = torch.stack(tds)
     for place in (device, torch.device("cpu")):
-        own = tds[rank].to(place)
+        local = tds[rank].to(place)
         for result, expected in [
-            (bw.td_all_gather(own, group=group), stacked),
-            (bw.td_all_gather(own, group=group, check=False, async_op=True).wait(), stacked),
+            (bw.td_all_gather(local, group=group), stacked),
+            (bw.td_all_gather(local, group=group, check=False, async_op=True).wait(), stacked),
             (
-                bw.td_all_gather(own[:rank], mode="cat", group=group),
+                bw.td_all_gather(local[:rank], mode="cat", group=group),
                 torch.cat([td[:peer] for peer, td in enumerate(tds)]),
             ),
-            (bw.td_all_reduce(own, "max", group=group), tds[-1]),
-            (bw.td_reduce_scatter(own, "max", group=group), tds[-1][rank]),
-            (bw.td_broadcast(None if rank else own, group=group), tds[0]),
-            (bw.td_all_to_all(own, group=group), stacked[:, rank]),
+            (bw.td_all_reduce(local, "max", group=group), tds[-1]),
+            (bw.td_reduce_scatter(local, "max", group=group), tds[-1][rank]),
+            (bw.td_broadcast(None if rank else local, group=group), tds[0]),
+            (bw.td_all_to_all(local, group=group), stacked[:, rank]),
         ]:
             assert {leaf.device for leaf in result.values()} == {place}
             assert_same(result.cpu(), expected)

@@ -47,13 +47,13 @@ def test_reductions_have_the_gradients_of_plain_ones(rank, world_size):
         "min": lambda x: x.amin(0),
         "max": lambda x: x.amax(0),
     }
-    own = {op: table[rank].clone().requires_grad_() for op in plain}
-    result = bw.td_all_reduce(own, {op: op for op in plain}, weight=weights[rank], sync_grads=True)
+    local = {op: table[rank].clone().requires_grad_() for op in plain}
+    result = bw.td_all_reduce(local, {op: op for op in plain}, weight=weights[rank], sync_grads=True)
     sum(value @ normal(rank, 4) for value in result.values()).backward()
     for op, reduce in plain.items():
         whole = table.clone().requires_grad_()
         sum(reduce(whole) @ normal(peer, 4) for peer in range(world_size)).backward()
-        torch.testing.assert_close(own[op].grad, whole.grad[rank])
+        torch.testing.assert_close(local[op].grad, whole.grad[rank])
 
 
 @on_ranks(3, wires=WIRES)

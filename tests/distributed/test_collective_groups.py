@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import batchwire as bw
 from batchwire.collectives import channel
-from batchwire.collectives.frames import Frames
+from batchwire.collectives.handshake import Messages
 from tests.distributed.spmd import WIRES, assert_same, on_ranks
 
 
@@ -94,7 +94,7 @@ def test_handles_mix_with_other_calls_and_are_waited_in_any_order(rank, world_si
         assert handle.wait() is handle.wait()
 
 
-@on_ranks(2, wires=("frame", "direct"))
+@on_ranks(2, wires=("inline", "direct"))
 def test_an_async_call_returns_before_the_other_ranks_make_it(rank, world_size):
     signal = torch.zeros(1)
     if rank == 1:
@@ -118,7 +118,7 @@ def watching():
     with (
         mock.patch.object(dist, name, wraps=getattr(dist, name)) as gathers,
         mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches,
-        mock.patch.object(Frames, "read", autospec=True, side_effect=Frames.read) as reads,
+        mock.patch.object(Messages, "read", autospec=True, side_effect=Messages.read) as reads,
     ):
         yield gathers, batches, reads
 
@@ -167,7 +167,7 @@ def test_buffers_go_on_the_backends_device(config, header, for_gpu_leaves, tagge
     assert link.tagged == tagged
 
 
-@on_ranks(2, wires=("frame", "direct"))
+@on_ranks(2, wires=("inline", "direct"))
 def test_results_are_on_the_inputs_device_when_the_backend_needs_another(rank, world_size):
     # The lazy device stands in for a GPU: it holds real values and refuses to mix with the CPU.
     with contextlib.suppress(RuntimeError):  # a reused process has set it up already
@@ -198,7 +198,7 @@ def test_a_large_gather_needs_little_more_than_its_result(rank, world_size):
 
 
 @on_ranks(2, 3)
-def test_reused_frames_serve_any_mode_and_leave_earlier_results_alone(rank, world_size):
+def test_reused_buffers_serve_any_mode_and_leave_earlier_results_alone(rank, world_size):
     results = []
     for step in range(6):
         with torch.inference_mode(step % 2 == 0):

@@ -121,7 +121,7 @@ def test_ragged_leaves_are_padded(rank, world_size):
         bw.td_gather(td, mode="cat", pad_value=0.5)
 
 
-@on_ranks(1, 2, wires=("frame", "direct"))
+@on_ranks(1, 2, wires=("inline", "direct"))
 def test_results_own_their_memory(rank, world_size):
     shared = torch.ones(world_size, 3, requires_grad=True)
     td = TensorDict({"a": shared, "b": shared}, [world_size])
@@ -132,7 +132,7 @@ def test_results_own_their_memory(rank, world_size):
     assert all(leaf.is_contiguous() and leaf.eq(1).all() and not leaf.requires_grad for leaf in leaves)
 
 
-@on_ranks(1, 2, wires=("frame", "direct"))
+@on_ranks(1, 2, wires=("inline", "direct"))
 def test_torchs_defaults_and_modes_change_nothing(rank, world_size):
     x = torch.tensor([0.1, 0.7]) + rank
     td = TensorDict({"x": x, "h": x.half(), "g": -x.half(), "n": torch.tensor([rank, 1])}, [2])

@@ -18,8 +18,8 @@ SEEDS = range(12)
 
 def draw(seed, rank, batch_size, dtypes=EVERY):
     """The seed fixes the schema. The rank fixes the values, the strides and the order of the keys."""
-    schema, own = random.Random(seed), random.Random(f"{seed} {rank}")
-    generator = torch.Generator().manual_seed(own.getrandbits(32))
+    schema, this_rank = random.Random(seed), random.Random(f"{seed} {rank}")
+    generator = torch.Generator().manual_seed(this_rank.getrandbits(32))
 
     def sides():
         return [schema.choice([0, 1, 2, 2, 3, 3, 7]) for _ in range(schema.randrange(3))]
@@ -29,7 +29,7 @@ def draw(seed, rank, batch_size, dtypes=EVERY):
         values = torch.randint(0, 4, (*shape, 2), generator=generator).to(dtype)
         if dtype.is_complex:
             values = (values * (1 + 2j)).conj()
-        return values[..., 0] if own.random() < 0.5 else values[..., 0].contiguous()
+        return values[..., 0] if this_rank.random() < 0.5 else values[..., 0].contiguous()
 
     def tensordict(batch_size, depth):
         items = [(f"k{index}", tensor([*batch_size, *sides()])) for index in range(schema.randrange(6))]
@@ -37,7 +37,7 @@ def draw(seed, rank, batch_size, dtypes=EVERY):
             items.append(("alias", items[0][1]))
         if depth and schema.random() < 0.6:
             items.append(("nested", tensordict([*batch_size, *sides()[:1]], depth - 1)))
-        own.shuffle(items)
+        this_rank.shuffle(items)
         return TensorDict(dict(items), batch_size)
 
     return tensordict(batch_size, 2)
@@ -132,7 +132,7 @@ def test_reductions_agree_with_plain_ones(rank, world_size):
     check_reductions(list(range(world_size)))
 
 
-@on_ranks(4, wires=("frame", "direct"))
+@on_ranks(4, wires=("inline", "direct"))
 def test_a_subgroup_without_rank_0(rank, world_size):
     group = dist.new_group([1, 3])
     if rank in (1, 3):
@@ -141,7 +141,7 @@ def test_a_subgroup_without_rank_0(rank, world_size):
 
 
 @on_ranks(3)
-def test_inputs_too_large_for_a_frame(rank, world_size):
+def test_inputs_too_large_for_the_handshake(rank, world_size):
     def make(peer):
         wide = torch.arange(3 * 700_001, dtype=torch.float32).view(3, -1) + peer
         return TensorDict({"wide": wide, "strided": wide[:, ::2], "label": torch.full((3,), peer)}, [3])

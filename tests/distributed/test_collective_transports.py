@@ -62,14 +62,14 @@ def _lengths_of_messages(systems, wire):
             stack.enter_context(context)
         with mock.patch.object(sys, "platform", platform), mock.patch.dict(os.environ, environment):
             bw.td_all_gather(torch.zeros(1), group=group)  # A group's first call looks at the system.
-        # In the frame, and too large for it. The "direct" wire's frames and messages are tiny.
+        # In the handshake, and too large for it. The "direct" wire's messages are tiny.
         _make_every_kind_of_call(group, rank, size, (1, 50) if wire == "direct" else (1, 30_000))
     dist.barrier()
     dist.destroy_process_group(group)
     return dict(lengths)
 
 
-def _senders_of_short_messages(ranks, systems, wire="frame"):
+def _senders_of_short_messages(ranks, systems, wire="inline"):
     lengths = collections.ChainMap(*ranks.run(len(systems), _lengths_of_messages, systems, wire))
     sent = {key[1:]: value for key, value in lengths.items() if key[0] == "send"}
     received = {key[1:]: value for key, value in lengths.items() if key[0] == "recv"}

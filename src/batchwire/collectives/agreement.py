@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from batchwire.collectives.geometry import Axis
-from batchwire.collectives.layout import CACHE_SIZE, Layout, Node, path_name
+from batchwire.collectives.shapes import Axis
+from batchwire.collectives.structure import CACHE_SIZE, Node, Structure, path_name
 from batchwire.dtypes import dtype_name
 from batchwire.errors import MismatchError
 
@@ -17,21 +17,21 @@ Arguments: TypeAlias = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """One rank's call. A rank that passes no template has no layout, nor has one whose call is invalid."""
+    """Describes one rank's call. It has no structure if the call is invalid, or if a receiver passed no template."""
 
     operation: str
     arguments: Arguments
-    layout: Layout | None
+    structure: Structure | None
     error: str = ""
 
     @functools.cached_property
     def text(self) -> bytes:
-        return self._json(self.layout.nodes.values() if self.layout else ())
+        return self._json(self.structure.nodes.values() if self.structure else ())
 
     @functools.cached_property
     def digest(self) -> bytes:
-        """Equal for calls that differ only in key order and devices."""
-        nodes = (node._replace(device=None) for node in (self.layout.sorted if self.layout else ()))
+        """A hash that is equal for calls that differ only in key order and devices."""
+        nodes = (node._replace(device=None) for node in (self.structure.sorted if self.structure else ()))
         return hashlib.blake2b(self._json(nodes), digest_size=16).digest()
 
     def _json(self, nodes: Iterable[Node]) -> bytes:
@@ -45,12 +45,15 @@ signature_of = functools.lru_cache(CACHE_SIZE)(Signature)
 @functools.lru_cache(CACHE_SIZE)
 def parse_signature(text: bytes) -> Signature:
     operation, arguments, nodes, error = json.loads(text)
-    layout = Layout(map(Node.from_json, nodes)) if nodes else None
-    return Signature(operation, tuple(map(tuple, arguments)), layout, error)
+    structure = Structure(map(Node.from_json, nodes)) if nodes else None
+    return Signature(operation, tuple(map(tuple, arguments)), structure, error)
 
 
-class Slack(NamedTuple):
-    """Which sizes may differ between ranks, and the advice for those that may not."""
+class FreeSizes(NamedTuple):
+    """Says which sizes may differ between ranks: the one along `join`, and with `pad` those after the batch's.
+
+    `advice`, if there is any, replaces the usual advice in the error for any other difference.
+    """
 
     join: Axis | None = None
     pad: bool = False
@@ -68,16 +71,17 @@ class Slack(NamedTuple):
 
 
 @functools.lru_cache(CACHE_SIZE)
-def require_agreement(signatures: tuple[Signature, ...], ranks: tuple[int, ...], slack: Slack) -> None:
-    """Raise a `MismatchError` for the first difference. `ranks` are the global ranks of the signatures."""
+def require_agreement(signatures: tuple[Signature, ...], ranks: tuple[int, ...], free_sizes: FreeSizes) -> None:
+    """Raises a `MismatchError` for the first difference. `ranks` are the global ranks of the signatures."""
     calls = dict(zip(ranks, signatures, strict=True))
-    if problem := _difference_in_calls(calls) or _difference_in_layouts(calls, slack):
+    problem = _difference_in_calls(calls) or _difference_in_structures(calls, free_sizes)
+    if problem:
         operations = " and ".join(dict.fromkeys(signature.operation for signature in signatures))
         raise MismatchError(f"{operations}: {problem}")
 
 
 def ranks_by(found: Iterable[tuple[int, str]]) -> dict[str, str]:
-    """For each description, the ranks that it fits, as in `ranks 0-2, 5`."""
+    """Takes pairs of a rank and a description, and names the ranks of each description, as in `ranks 0-2, 5`."""
     spans: dict[str, list[list[int]]] = {}
     for rank, description in sorted(found):
         runs = spans.setdefault(description, [])
@@ -93,53 +97,57 @@ def ranks_by(found: Iterable[tuple[int, str]]) -> dict[str, str]:
 
 
 def _contrast(found: dict[int, str]) -> str:
-    """`a on rank 0 but b on ranks 1-2`, or nothing where the ranks agree."""
+    """Returns a phrase such as `a on rank 0 but b on ranks 1-2`, which is empty where the ranks agree."""
     first, *others = (f"{description} on {ranks}" for description, ranks in ranks_by(found.items()).items())
     return f"{first} but {' and '.join(others)}" if others else ""
 
 
 def _difference_in_calls(calls: dict[int, Signature]) -> str:
-    if errors := ranks_by((rank, call.error) for rank, call in calls.items() if call.error):
+    errors = ranks_by((rank, call.error) for rank, call in calls.items() if call.error)
+    if errors:
         return "; ".join(f"the call is invalid on {ranks}: {error}" for error, ranks in errors.items())
-    if found := _contrast({rank: call.operation for rank, call in calls.items()}):
+    found = _contrast({rank: call.operation for rank, call in calls.items()})
+    if found:
         return f"the operation is {found}. Every rank must make the same calls in the same order."
     arguments = {rank: dict(call.arguments) for rank, call in calls.items()}
     for name in next(iter(arguments.values())):
-        if found := _contrast({rank: given[name] for rank, given in arguments.items()}):
+        found = _contrast({rank: given[name] for rank, given in arguments.items()})
+        if found:
             return f"{name} is {found}. It must be the same on every rank."
     return ""
 
 
-def _difference_in_layouts(calls: dict[int, Signature], slack: Slack) -> str:
-    layouts = {rank: call.layout for rank, call in calls.items() if call.layout}
-    paths = {path for layout in layouts.values() for path in layout.nodes}
+def _difference_in_structures(calls: dict[int, Signature], free_sizes: FreeSizes) -> str:
+    structures = {rank: call.structure for rank, call in calls.items() if call.structure}
+    paths = {path for structure in structures.values() for path in structure.nodes}
     for path in sorted(paths, key=lambda path: (len(path), repr(path))):
         name = path_name(path)
-        nodes = {rank: layout.nodes[path] for rank, layout in layouts.items() if path in layout.nodes}
-        if len(nodes) < len(layouts):
-            found = _contrast({rank: "present" if rank in nodes else "missing" for rank in layouts})
-            return f"{name} is {found}. {slack.advice or 'Every rank must have the same keys.'}"
-        if advice := _advice_for(list(nodes.values()), slack):
+        nodes = {rank: structure.nodes[path] for rank, structure in structures.items() if path in structure.nodes}
+        if len(nodes) < len(structures):
+            found = _contrast({rank: "present" if rank in nodes else "missing" for rank in structures})
+            return f"{name} is {found}. {free_sizes.advice or 'Every rank must have the same keys.'}"
+        advice = _advice_for(list(nodes.values()), free_sizes)
+        if advice:
             found = _contrast({rank: _describe(node) for rank, node in nodes.items()})
-            return f"{name} is {found}. {slack.advice or advice}"
+            return f"{name} is {found}. {free_sizes.advice or advice}"
         if len({node.op for node in nodes.values()}) > 1:
             found = _contrast({rank: f'"{node.op}"' for rank, node in nodes.items()})
             return f"the op for {name} is {found}. It must be the same on every rank."
     return ""
 
 
-def _advice_for(nodes: list[Node], slack: Slack) -> str:
-    """What to do about nodes of one path that differ, or nothing if they agree."""
+def _advice_for(nodes: list[Node], free_sizes: FreeSizes) -> str:
+    """Says what to do about nodes of one path that differ. The text is empty if they agree."""
     if len({(node.kind, node.type_name, node.dtype, len(node.shape), node.names) for node in nodes}) == 1:
-        if len({slack.fixed_shape(node) for node in nodes}) == 1:
+        if len({free_sizes.fixed_shape(node) for node in nodes}) == 1:
             return ""
-        if slack.join:
-            can_pad = len({slack._replace(pad=True).fixed_shape(node) for node in nodes}) == 1
-            if can_pad and (slack.join.mode == "cat" or nodes[0].batch_dims is not None):
+        if free_sizes.join:
+            can_pad = len({free_sizes._replace(pad=True).fixed_shape(node) for node in nodes}) == 1
+            if can_pad and (free_sizes.join.mode == "cat" or nodes[0].batch_dims is not None):
                 return "Pass pad_value= to pad it to the largest size."
-            if slack.join.mode == "stack":
+            if free_sizes.join.mode == "stack":
                 return 'Pass mode="cat" to join ranks of different lengths.'
-            return f"Batch sizes may differ only at dim={slack.join.dim}."
+            return f"Batch sizes may differ only at dim={free_sizes.join.dim}."
     return "Make it the same on every rank."
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from batchwire.collectives.layout import CACHE_SIZE, Layout, Path, path_name
+from batchwire.collectives.structure import CACHE_SIZE, Path, Structure, path_name
 from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError
 
@@ -30,16 +30,19 @@ _OPAQUE = re.compile(r"bits|float4|u?int[1-7]$")
 _SIGN_BIT = -(1 << 63)
 
 
-def with_ops(layout: Layout, op: OpLike) -> Layout:
-    """The layout with an op for each tensor."""
+def with_ops(structure: Structure, op: OpLike) -> Structure:
+    """Returns the structure with an op for each leaf, or raises if a tensor has none that suits it."""
     if not isinstance(op, Mapping):
-        return _with_ops(layout, (((), _op_name(op)),))
-    return _with_ops(layout, tuple((k if isinstance(k, tuple) else (k,), _op_name(v)) for k, v in op.items()))
+        return _with_ops(structure, (((), _op_name(op)),))
+    return _with_ops(structure, tuple((k if isinstance(k, tuple) else (k,), _op_name(v)) for k, v in op.items()))
 
 
-def require_no_plain_sums(layout: Layout, leaves: Sequence[Any]) -> None:
-    """A plain value is kept if all ranks have the same. That is its mean, min and max, but not its sum or product."""
-    for node, leaf in zip(layout.values, leaves, strict=True):
+def require_no_plain_sums(structure: Structure, leaves: Sequence[Any]) -> None:
+    """Refuses to sum or multiply a number that is not a tensor.
+
+    Such a value is kept if all ranks have the same. That is its mean, min and max, but not its sum or product.
+    """
+    for node, leaf in zip(structure.values, leaves, strict=True):
         value = leaf if node.kind == "constant" else getattr(leaf, "data", None)
         if (
             node.op in ("sum", "prod")
@@ -60,7 +63,7 @@ def result_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
 
 
 def working_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
-    """The dtype in which values are combined."""
+    """Returns the dtype in which values are combined."""
     if dtype.is_complex:
         return torch.complex64 if dtype.itemsize < 8 else dtype
     if dtype.is_floating_point:
@@ -73,9 +76,9 @@ def working_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
 def fold(
     parts: Sequence[torch.Tensor], op: str, weights: Sequence[float], out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Combine one tensor from each rank into `out` or a new tensor.
+    """Combines one tensor from each rank into `out` or a new tensor.
 
-    Every step is elementwise and in rank order, so the bits do not depend on which rank does the work.
+    Every operation is elementwise and in rank order, so the bits do not depend on which rank does the work.
     """
     first = parts[0]
     working = working_dtype(first.dtype, op)
@@ -109,15 +112,15 @@ def _op_name(op: Any) -> str:
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _with_ops(layout: Layout, rules: tuple[tuple[Path, str], ...]) -> Layout:
+def _with_ops(structure: Structure, rules: tuple[tuple[Path, str], ...]) -> Structure:
     ops = dict(rules)
     for path in ops:
-        if path not in layout.nodes:
+        if path not in structure.nodes:
             raise SchemaError(f"op names {path_name(path)}, which is not in the input; remove it from op")
-    nodes = dict(layout.nodes)
-    for node in layout.values:
+    nodes = dict(structure.nodes)
+    for node in structure.values:
         nodes[node.path] = node._replace(op=_op_for(node.path, ops) or "")
-    for node in layout.tensors:
+    for node in structure.tensors:
         op = _op_for(node.path, ops)
         if op is None:
             raise SchemaError(f"op has no entry for {path_name(node.path)}; add one, or exclude the key")
@@ -127,9 +130,10 @@ def _with_ops(layout: Layout, rules: tuple[tuple[Path, str], ...]) -> Layout:
         if node.dtype.is_complex and op in ("min", "max"):
             raise SchemaError(f'{found}, which has no "{op}"; give this key another op')
         nodes[node.path] = node._replace(op=op)
-    return Layout(nodes.values())
+    return Structure(nodes.values())
 
 
 def _op_for(path: Path, ops: Mapping[Path, str]) -> str | None:
+    """Returns the op of the longest prefix of `path` that has one."""
     prefixes = (path[:length] for length in range(len(path), -1, -1))
     return next((ops[prefix] for prefix in prefixes if prefix in ops), None)

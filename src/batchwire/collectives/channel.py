@@ -61,6 +61,7 @@ class Channel:
         """Buffers that earlier calls have left."""
 
     def root(self, name: str, global_rank: int) -> int:
+        """Converts the global rank in the argument `name` to a rank within the group."""
         if operator.index(global_rank) not in self.ranks:
             raise ValueError(f"{name}={global_rank} is not one of the group's global ranks, {list(self.ranks)}")
         return self.ranks.index(global_rank)
@@ -71,30 +72,31 @@ class Channel:
         return kind is not None and any(device.type == kind for device in devices)
 
     def device(self, accelerated: bool, leaves: Iterable[torch.device]) -> torch.device:
-        """Where buffers must be. The CPU is preferred, since reading there does not stall a GPU."""
+        """Returns the device for buffers. It prefers the CPU, since reading there does not stall a GPU."""
         kind = self._facts.accelerator
         if kind is None or (self._facts.has_cpu and not accelerated):
             return CPU
         known = (getattr(self.group, "bound_device_id", None), *sorted(leaves, key=str))
-        ours = next((device for device in known if device and device.type == kind), None)
-        return ours or torch.device(kind, torch.get_device_module(kind).current_device())
+        found = next((device for device in known if device and device.type == kind), None)
+        return found or torch.device(kind, torch.get_device_module(kind).current_device())
 
-    def all_gather(self, rows: torch.Tensor, own: torch.Tensor) -> "dist.Work":
-        """Start to gather each rank's bytes into the flat `rows`."""
+    def all_gather(self, rows: torch.Tensor, local: torch.Tensor) -> "dist.Work":
+        """Starts to gather each rank's `local` bytes into the flat `rows`."""
         gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before the rename
-        self._facts.accelerator_used |= own.device != CPU
-        work: dist.Work = gather(rows, own, group=self.group, async_op=True)
+        self._facts.accelerator_used |= local.device != CPU
+        work: dist.Work = gather(rows, local, group=self.group, async_op=True)
         return work
 
     def connect(self, device: torch.device) -> None:
-        """NCCL needs every rank in its first call on a group, and a transfer may involve only some."""
+        """Makes the group's first call on a device. NCCL needs every rank in it, and a transfer may lack some."""
         if device != CPU and not self._facts.accelerator_used:
             rows = torch.zeros(self.size, dtype=torch.uint8, device=device)
             self.all_gather(rows, rows.new_zeros(1)).wait()
 
 
 def _facts_of(group: "dist.ProcessGroup") -> _Facts:
-    if (facts := _FACTS.get(group)) is None:
+    facts = _FACTS.get(group)
+    if facts is None:
         ranks = dist.get_process_group_ranks(group)
         facts = _FACTS[group] = _Facts(ranks, dist.get_rank(group), dist.get_backend_config(group))
     return facts

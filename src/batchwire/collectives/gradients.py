@@ -12,45 +12,46 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from batchwire.batch import CPU
-from batchwire.collectives import arithmetic, reducing, tree
+from batchwire.collectives import arithmetic, tree
 from batchwire.collectives.agreement import signature_of
 from batchwire.collectives.channel import Channel
-from batchwire.collectives.geometry import Joined
+from batchwire.collectives.delivery import Delivery
 from batchwire.collectives.handle import run
-from batchwire.collectives.meeting import Call, Meeting, Steps
+from batchwire.collectives.handshake import Call, Handshake, Rounds
+from batchwire.collectives.shapes import Joined
 
 _Tensors: TypeAlias = list[torch.Tensor]
 
 
-def of_gather(meeting: Meeting, joined: Joined, results: _Tensors) -> _Tensors:
-    """Attach the results of a gather to the graph. Each rank's input gets the sum of its slots' gradients."""
-    wanted = _wanted(meeting)
-    paths = [joined.layout.tensor_paths[index] for index in wanted]
-    cuts = [[joined.slots[path][rank] for path in paths] for rank in range(meeting.channel.size)]
-    exchange = _exchange(meeting, lambda again: reducing.reduce_pieces(again, cuts))
-    return _attach(meeting, wanted, results, lambda grads, _: exchange(grads, ["sum"] * len(grads)), [])
+def of_gather(handshake: Handshake, joined: Joined, results: _Tensors) -> _Tensors:
+    """Attaches the results of a gather to the graph. Each rank's input gets the sum of its slots' gradients."""
+    wanted = _wanted(handshake)
+    paths = [joined.structure.tensor_paths[index] for index in wanted]
+    cuts = [[joined.slots[path][rank] for path in paths] for rank in range(handshake.channel.size)]
+    exchange = _exchange(handshake, lambda backward, delivery: delivery.reduce_pieces(backward, cuts))
+    return _attach(handshake, wanted, results, lambda grads, _: exchange(grads, ["sum"] * len(grads)), [])
 
 
-def of_reduction(meeting: Meeting, results: _Tensors) -> _Tensors:
-    """Attach the results of an all-reduce to the graph."""
-    wanted = _wanted(meeting)
-    ops = [meeting.layout(meeting.channel.rank).tensors[index].op for index in wanted]
-    weight = meeting.weights[meeting.channel.rank]
-    share = weight and weight / math.fsum(meeting.weights)
-    exchange = _exchange(meeting, reducing.reduce_whole)
+def of_reduction(handshake: Handshake, results: _Tensors) -> _Tensors:
+    """Attaches the results of an all-reduce to the graph."""
+    wanted = _wanted(handshake)
+    ops = [handshake.structure(handshake.channel.rank).tensors[index].op for index in wanted]
+    weight = handshake.weights[handshake.channel.rank]
+    share = weight and weight / math.fsum(handshake.weights)
+    exchange = _exchange(handshake, lambda backward, delivery: delivery.reduce_whole(backward, None))
     nonlinear = [(place, op) for place, op in enumerate(ops) if op not in ("sum", "mean")]
-    saved = [t for place, _ in nonlinear for t in (meeting.call.tensors[wanted[place]], results[wanted[place]])]
+    saved = [t for place, _ in nonlinear for t in (handshake.call.tensors[wanted[place]], results[wanted[place]])]
 
     def backward(grads: _Tensors, saved: _Tensors) -> _Tensors:
         tensors = [_widen(grad) for grad in grads]
         rules = ["sum"] * len(grads)
-        for (_, op), own, result in zip(nonlinear, saved[::2], saved[1::2], strict=True):
-            own, result = _widen(own), _widen(result)
+        for (_, op), local, result in zip(nonlinear, saved[::2], saved[1::2], strict=True):
+            local, result = _widen(local), _widen(result)
             if op == "prod":
-                tensors += [own == 0, own.masked_fill(own == 0, 1)]
+                tensors += [local == 0, local.masked_fill(local == 0, 1)]
                 rules += ["sum", "prod"]
             else:
-                tensors.append((own == result) | own.isnan())
+                tensors.append((local == result) | local.isnan())
                 rules.append("sum")
         totals = exchange(tensors, rules)
         extras = zip(tensors[len(grads) :], totals[len(grads) :], strict=True)
@@ -65,20 +66,23 @@ def of_reduction(meeting: Meeting, results: _Tensors) -> _Tensors:
                 factors[place] = marked.to(totals[place].dtype) / count  # ties share, as in torch.amax
         return [(totals[place] * factors[place]).to(grad.dtype) for place, grad in enumerate(grads)]
 
-    return _attach(meeting, wanted, results, backward, saved)
+    return _attach(handshake, wanted, results, backward, saved)
 
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(arithmetic.working_dtype(tensor.dtype, "sum"))
 
 
-def _wanted(meeting: Meeting) -> list[int]:
-    """The leaves that require grad on some rank."""
-    columns = zip(*(meeting.layout(rank).tensors for rank in range(meeting.channel.size)), strict=True)
+def _wanted(handshake: Handshake) -> list[int]:
+    """Lists the numbers of the tensors that require grad on some rank."""
+    columns = zip(*(handshake.structure(rank).tensors for rank in range(handshake.channel.size)), strict=True)
     return [index for index, nodes in enumerate(columns) if any(node.requires_grad for node in nodes)]
 
 
-def _exchange(forward: Meeting, steps: Callable[[Meeting], Steps]) -> Callable[[_Tensors, Sequence[str]], _Tensors]:
+def _exchange(
+    forward: Handshake, rounds: Callable[[Handshake, Delivery], Rounds]
+) -> Callable[[_Tensors, Sequence[str]], _Tensors]:
+    """Returns a function that reduces tensors, each by its op, in a call of its own on the forward call's group."""
     operation = f"the backward pass of {forward.call.signature.operation}"
     group, check = forward.channel.group, forward.check
     # Ranks that run backward through different calls of one schema would otherwise mix their gradients.
@@ -88,8 +92,8 @@ def _exchange(forward: Meeting, steps: Callable[[Meeting], Steps]) -> Callable[[
         def prepare(channel: Channel) -> Call:
             keys = [f"{index:09}" for index in range(len(tensors))]  # these sort as they count
             flat = tree.flatten(dict(zip(keys, tensors, strict=True)))
-            layout = arithmetic.with_ops(flat.layout, dict(zip(keys, ops, strict=True)))
-            return Call(signature_of(operation, arguments, layout), steps, flat.tensors)
+            structure = arithmetic.with_ops(flat.structure, dict(zip(keys, ops, strict=True)))
+            return Call(signature_of(operation, arguments, structure), rounds, flat.tensors)
 
         return list(run(operation, prepare, Channel(group), False, check))
 
@@ -97,7 +101,7 @@ def _exchange(forward: Meeting, steps: Callable[[Meeting], Steps]) -> Callable[[
 
 
 def _attach(
-    meeting: Meeting,
+    handshake: Handshake,
     wanted: list[int],
     results: _Tensors,
     backward: Callable[[_Tensors, _Tensors], _Tensors],
@@ -107,7 +111,7 @@ def _attach(
         return results
     # A rank whose own leaves need no gradient still owes the other ranks its part of theirs.
     anchor = torch.empty(0, dtype=torch.float32, device=CPU, requires_grad=True)
-    inputs = [meeting.call.tensors[index] for index in wanted]
+    inputs = [handshake.call.tensors[index] for index in wanted]
     with torch.enable_grad():
         return list(_Collective.apply((wanted, results, backward, saved), anchor, *inputs))
 

@@ -18,7 +18,7 @@ GroupLike: TypeAlias = "dist.ProcessGroup | DeviceMesh | Fabric | None"
 
 
 def process_group(group: Any) -> "dist.ProcessGroup | None":
-    """The live group for a `GroupLike`, where `None` means all ranks. The result is `None` for a process on its own."""
+    """Returns the live group for a `GroupLike`, where `None` means all ranks. A lone process gets `None`."""
     running = dist.is_available() and dist.is_initialized()
     if group is None:
         return dist.group.WORLD if running else None
@@ -36,7 +36,7 @@ def process_group(group: Any) -> "dist.ProcessGroup | None":
 
 
 def group_in(value: Any, error: type[Exception], wide_mesh: str) -> "dist.ProcessGroup | None":
-    """The group that `value` is, or that it gives this rank if it is a mesh. For any other value the result is `None`.
+    """Returns the group that `value` is, or that it gives this rank if it is a mesh. Any other value gives `None`.
 
     A mesh raises `error` if this rank is not in it, or, with the message `wide_mesh`, if it has several dimensions.
     """

@@ -1,6 +1,6 @@
 """Runs a call, at once or behind a handle, without ever changing the order of calls on the group.
 
-The frame is issued before a call returns, so it keeps its place among the program's own collectives.
+The handshake is issued before a call returns, so it keeps its place among the program's own collectives.
 On gloo all that follows is point to point under the call's own tag, so a thread can see it through.
 NCCL has no tags, so there every round is issued before the call returns, and only the last is left open.
 """
@@ -16,7 +16,8 @@ import torch
 from batchwire.batch import CPU
 from batchwire.collectives.agreement import Signature
 from batchwire.collectives.channel import Channel
-from batchwire.collectives.meeting import Call, Meeting, Steps
+from batchwire.collectives.delivery import Delivery, inline, point_to_point
+from batchwire.collectives.handshake import Call, Handshake, Rounds
 
 
 class Handle:
@@ -29,8 +30,8 @@ class Handle:
         {'loss': tensor(2.)}
     """
 
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
+    def __init__(self, rounds: Rounds) -> None:
+        self._rounds = rounds
         self._inference = torch.is_inference_mode_enabled()
         self._outcome: Future[Any] = Future()
         self._thread: threading.Thread | None = None
@@ -42,13 +43,14 @@ class Handle:
         return self._outcome.result()
 
     def _advance(self, to_end: bool) -> None:
+        """Runs the rounds to their pause or to their end, and keeps the result or the error for `wait`."""
         if self._outcome.done():
             return
         try:
             with torch.inference_mode(self._inference), torch.no_grad():
-                next(self._steps)
+                next(self._rounds)
                 if to_end:
-                    self._outcome.set_result(_finish(self._steps))
+                    self._outcome.set_result(_finish(self._rounds))
         except StopIteration as stop:
             self._outcome.set_result(stop.value)
         except BaseException as error:
@@ -62,6 +64,7 @@ class Handle:
 
 
 def run(operation: str, prepare: Callable[[Channel], Call], channel: Channel, async_op: bool, check: bool) -> Any:
+    """Makes one call on the channel, and returns its result or, with `async_op`, a `Handle`."""
     try:
         call = prepare(channel)
     except Exception as error:
@@ -71,10 +74,10 @@ def run(operation: str, prepare: Callable[[Channel], Call], channel: Channel, as
         signature = Signature(operation, (), None, f"{type(error).__name__}: {error}")
         call = Call(signature, functools.partial(_fail, error))
     with torch.no_grad():
-        meeting = Meeting(channel, call, check, may_block=not async_op)
+        handshake = Handshake(channel, call, check, may_block=not async_op)
         if not async_op:
-            return _finish(_steps(meeting))
-    handle = Handle(_steps(meeting))
+            return _finish(_rounds(handshake))
+    handle = Handle(_rounds(handshake))
     if call.differentiable:
         # Autograd runs nodes in the reverse order of their making, which must not depend on wait().
         handle._advance(to_end=True)
@@ -86,20 +89,21 @@ def run(operation: str, prepare: Callable[[Channel], Call], channel: Channel, as
     return handle
 
 
-def _steps(meeting: Meeting) -> Steps:
-    meeting.agree()
-    result = yield from meeting.call.steps(meeting)
-    meeting.close()
+def _rounds(handshake: Handshake) -> Rounds:
+    handshake.agree()
+    delivery: Delivery = inline if handshake.inline else point_to_point
+    result = yield from handshake.call.rounds(handshake, delivery)
+    handshake.close()
     return result
 
 
-def _fail(error: Exception, meeting: Meeting) -> Steps:
+def _fail(error: Exception, handshake: Handshake, delivery: Delivery) -> Rounds:
     raise error
 
 
-def _finish(steps: Steps) -> Any:
+def _finish(rounds: Rounds) -> Any:
     try:
         while True:
-            next(steps)
+            next(rounds)
     except StopIteration as stop:
         return stop.value

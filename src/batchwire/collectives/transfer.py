@@ -8,8 +8,8 @@ from typing import TypeAlias
 import torch
 import torch.distributed as dist
 
+from batchwire.collectives.bundle import Bundle
 from batchwire.collectives.channel import Channel
-from batchwire.collectives.packing import Packing
 
 SMALL_BYTES = 64 << 10
 """Under this size, copying a tensor into a shared message costs less than a message of its own."""
@@ -37,8 +37,8 @@ class Transfer:
         self._sends = {peer: messages[id(tensors)] for peer, tensors in sends.items()}
         self._receives = {peer: self._messages(tensors) for peer, tensors in receives.items()}
         longest = max(map(len, [*self._sends.values(), *self._receives.values()]), default=0)
-        step = 1 if channel.tagged else max(longest, 1)
-        self._waves = (self._post(slice(start, start + step)) for start in range(0, longest, step))
+        per_wave = 1 if channel.tagged else max(longest, 1)
+        self._waves = (self._post(slice(start, start + per_wave)) for start in range(0, longest, per_wave))
         self._open = collections.deque(itertools.islice(self._waves, _WAVES_IN_FLIGHT))
 
     def wait(self) -> None:
@@ -47,11 +47,12 @@ class Transfer:
             for work in works:
                 work.wait()
             for buffer, message in staged:
-                for tensor, view in zip(message, _packing(message).views(buffer), strict=True):
+                for tensor, view in zip(message, _bundle(message).views(buffer), strict=True):
                     tensor.copy_(view.to(tensor.device))
             self._open.extend(itertools.islice(self._waves, 1))
 
     def _messages(self, tensors: Sequence[torch.Tensor]) -> list[_Message]:
+        """Cuts large tensors into several messages on gloo, and gathers small ones into shared messages."""
         messages: list[_Message] = []
         shared: _Message = []
         room = 0
@@ -67,7 +68,7 @@ class Transfer:
         return messages
 
     def _post(self, wave: slice) -> tuple[list["dist.Work"], list["dist.P2POp"], _Staged]:
-        """Start a wave. The ops come back too, because they keep the buffers alive."""
+        """Starts a wave. It returns the ops too, because they keep the buffers alive."""
         group, ranks, tag = self._channel.group, self._channel.ranks, self._channel.tag
         ops: list[dist.P2POp] = []
         staged: _Staged = []
@@ -77,27 +78,27 @@ class Transfer:
                 ops.append(dist.P2POp(dist.irecv, _wire(buffer, message), ranks[peer], group, tag))
                 if not in_place:
                     staged.append((buffer, message))
-        packed: dict[int, torch.Tensor] = {}
+        outgoing: dict[int, torch.Tensor] = {}
         for peer, messages in self._sends.items():
             for message in messages[wave]:
-                if id(message) not in packed:
-                    packed[id(message)], in_place = self._buffer(message)
+                if id(message) not in outgoing:
+                    outgoing[id(message)], in_place = self._buffer(message)
                     if not in_place:
-                        _packing(message).pack([t.to(self._device) for t in message], packed[id(message)])
-                ops.append(dist.P2POp(dist.isend, _wire(packed[id(message)], message), ranks[peer], group, tag))
+                        _bundle(message).write([t.to(self._device) for t in message], outgoing[id(message)])
+                ops.append(dist.P2POp(dist.isend, _wire(outgoing[id(message)], message), ranks[peer], group, tag))
         return dist.batch_isend_irecv(ops), ops, staged
 
     def _buffer(self, message: _Message) -> tuple[torch.Tensor, bool]:
-        """Bytes for a message, and whether they are the tensor's own."""
+        """Returns the bytes for a message, and whether they are the tensor's own memory."""
         first = message[0]
         plain = first.is_contiguous() and not first.is_conj() and not first.is_neg()
         if len(message) == 1 and plain and first.device == self._device:
             return first.as_strided((first.numel(),), (1,)).view(torch.uint8), True
-        return torch.empty(_packing(message).nbytes, dtype=torch.uint8, device=self._device), False
+        return torch.empty(_bundle(message).nbytes, dtype=torch.uint8, device=self._device), False
 
 
-def _packing(message: _Message) -> Packing:
-    return Packing((tensor.dtype, tensor.shape, "") for tensor in message)
+def _bundle(message: _Message) -> Bundle:
+    return Bundle((tensor.dtype, tensor.shape, "") for tensor in message)
 
 
 def _wire(buffer: torch.Tensor, message: _Message) -> torch.Tensor:
@@ -106,7 +107,7 @@ def _wire(buffer: torch.Tensor, message: _Message) -> torch.Tensor:
 
 
 def _parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Views that each fit in a message. They depend on the shape alone, since strides differ by rank."""
+    """Yields views that each fit in a message. They depend on the shape alone, since strides differ by rank."""
     rows = _MESSAGE_BYTES // (tensor.nbytes // len(tensor))
     if rows:
         yield from (tensor[start : start + rows] for start in range(0, len(tensor), rows))

@@ -12,47 +12,51 @@ from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedt
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, UnbatchedTensor, is_tensorclass
 from tensordict.utils import is_non_tensor
 
-from batchwire.collectives.layout import CACHE_SIZE, Kind, Layout, Node, Path, path_name
+from batchwire.collectives.structure import CACHE_SIZE, Kind, Node, Path, Structure, path_name
 from batchwire.errors import SchemaError
 
 
 class Flat(NamedTuple):
-    """An input's layout and its leaves, in the order of the wire."""
+    """An input's structure and its leaves, in the order of the wire."""
 
-    layout: Layout
+    structure: Structure
     tensors: list[torch.Tensor]
     values: list[Any]
 
 
-def flatten(value: object, *, track_grads: bool = False) -> Flat:
-    walk = _Walk(track_grads)
+def flatten(value: object, *, note_grads: bool = False) -> Flat:
+    """Takes an input apart. With `note_grads`, the structure says which tensors require grad."""
+    walk = _Walk(note_grads)
     walk.visit(value, (), None)
-    layout = _layout_of(tuple(walk.nodes))
-    if layout.nodes[()].kind == "constant":
+    structure = _structure_of(tuple(walk.nodes))
+    if structure.nodes[()].kind == "constant":
         raise TypeError(
             "the input must be a TensorDict, a tensorclass, a tensor, or a list, tuple, dict or dataclass "
             f"of them, not {type(value).__name__}"
         )
     leaves = walk.leaves
-    return Flat(layout, [leaves[path] for path in layout.tensor_paths], [leaves[n.path] for n in layout.values])
+    return Flat(
+        structure, [leaves[path] for path in structure.tensor_paths], [leaves[n.path] for n in structure.values]
+    )
 
 
-def build(layout: Layout, tensors: Iterable[torch.Tensor], values: Iterable[object]) -> Any:
-    built: dict[Path, Any] = dict(zip(layout.tensor_paths, tensors, strict=True))
-    built.update(zip((node.path for node in layout.values), values, strict=True))
-    for node, children in layout.branches:
+def build(structure: Structure, tensors: Iterable[torch.Tensor], values: Iterable[object]) -> Any:
+    """Puts a result together from its leaves, which are in the order of the wire."""
+    built: dict[Path, Any] = dict(zip(structure.tensor_paths, tensors, strict=True))
+    built.update(zip((node.path for node in structure.values), values, strict=True))
+    for node, children in structure.branches:
         built[node.path] = _container(node, {path[-1]: built[path] for path in children})
     return built[()]
 
 
 @functools.lru_cache(CACHE_SIZE)
-def _layout_of(nodes: tuple[tuple[Any, ...], ...]) -> Layout:
-    return Layout(Node(*fields) for fields in nodes)
+def _structure_of(nodes: tuple[tuple[Any, ...], ...]) -> Structure:
+    return Structure(Node(*fields) for fields in nodes)
 
 
 class _Walk:
-    def __init__(self, track_grads: bool) -> None:
-        self.track_grads = track_grads
+    def __init__(self, note_grads: bool) -> None:
+        self.note_grads = note_grads
         self.nodes: list[tuple[Any, ...]] = []
         self.leaves: dict[Path, Any] = {}
 
@@ -63,7 +67,7 @@ class _Walk:
             if value.is_meta or value.is_quantized:
                 raise SchemaError(f"{path_name(path)} is a meta or quantized tensor; pass a plain one")
             # A bare tuple of a node's fields: this line runs for each leaf of each call.
-            grad = self.track_grads and value.requires_grad
+            grad = self.note_grads and value.requires_grad
             self.nodes.append((path, "tensor", value.shape, batch_dims, value.dtype, value.device, grad))
             self.leaves[path] = value
         elif type(value) is TensorDict:

@@ -12,16 +12,17 @@ import numpy as np
 from tensordict import NonTensorData, NonTensorStack
 
 from batchwire.collectives.agreement import ranks_by
-from batchwire.collectives.layout import Layout, Node, path_name
+from batchwire.collectives.structure import Node, Structure, path_name
 from batchwire.errors import MismatchError, SchemaError
 
 
-def dump(layout: Layout, leaves: Sequence[Any]) -> bytes:
+def dump(structure: Structure, leaves: Sequence[Any]) -> bytes:
+    """Encodes the leaves of `structure.values` for the handshake's note."""
     if not leaves:
         return b""
     entries = []
     shape: tuple[int, ...]
-    for node, leaf in zip(layout.values, leaves, strict=True):
+    for node, leaf in zip(structure.values, leaves, strict=True):
         if node.kind == "constant":
             shape, items = (), [leaf]
         elif isinstance(leaf, NonTensorStack):
@@ -38,12 +39,12 @@ def dump(layout: Layout, leaves: Sequence[Any]) -> bytes:
 
 
 def load(text: bytes) -> list[np.ndarray]:
-    """One array per leaf: of its batch size, or 0-d where one value stands for the whole batch."""
+    """Returns an array for each leaf. It has the leaf's batch size, or is 0-d if one value stands for the batch."""
     return [np.fromiter(items, object, len(items)).reshape(shape) for shape, items in json.loads(text or "[]")]
 
 
 def common(operation: str, ranks: Sequence[int], node: Node, arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """The value of a leaf that cannot be combined, and so must be the same on every rank."""
+    """Returns the value of a leaf that cannot be combined, and so must be the same on every rank."""
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     first, *others = (np.broadcast_to(array, shape).tolist() for array in arrays)
     verdicts = ["same", *("same" if _equal(first, other) else "other" for other in others)]
@@ -56,6 +57,7 @@ def common(operation: str, ranks: Sequence[int], node: Node, arrays: Sequence[np
 
 
 def leaf(node: Node, array: np.ndarray) -> Any:
+    """Decodes an array from `load` into the leaf that a result holds."""
     if node.kind == "constant":
         return _decode(array.item())
     if array.ndim == 0:

@@ -1,4 +1,4 @@
-"""Where each of several tensors lies in one buffer of bytes."""
+"""Lays several tensors out in one buffer of bytes, so that they travel as one message."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -20,20 +20,20 @@ class Run(NamedTuple):
     stop: int
 
     def block(self, buffer: torch.Tensor) -> torch.Tensor:
-        """The view `[..., members, *shape]` of the bytes `[..., nbytes]`."""
+        """Views bytes of shape `[..., nbytes]` as this run's tensors, of shape `[..., members, *shape]`."""
         typed = buffer[..., self.start : self.stop].view(self.dtype)
         return typed.view(*buffer.shape[:-1], len(self.members), *self.shape)
 
 
-class Packing:
-    """The plan for tensors that are given as (dtype, shape, op)."""
+class Bundle:
+    """Says where each tensor lies in the buffer. It is made from each one's dtype, shape and op, and holds no data."""
 
     def __init__(self, specs: Iterable[tuple[torch.dtype, tuple[int, ...], str]]) -> None:
         alike: dict[tuple[torch.dtype, tuple[int, ...], str], list[int]] = {}
         for index, spec in enumerate(specs):
             alike.setdefault(spec, []).append(index)
-        packed = [index for members in alike.values() for index in members]
-        self._places = sorted(range(len(packed)), key=packed.__getitem__)
+        bundled = [index for members in alike.values() for index in members]
+        self._places = sorted(range(len(bundled)), key=bundled.__getitem__)
         self.runs: list[Run] = []
         self.nbytes = 0
         for (dtype, shape, op), members in alike.items():
@@ -41,11 +41,12 @@ class Packing:
             self.runs.append(Run(members, dtype, shape, op, self.nbytes, stop))
             self.nbytes = stop + -stop % _ALIGNMENT
 
-    def pack(self, tensors: Sequence[torch.Tensor], buffer: torch.Tensor) -> None:
-        """Copy tensors that are on the buffer's device into it."""
+    def write(self, tensors: Sequence[torch.Tensor], buffer: torch.Tensor) -> None:
+        """Copies tensors that are on the buffer's device into it."""
         self.fill([run.block(buffer) for run in self.runs], tensors)
 
     def fill(self, blocks: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> None:
+        """Copies the tensors into one block for each run."""
         for run, block in zip(self.runs, blocks, strict=True):
             torch.stack([tensors[index] for index in run.members], out=block)
 
@@ -53,10 +54,10 @@ class Packing:
         return self._in_order(run.block(buffer).unbind() for run in self.runs)
 
     def copies(self, blocks: Iterable[torch.Tensor], dim: int = 0) -> list[torch.Tensor]:
-        """Tensors with storage of their own, from one block per run that has its members along `dim`."""
+        """Returns tensors with storage of their own, from one block for each run that has its members along `dim`."""
         unbind_copy: Any = torch.unbind_copy  # torch's stub says that it returns None
         return self._in_order(unbind_copy(block, dim) for block in blocks)
 
     def _in_order(self, by_run: Iterable[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
-        packed = [tensor for tensors in by_run for tensor in tensors]
-        return [packed[place] for place in self._places]
+        bundled = [tensor for tensors in by_run for tensor in tensors]
+        return [bundled[place] for place in self._places]

@@ -1,22 +1,21 @@
-"""Gather, broadcast, scatter and all-to-all."""
+"""The public collectives.
 
-import functools
-import numbers
-from typing import Any
+Each one hands `run` a function that prepares this rank's call. An invalid argument raises inside that function, so
+that `run` can tell the other ranks of it.
+"""
+
+from typing import Any, SupportsFloat
 
 import torch
 
-from batchwire.collectives import geometry, tree, values
-from batchwire.collectives.agreement import Slack, signature_of
+from batchwire.collectives import movement, reduction
+from batchwire.collectives.arithmetic import OpLike
 from batchwire.collectives.channel import Channel
-from batchwire.collectives.geometry import Axis, Mode
 from batchwire.collectives.groups import GroupLike
 from batchwire.collectives.handle import run
-from batchwire.collectives.layout import CACHE_SIZE, Layout
-from batchwire.collectives.meeting import Call
-from batchwire.collectives.moving import Route, move
-
-_TEMPLATE = Slack(advice="A receiver passes None, or a template that matches the source's input.")
+from batchwire.collectives.handshake import Call
+from batchwire.collectives.routes import Route
+from batchwire.collectives.shapes import Axis, Mode
 
 
 def td_all_gather(
@@ -59,7 +58,7 @@ def td_all_gather(
 
     def prepare(channel: Channel) -> Call:
         route = Route(join=Axis.parse(mode, dim), pad_value=pad_value, return_counts=return_counts)
-        return _call("td_all_gather", td, route, channel, sync_grads and torch.is_grad_enabled())
+        return movement.prepare("td_all_gather", td, route, channel, sync_grads and torch.is_grad_enabled())
 
     return run("td_all_gather", prepare, Channel.of(group), async_op, check)
 
@@ -94,7 +93,7 @@ def td_gather(
     def prepare(channel: Channel) -> Call:
         target, join = channel.root("dst", dst), Axis.parse(mode, dim)
         route = Route(target=target, join=join, pad_value=pad_value, return_counts=return_counts)
-        return _call("td_gather", td, route, channel)
+        return movement.prepare("td_gather", td, route, channel)
 
     return run("td_gather", prepare, Channel.of(group), async_op, check)
 
@@ -118,7 +117,7 @@ def td_broadcast(td: Any, src: int = 0, *, group: GroupLike = None, async_op: bo
     """
 
     def prepare(channel: Channel) -> Call:
-        return _call("td_broadcast", td, Route(source=channel.root("src", src)), channel)
+        return movement.prepare("td_broadcast", td, Route(source=channel.root("src", src)), channel)
 
     return run("td_broadcast", prepare, Channel.of(group), async_op, check)
 
@@ -153,7 +152,7 @@ def td_scatter(
 
     def prepare(channel: Channel) -> Call:
         route = Route(source=channel.root("src", src), split=Axis.parse(mode, dim))
-        return _call("td_scatter", td, route, channel)
+        return movement.prepare("td_scatter", td, route, channel)
 
     return run("td_scatter", prepare, Channel.of(group), async_op, check)
 
@@ -184,56 +183,106 @@ def td_all_to_all(
 
     def prepare(channel: Channel) -> Call:
         axis = Axis.parse(mode, dim)
-        return _call("td_all_to_all", td, Route(split=axis, join=axis), channel)
+        return movement.prepare("td_all_to_all", td, Route(split=axis, join=axis), channel)
 
     return run("td_all_to_all", prepare, Channel.of(group), async_op, check)
 
 
-def _call(operation: str, td: Any, route: Route, channel: Channel, differentiable: bool = False) -> Call:
-    sends = route.source in (None, channel.rank)
-    if route.pad_value is not None and (
-        isinstance(route.pad_value, bool) or not isinstance(route.pad_value, numbers.Real)
-    ):
-        raise TypeError(f"pad_value is the number to pad with, such as 0, not {route.pad_value!r}")
-    if td is None and route.source is not None:
-        if sends:
-            raise TypeError(f"rank {channel.ranks[channel.rank]} is src, so it must pass data, not None")
-        return _planned(operation, None, route, channel.ranks, channel.rank, differentiable)
-    layout, tensors, leaves = tree.flatten(td, track_grads=differentiable)
-    call = _planned(operation, layout, route, channel.ranks, channel.rank, differentiable)
-    return call.carrying(tensors, values.dump(layout, leaves)) if sends else call
+def td_all_reduce(
+    td: Any,
+    op: OpLike = "mean",
+    *,
+    weight: SupportsFloat | None = None,
+    sync_grads: bool = False,
+    group: GroupLike = None,
+    async_op: bool = False,
+    check: bool = True,
+) -> Any:
+    """Combine the ranks' TensorDicts element by element. Every rank gets the same bits.
+
+    Args:
+        td: A TensorDict, tensorclass or tensor, or a list, tuple, dict or dataclass of them.
+        op: `"mean"`, `"sum"`, `"prod"`, `"min"`, `"max"`, a `ReduceOp`, or `{key: op}` covering every
+            tensor. A nested TensorDict's key covers its leaves.
+        weight: This rank's weight in each mean, such as its number of samples. A rank of weight 0 is ignored.
+        sync_grads, group, async_op, check: As for `td_all_gather`.
+
+    Returns:
+        A new TensorDict of the same batch size. For integers and bools, a mean is float64 and a sum or
+        product int64. Other results keep their dtype.
+
+    Example:
+        >>> from tensordict import TensorDict
+        >>> td = TensorDict({"loss": torch.tensor(0.5), "hit": torch.tensor(True)})
+        >>> td_all_reduce(td, {"loss": "mean", "hit": "sum"}, weight=32).to_dict()
+        {'loss': tensor(0.5000), 'hit': tensor(1)}
+    """
+
+    def prepare(channel: Channel) -> Call:
+        differentiable = sync_grads and torch.is_grad_enabled()
+        return reduction.prepare("td_all_reduce", td, op, weight, channel, differentiable=differentiable)
+
+    return run("td_all_reduce", prepare, Channel.of(group), async_op, check)
 
 
-@functools.lru_cache(CACHE_SIZE)
-def _planned(
-    operation: str, layout: Layout | None, route: Route, ranks: tuple[int, ...], rank: int, differentiable: bool
-) -> Call:
-    """The call without its data. Planning now makes a bad dim this rank's own error, which the others hear of."""
-    signature = signature_of(operation, _arguments(route, ranks, differentiable), layout)
-    call = Call(signature, functools.partial(move, route), differentiable=differentiable)
-    if layout and route.split:
-        geometry.split(layout, route.split, len(ranks), rank)
-    elif layout and route.join:
-        geometry.join((layout,), route.join, 0)
-    if layout is None or route.join is None:
-        return call._replace(slack=_TEMPLATE, announces=True)
-    if route.return_counts:
-        if route.join.mode != "cat":
-            raise ValueError('return_counts needs mode="cat"; stacked ranks all have one length')
-        geometry.length(layout, route.join)
-    slack = Slack(route.join, pad=route.pad_value is not None)
-    return call._replace(slack=slack, needs_metadata=route.join.mode == "cat" or slack.pad)
+def td_reduce(
+    td: Any,
+    dst: int = 0,
+    op: OpLike = "mean",
+    *,
+    weight: SupportsFloat | None = None,
+    group: GroupLike = None,
+    async_op: bool = False,
+    check: bool = True,
+) -> Any:
+    """Combine the ranks' TensorDicts element by element, for one rank.
+
+    Args:
+        td, op, weight, group, async_op, check: As for `td_all_reduce`.
+        dst: The global rank that receives.
+
+    Returns:
+        On `dst`, what `td_all_reduce` returns. `None` on the other ranks.
+
+    Example:
+        >>> from tensordict import TensorDict
+        >>> td_reduce(TensorDict({"seen": torch.tensor(3)}), dst=0, op="sum")["seen"]
+        tensor(3)
+    """
+
+    def prepare(channel: Channel) -> Call:
+        return reduction.prepare("td_reduce", td, op, weight, channel, target=channel.root("dst", dst))
+
+    return run("td_reduce", prepare, Channel.of(group), async_op, check)
 
 
-def _arguments(route: Route, ranks: tuple[int, ...], differentiable: bool) -> tuple[tuple[str, str], ...]:
-    """The arguments that must be the same on every rank, as a message shows them."""
-    arguments = [
-        ("pad_value", "None" if route.pad_value is None else f"{float(route.pad_value):.17g}"),
-        ("sync_grads", "on" if differentiable else "off"),
-    ]
-    if axis := route.split or route.join:
-        arguments += [("mode", f'"{axis.mode}"'), ("dim", str(axis.dim))]
-    for name, root in (("src", route.source), ("dst", route.target)):
-        if root is not None:
-            arguments.append((name, str(ranks[root])))
-    return tuple(arguments)
+def td_reduce_scatter(
+    td: Any,
+    op: OpLike = "mean",
+    *,
+    mode: Mode = "stack",
+    dim: int = 0,
+    weight: SupportsFloat | None = None,
+    group: GroupLike = None,
+    async_op: bool = False,
+    check: bool = True,
+) -> Any:
+    """Combine the ranks' TensorDicts element by element, and give each rank its piece.
+
+    Args:
+        td, op, weight, group, async_op, check: As for `td_all_reduce`.
+        mode, dim: How to split the result, as for `td_scatter`.
+
+    Returns:
+        A new TensorDict. At W ranks and `dim=0`, `[W, *B]` becomes `[*B]`, or `[N, ...]` `[N / W, ...]`.
+
+    Example:
+        >>> from tensordict import TensorDict
+        >>> td_reduce_scatter(TensorDict({"a": torch.rand(1, 10)}, [1, 10]), "sum").batch_size
+        torch.Size([10])
+    """
+
+    def prepare(channel: Channel) -> Call:
+        return reduction.prepare("td_reduce_scatter", td, op, weight, channel, split=Axis.parse(mode, dim))
+
+    return run("td_reduce_scatter", prepare, Channel.of(group), async_op, check)

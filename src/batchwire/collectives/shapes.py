@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Literal, NamedTuple, TypeAlias
 
-from batchwire.collectives.layout import CACHE_SIZE, Layout, Node, Path, path_name
+from batchwire.collectives.structure import CACHE_SIZE, Node, Path, Structure, path_name
 from batchwire.errors import SchemaError
 
 Mode: TypeAlias = Literal["stack", "cat"]
@@ -29,7 +29,7 @@ class Axis(NamedTuple):
         return cls(mode, operator.index(dim))
 
     def position(self, node: Node, *, adding: bool = False) -> int:
-        """`dim` counted from the front of the node's shape. `adding` makes room for a new dimension."""
+        """Counts `dim` from the front of the node's shape. `adding` makes room for a new dimension."""
         dims = len(node.shape) if node.batch_dims is None else node.batch_dims
         if not -dims - adding <= self.dim < dims + adding:
             noun = "shape" if node.batch_dims is None else "batch size"
@@ -40,46 +40,47 @@ class Axis(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The part of an input that goes to one rank."""
+    """The part of an input that goes to one rank: its structure, and the index that cuts it out of each leaf."""
 
-    layout: Layout
+    structure: Structure
     cuts: dict[Path, Index]
 
 
 class Joined(NamedTuple):
-    """The result of a gather, and the slot that each rank fills in each leaf."""
+    """The structure of a gather's result, the slot that each rank fills in each leaf, and the leaves with padding."""
 
-    layout: Layout
+    structure: Structure
     slots: dict[Path, list[Index]]
     padded: set[Path]
 
 
 @functools.lru_cache(CACHE_SIZE)
-def split(layout: Layout, axis: Axis, size: int, rank: int) -> Piece:
+def split(structure: Structure, axis: Axis, size: int, rank: int) -> Piece:
+    """Returns the piece that `rank` gets when an input is split among `size` ranks."""
     nodes, cuts = [], {}
-    for node in layout.nodes.values():
+    for node in structure.nodes.values():
         if node.shaped:
             node, cuts[node.path] = _split_node(node, axis, size, rank)
         nodes.append(node)
-    return Piece(Layout(nodes), cuts)
+    return Piece(Structure(nodes), cuts)
 
 
 @functools.lru_cache(CACHE_SIZE)
-def join(layouts: tuple[Layout, ...], axis: Axis, rank: int) -> Joined:
-    """Join layouts that are known to agree. Key order and devices are those of `layouts[rank]`."""
+def join(structures: tuple[Structure, ...], axis: Axis, rank: int) -> Joined:
+    """Joins structures that are known to agree. Key order and devices are those of `structures[rank]`."""
     nodes, slots, padded = [], {}, set()
-    for path, node in layouts[rank].nodes.items():
+    for path, node in structures[rank].nodes.items():
         if node.shaped:
-            node, slots[path], even = _join_node(node, [each.nodes[path].shape for each in layouts], axis)
+            node, slots[path], even = _join_node(node, [each.nodes[path].shape for each in structures], axis)
             if not even:
                 padded.add(path)
         nodes.append(node)
-    return Joined(Layout(nodes), slots, padded)
+    return Joined(Structure(nodes), slots, padded)
 
 
-def length(layout: Layout, axis: Axis) -> int:
-    """The size along `axis` that everything in the layout shares."""
-    lengths = {node.shape[axis.position(node)] for node in layout.nodes.values() if node.shaped}
+def length(structure: Structure, axis: Axis) -> int:
+    """Returns the size along `axis`, which everything in the structure must share."""
+    lengths = {node.shape[axis.position(node)] for node in structure.nodes.values() if node.shaped}
     if len(lengths) != 1:
         raise SchemaError(
             f"return_counts needs one length per rank, but the parts of the input have {sorted(lengths)}; "

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
-from batchwire.collectives.packing import Packing
+from batchwire.collectives.bundle import Bundle
 from batchwire.dtypes import as_dtype, dtype_name
 from batchwire.schema import key_name
 
@@ -46,6 +46,7 @@ class Node(NamedTuple):
 
     @property
     def shaped(self) -> bool:
+        """Whether the node has a shape or a batch size, along which it can be split and joined."""
         return self.kind in ("tensor", "non-tensor", "tensordict", "tensorclass")
 
     @property
@@ -67,8 +68,8 @@ class Node(NamedTuple):
         return cls(*head, requires_grad, tuple(names), type_name, op)
 
 
-class Layout:
-    """The nodes of one input. Layouts are cached, so they hash by identity.
+class Structure:
+    """The nodes of one input. Structures are cached, so they hash by identity.
 
     `nodes` keeps this rank's insertion order, parents first. `tensors` and `values` list the leaves in the
     order of the wire, which is the same on every rank.
@@ -83,12 +84,12 @@ class Layout:
         self.devices = {node.device for node in self.tensors if node.device}
 
     @functools.cached_property
-    def packing(self) -> Packing:
-        return Packing((node.dtype, node.shape, node.op) for node in self.tensors)
+    def bundle(self) -> Bundle:
+        return Bundle((node.dtype, node.shape, node.op) for node in self.tensors)
 
     @functools.cached_property
     def branches(self) -> list[tuple[Node, list[Path]]]:
-        """Each container with the paths of its children, children before parents."""
+        """Lists each container with the paths of its children. Children come before their parents."""
         leaves = {node.path for node in self.tensors + self.values}
         children: dict[Path, list[Path]] = {path: [] for path in self.nodes if path not in leaves}
         for path in self.nodes:
@@ -97,14 +98,14 @@ class Layout:
         return [(self.nodes[path], paths) for path, paths in reversed(children.items())]
 
     def place(self, tensors: list[torch.Tensor], found_on: torch.device) -> list[torch.Tensor]:
-        """The tensors, each on the device of its node."""
+        """Moves tensors that are all on `found_on` to the devices of their nodes."""
         if self.devices <= {found_on}:
             return tensors
         return [tensor.to(node.device) for tensor, node in zip(tensors, self.tensors, strict=True)]
 
 
 def path_name(path: Path) -> str:
-    """A path for a message."""
+    """Spells a path for an error message."""
     if not path:
         return "the input"
     if all(isinstance(part, str) for part in path):

@@ -1,0 +1,90 @@
+"""Which part of each sender's input goes to which rank, and where it lands in that rank's result."""
+
+from typing import NamedTuple
+
+import torch
+
+from batchwire.collectives import shapes
+from batchwire.collectives.handshake import Handshake
+from batchwire.collectives.shapes import Axis, Index, Joined
+from batchwire.collectives.structure import Path, Structure, path_name
+from batchwire.dtypes import dtype_name, holds
+from batchwire.errors import SchemaError
+
+
+class Route(NamedTuple):
+    """Says who sends what to whom. With no `source` every rank sends, and with no `target` every rank receives."""
+
+    source: int | None = None
+    target: int | None = None
+    split: Axis | None = None
+    join: Axis | None = None
+    pad_value: float | None = None
+    return_counts: bool = False
+
+
+class Move:
+    """A route applied to the structures that the ranks brought. `result` is the structure of this rank's result."""
+
+    def __init__(self, route: Route, handshake: Handshake) -> None:
+        self.route, self._handshake = route, handshake
+        self.rank, self.size = handshake.channel.rank, handshake.channel.size
+        self.senders = range(self.size) if route.source is None else [route.source]
+        self.receivers = range(self.size) if route.target is None else [route.target]
+        self.pieces = tuple(self._piece(handshake.structure(sender)) for sender in self.senders)
+        """The structure of what this rank gets from each sender."""
+        self.joined: Joined | None = None
+        if route.join:
+            self.joined = shapes.join(self.pieces, route.join, self.rank)
+            self.result = self.joined.structure
+            if route.pad_value is not None:
+                _check_pad_value(self.joined, route.pad_value)
+        else:
+            template = handshake.structures[self.rank]
+            self.result = self._piece(template) if template else self.pieces[0]
+
+    def cuts(self, sender: int, receiver: int) -> dict[Path, Index]:
+        """For each leaf of a sender, the index of the part that is meant for a receiver."""
+        return shapes.split(self._handshake.structure(sender), self.route.split, self.size, receiver).cuts
+
+    def cut(self, tensors: list[torch.Tensor], sender: int, receiver: int) -> list[torch.Tensor]:
+        """Returns the views of a sender's tensors that are meant for a receiver."""
+        if not self.route.split:
+            return tensors
+        cuts = self.cuts(sender, receiver)
+        return [tensor[cuts[path]] for tensor, path in zip(tensors, self.result.tensor_paths, strict=True)]
+
+    def slots(self, tensors: list[torch.Tensor], sender: int) -> list[torch.Tensor]:
+        """Returns the views of the result's tensors that a sender fills."""
+        if self.joined is None:
+            return tensors
+        slots, paths = self.joined.slots, self.result.tensor_paths
+        return [tensor[slots[path][sender]] for tensor, path in zip(tensors, paths, strict=True)]
+
+    def allocate(self) -> list[torch.Tensor]:
+        """Returns new tensors for the result, in which only the padding is written."""
+        tensors = [torch.empty(node.shape, dtype=node.dtype, device=node.device) for node in self.result.tensors]
+        if self.joined and self.route.pad_value is not None:
+            for tensor, path in zip(tensors, self.result.tensor_paths, strict=True):
+                if path in self.joined.padded:
+                    tensor.fill_(self.route.pad_value)
+        return tensors
+
+    def _piece(self, structure: Structure) -> Structure:
+        axis = self.route.split
+        return shapes.split(structure, axis, self.size, self.rank).structure if axis else structure
+
+
+def _check_pad_value(joined: Joined, value: float) -> None:
+    # Every rank knows every shape by now, so all raise or none does.
+    for node in joined.structure.tensors:
+        if node.path in joined.padded and not holds(node.dtype, value):
+            raise SchemaError(
+                f"{path_name(node.path)} needs padding, but {dtype_name(node.dtype)} cannot hold "
+                f"pad_value={value}; choose another value, or gather this key in a call of its own"
+            )
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source.to(target.device))
