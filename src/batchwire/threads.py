@@ -31,7 +31,7 @@ if hasattr(os, "register_at_fork"):  # A child has none of the threads, and give
 
 
 def thread_count(num_workers: int | None) -> int:
-    """What a `num_workers` argument means. The default is this rank's share of the cores."""
+    """Returns the threads that a `num_workers` argument asks for. The default is this rank's share of the cores."""
     if num_workers is None:
         return share_of_cores()
     if operator.index(num_workers) < 0:
@@ -43,7 +43,7 @@ def thread_count(num_workers: int | None) -> int:
 def ordered_map(
     function: Callable[[Task], Result], tasks: Iterable[Task], workers: int, ahead: int
 ) -> Iterator[Iterator[Result]]:
-    """Like `map`, with up to `ahead` tasks under way. `tasks` is advanced in the calling thread only.
+    """Works like `map`, with up to `ahead` tasks under way. `tasks` is advanced in the calling thread only.
 
     Leaving the block drops the tasks that have not started, and waits for the threads to end.
     """
@@ -138,7 +138,7 @@ def _result(outcome: _Outcome) -> Any:
 
 @atexit.register
 def _end_all() -> None:
-    """Memory must not be freed under a kernel."""
+    """Waits for every worker at exit, since memory must not be freed under a running kernel."""
     for workers in list(_working.values()):
         workers._end(None)
 

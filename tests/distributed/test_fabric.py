@@ -26,7 +26,7 @@ def three_epochs(options):
 
 
 @pytest.mark.parametrize(("world", "options"), [(1, {}), (2, {}), (2, {"use_distributed_sampler": False})])
-def test_p1_stock_fabric_shards_once_and_reshuffles(ranks, world, options):
+def test_stock_fabric_shards_once_and_reshuffles(ranks, world, options):
     alone = bw.Loader(points(23), 23, shuffle=True)
     for epoch in zip(*ranks.run(world, three_epochs, options), strict=True):
         assert interleaved(epoch) == flat(rows_of(alone))
@@ -34,7 +34,7 @@ def test_p1_stock_fabric_shards_once_and_reshuffles(ranks, world, options):
 
 @on_ranks(2)
 @launched()
-def test_p1_batches_arrive_on_fabrics_device_with_their_batch_size(rank, world_size):
+def test_batches_arrive_on_fabrics_device_with_their_batch_size(rank, world_size):
     fabric = start(lightning.Fabric)
     with mock.patch.object(type(fabric.strategy), "root_device", lazy_device()):
         batches = list(fabric.setup_dataloaders(bw.Loader(points(8), 2)))
@@ -43,7 +43,7 @@ def test_p1_batches_arrive_on_fabrics_device_with_their_batch_size(rank, world_s
 
 @on_ranks(2)
 @launched()
-def test_p3_a_workers_error_reaches_the_loop_and_the_wrapper_follows_a_model(rank, world_size):
+def test_a_workers_error_reaches_the_loop_and_the_wrapper_follows_a_model(rank, world_size):
     fabric = start(lightning.Fabric)
     samples = [{"x": 0.5}] * 8 + [{"x": [0.5]}] * 2
     loader = fabric.setup_dataloaders(bw.Loader(samples, 2, num_workers=2))
@@ -55,7 +55,7 @@ def test_p3_a_workers_error_reaches_the_loop_and_the_wrapper_follows_a_model(ran
 
 @on_ranks(2)
 @launched()
-def test_p4_a_default_device_disturbs_neither_shuffle_nor_gather(rank, world_size):
+def test_a_default_device_disturbs_neither_shuffle_nor_gather(rank, world_size):
     fabric, data = start(Fabric), points(12)
     with torch.device("meta"):
         batch = next(iter(fabric.setup_dataloaders(bw.Loader(data, 6, shuffle=True))))
@@ -63,7 +63,7 @@ def test_p4_a_default_device_disturbs_neither_shuffle_nor_gather(rank, world_siz
     assert (everyone == bw.Loader(data, 12, shuffle=True, shard=None).peek()).all()
 
 
-def p5(rank):
+def ranks_batch(rank):
     generator = torch.Generator().manual_seed(rank)
     leaves = [("a", torch.rand(10, 1, 3, generator=generator)), ("b", torch.rand(10, 2, 7, generator=generator))]
     return TensorDict(dict(leaves[:: 1 - 2 * rank]), [10])
@@ -71,13 +71,13 @@ def p5(rank):
 
 @on_ranks(1, 2)
 @launched()
-def test_p5_fabric_gathers_and_reduces_a_tensordict(rank, world_size):
-    fabric, expected = start(Fabric), torch.stack([p5(peer) for peer in range(world_size)])
-    gathered, reduced = fabric.all_gather(p5(rank)), fabric.all_reduce(p5(rank))
+def test_fabric_gathers_and_reduces_a_tensordict(rank, world_size):
+    fabric, expected = start(Fabric), torch.stack([ranks_batch(peer) for peer in range(world_size)])
+    gathered, reduced = fabric.all_gather(ranks_batch(rank)), fabric.all_reduce(ranks_batch(rank))
     assert (gathered.batch_size, reduced.batch_size) == ((world_size, 10), (10,))
     assert (gathered == expected).all()
     assert (reduced == expected.mean(0)).all()
-    assert (fabric.all_reduce(p5(rank), reduce_op=None) == expected.sum(0)).all()
+    assert (fabric.all_reduce(ranks_batch(rank), reduce_op=None) == expected.sum(0)).all()
 
 
 @on_ranks(1, 2)
@@ -86,17 +86,17 @@ def test_tensordicts_in_containers_are_matched_by_key_and_the_rest_goes_as_befor
     ours, stock = start(Fabric), start(lightning.Fabric)
     rest = {"tensor": torch.tensor([1.0 + rank]), "number": 2.0 * rank, "text": ["a"] * rank}
     for name in ("all_gather", "all_reduce"):
-        pair = dict([("p", p5(rank)), ("q", -p5(rank))][:: 1 - 2 * rank])
+        pair = dict([("p", ranks_batch(rank)), ("q", -ranks_batch(rank))][:: 1 - 2 * rank])
         expected = getattr(stock, name)(bw.apply(rest, torch.Tensor, torch.clone))
         (got_pair,), got_rest = getattr(ours, name)(([pair], bw.apply(rest, torch.Tensor, torch.clone)))
         assert str(got_rest) == str(expected) == str(getattr(ours, name)(bw.apply(rest, torch.Tensor, torch.clone)))
-        assert (got_pair["p"] == getattr(bw, f"td_{name}")(p5(rank))).all()
+        assert (got_pair["p"] == getattr(bw, f"td_{name}")(ranks_batch(rank))).all()
         assert (got_pair["q"] == -got_pair["p"]).all()
 
     last = world_size - 1
-    received = ours.broadcast({"batch": p5(rank), "note": {rank}} if rank == last else None, src=last)
+    received = ours.broadcast({"batch": ranks_batch(rank), "note": {rank}} if rank == last else None, src=last)
     assert (received["batch"].batch_size, received["note"]) == ((10,), {last})
-    assert (received["batch"] == p5(last)).all()
+    assert (received["batch"] == ranks_batch(last)).all()
     assert ours.broadcast(f"from {rank}") == "from 0"
 
 

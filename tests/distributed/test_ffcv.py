@@ -6,7 +6,7 @@ import torch.distributed as dist
 from batchwire.ffcv.loader import Loader, OrderOption
 from batchwire.ffcv.transforms import Squeeze
 from tests.distributed.frameworks import interleaved, launched, start
-from tests.ffcv.cases import CASES, ROWS, column, write_files
+from tests.ffcv.pipelines import PIPELINES, ROWS, column, write_files
 from tests.helpers import flat, rows_of
 
 
@@ -18,14 +18,16 @@ def files(tmp_path_factory):
 @launched()
 def through_fabric(name, path):
     fabric = start(lightning.Fabric)
-    epochs = [list(fabric.setup_dataloaders(loader)) for loader in CASES[name](path, fabric.device)]
+    epochs = [list(fabric.setup_dataloaders(loader)) for loader in PIPELINES[name](path, fabric.device)]
     for other in epochs[1:]:
         assert all(torch.equal(column(other, key), column(epochs[0], key)) for key in ("image", "label"))
     return len(epochs[0]), column(epochs[0], "label").flatten().tolist()
 
 
-@pytest.mark.parametrize(("name", "steps", "samples"), [("A", 3, ROWS), ("B", 2, 16), ("C", 3, ROWS)])
-def test_p1_fabric_shows_each_sample_once_in_every_order(ranks, files, name, steps, samples):
+@pytest.mark.parametrize(
+    ("name", "steps", "samples"), [("small", 3, ROWS), ("training", 2, 16), ("validation", 3, ROWS)]
+)
+def test_fabric_shows_each_sample_once_in_every_order(ranks, files, name, steps, samples):
     lengths, rows = zip(*ranks.run(2, through_fabric, name, files[name]), strict=True)
     assert lengths == (steps, steps)
     assert len(flat(rows)) == len(set(flat(rows))) == samples
@@ -50,8 +52,8 @@ def wrapped(path):
 
 
 def test_state_filter_and_distributed_false_on_two_ranks(ranks, files):
-    rest, even, alone = zip(*ranks.run(2, wrapped, files["B"]), strict=True)
-    order = flat(rows_of(labels(files["B"], order=OrderOption.RANDOM, drop_last=False), "label"))
+    rest, even, alone = zip(*ranks.run(2, wrapped, files["training"]), strict=True)
+    order = flat(rows_of(labels(files["training"], order=OrderOption.RANDOM, drop_last=False), "label"))
     assert interleaved(rest) == order[8:]
     assert sorted(interleaved(even)) == list(range(0, ROWS, 2))
     assert flat(alone[0]) == flat(alone[1]) == list(range(ROWS))
@@ -78,5 +80,5 @@ def predict(path, from_hook):
 
 @pytest.mark.parametrize("from_hook", [False, True])
 def test_trainer_rebuilds_the_loader_with_its_pipelines(ranks, files, from_hook):
-    order = flat(rows_of(labels(files["B"], order=OrderOption.RANDOM, seed=5, drop_last=False), "label"))
-    assert interleaved(ranks.run(2, predict, files["B"], from_hook)) == order
+    order = flat(rows_of(labels(files["training"], order=OrderOption.RANDOM, seed=5, drop_last=False), "label"))
+    assert interleaved(ranks.run(2, predict, files["training"], from_hook)) == order

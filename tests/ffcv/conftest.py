@@ -1,6 +1,6 @@
 import pytest
 
-from tests.ffcv.cases import write_files
+from tests.ffcv.pipelines import write_files
 
 
 @pytest.fixture(scope="session")

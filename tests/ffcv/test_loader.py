@@ -21,7 +21,7 @@ from batchwire.ffcv.pipeline.compiler import Compiler
 from batchwire.ffcv.pipeline.operation import Operation
 from batchwire.ffcv.pipeline.state import State
 from tests.beton import write_beton
-from tests.ffcv.cases import CASES, MEAN, ROWS, STD, column, small_images
+from tests.ffcv.pipelines import MEAN, PIPELINES, ROWS, STD, column, small_images
 from tests.helpers import assert_same_batches, flat, pack, rows_of
 
 LABELS = {"image": None, "label": [D.IntDecoder(), T.ToTensor(), T.Squeeze()]}
@@ -41,7 +41,7 @@ def test_a_file_that_ffcv_wrote_comes_in_ffcvs_shapes_with_default_decoders(publ
     expected = arrays["label"][:, None], arrays["weight"][:, None], arrays["vec"], arrays["tensor"]
     for got, wanted in zip((label, weight, vec, tensor), expected, strict=True):
         np.testing.assert_array_equal(got.numpy(), wanted, strict=True)
-    assert blob.tolist() == [own + [0] * (7 - len(own)) for own in others["blob"]]
+    assert blob.tolist() == [data + [0] * (7 - len(data)) for data in others["blob"]]
     assert JSONField.unpack(meta) == others["meta"]
 
 
@@ -50,7 +50,7 @@ def test_bytes_and_json_are_padded_to_the_datasets_longest(tmp_path):
     beton = write_beton(tmp_path / "a.beton", {"blob": "bytes", "meta": "json"}, samples)
     for path in beton, pack(tmp_path / "native", beton):
         batches = list(Loader(path, 1, pipelines={"blob": [D.BytesDecoder()]}))
-        assert [bytes(row.numpy()) for row in column(batches, "blob")] == [own.ljust(4, b"\0") for own, _ in samples]
+        assert [bytes(row.numpy()) for row in column(batches, "blob")] == [data.ljust(4, b"\0") for data, _ in samples]
         assert bytes(batches[0]["meta"][0].numpy()) == b'{"\\u00e9": 1}\0'
         assert JSONField.unpack(column(batches, "meta")) == [value for _, value in samples]
         assert JSONField.unpack(batches[1]["meta"][0]) == []
@@ -86,16 +86,16 @@ def test_ffcvs_module_paths_import(path):
 
 
 def test_fields_come_in_file_order_and_the_last_short_batch_is_dropped(files):
-    loader = Loader(files["A"], 5, pipelines={"label": [], "image": [T.ToTensor()]})
+    loader = Loader(files["small"], 5, pipelines={"label": [], "image": [T.ToTensor()]})
     assert len(loader) == 4
     assert [list(batch.keys()) for batch in loader] == [["image", "label"]] * 4
     assert np.array_equal(column(loader, "image"), np.stack(small_images())[:20])
-    assert list(Loader(files["A"], 5, pipelines={"image": None}).peek().keys()) == ["label"]
+    assert list(Loader(files["small"], 5, pipelines={"image": None}).peek().keys()) == ["label"]
 
 
 @pytest.mark.parametrize("order", OrderOption)
 def test_indices_and_filter_choose_rows_of_the_dataset(files, order):
-    loader = Loader(files["B"], 2, order=order, indices=[20, 3, 9, 4, 15], pipelines=LABELS, drop_last=False)
+    loader = Loader(files["training"], 2, order=order, indices=[20, 3, 9, 4, 15], pipelines=LABELS, drop_last=False)
     assert sorted(order_of(loader)) == [3, 4, 9, 15, 20]
     thirds = loader.filter("label", lambda label: label.item() % 3 == 0)
     assert (thirds.indices.tolist(), sorted(order_of(thirds)), len(thirds)) == ([3, 9, 15], [3, 9, 15], 2)
@@ -103,7 +103,7 @@ def test_indices_and_filter_choose_rows_of_the_dataset(files, order):
 
 
 def test_filter_reads_a_field_that_is_left_out_and_keeps_the_placement(files):
-    loader = Loader(files["A"], 1, pipelines={"label": None, "image": [T.Convert("float32")]}).to(torch.float64)
+    loader = Loader(files["small"], 1, pipelines={"label": None, "image": [T.Convert("float32")]}).to(torch.float64)
     (batch,) = loader.filter("label", lambda label: label[0] == 22)
     assert (list(batch.keys()), batch["image"].dtype) == (["image"], torch.float64)
     assert np.array_equal(batch["image"][0], small_images()[22])
@@ -113,7 +113,7 @@ def test_filter_reads_a_field_that_is_left_out_and_keeps_the_placement(files):
 
 def test_no_seed_is_zero_unless_distributed_is_false(files):
     def shuffled(**options):
-        return Loader(files["B"], ROWS, order=OrderOption.RANDOM, pipelines=LABELS, **options)
+        return Loader(files["training"], ROWS, order=OrderOption.RANDOM, pipelines=LABELS, **options)
 
     assert order_of(shuffled()) == order_of(shuffled(distributed=True)) == order_of(shuffled(seed=0))
     one, other = shuffled(distributed=False), shuffled(distributed=False)
@@ -127,12 +127,12 @@ def mixing(path):
 
 
 def test_state_epochs_and_pickling_work_as_on_the_native_loader(files):
-    loader = mixing(files["A"])
+    loader = mixing(files["small"])
     first, second = list(loader), list(loader)
     assert not torch.equal(first[0]["label"], second[0]["label"])
     loader.next_epoch = 1
     assert len(list(itertools.islice(loader, 2))) == 2
-    resumed = mixing(files["A"])
+    resumed = mixing(files["small"])
     resumed.load_state_dict(loader.state_dict())
     assert_same_batches(pickle.loads(pickle.dumps(resumed)), second[2:])
     assert_same_batches(resumed, second[2:])
@@ -140,41 +140,43 @@ def test_state_epochs_and_pickling_work_as_on_the_native_loader(files):
 
 
 def test_a_native_loader_goes_on_from_the_state(files):
-    loader = Loader(files["B"], 4, order=OrderOption.RANDOM, pipelines=LABELS)
+    loader = Loader(files["training"], 4, order=OrderOption.RANDOM, pipelines=LABELS)
     next(iter(loader))
-    native = bw.Loader(files["B"], 4, True, keys="label", drop_last=True)
+    native = bw.Loader(files["training"], 4, True, keys="label", drop_last=True)
     native.load_state_dict(loader.state_dict())
-    assert order_of(native) == order_of(Loader(files["B"], 4, order=OrderOption.RANDOM, pipelines=LABELS))[4:]
+    assert order_of(native) == order_of(Loader(files["training"], 4, order=OrderOption.RANDOM, pipelines=LABELS))[4:]
 
 
 def test_an_operation_that_is_changed_between_epochs_takes_effect(files):
     size = [32, 32]
     decoder = D.RandomResizedCropRGBImageDecoder((16, 16))
-    loader = Loader(files["B"], 4, pipelines={"image": [decoder, T.Convert("float32")]}).to(torch.float64)
+    loader = Loader(files["training"], 4, pipelines={"image": [decoder, T.Convert("float32")]}).to(torch.float64)
     assert next(iter(loader))["image"].shape == (4, 16, 16, 3)
     decoder.output_size = size
     assert loader.peek()["image"].shape == (4, 32, 32, 3)
     decoder.output_size = (8, 24)
     assert {(batch["image"].shape, batch["image"].dtype) for batch in loader} == {((4, 8, 24, 3), torch.float64)}
     decoder.output_size = size
-    loader = Loader(files["B"], 4, pipelines={"image": [decoder]}, recompile=True)
+    loader = Loader(files["training"], 4, pipelines={"image": [decoder]}, recompile=True)
     size[0] = 8
     assert next(iter(loader))["image"].shape == (4, 8, 32, 3)
     with pytest.raises(AttributeError, match="Make another, with indices="):
         loader.indices = [1, 2]
 
 
-def test_p3_the_loader_follows_a_model_but_spares_class_numbers(files):
-    assert next(CASES["B"](files["B"])).to(torch.nn.Linear(1, 1)).peek()["image"].dtype == torch.float32
+def test_the_loader_follows_a_model_but_spares_class_numbers(files):
+    assert (
+        next(PIPELINES["training"](files["training"])).to(torch.nn.Linear(1, 1)).peek()["image"].dtype == torch.float32
+    )
     data = TensorDict({"label": torch.tensor([997, 999])}, [2])
     loader = Loader(data, 2, pipelines={"label": [T.LabelMixup(1.0, True)]}).to(torch.bfloat16)
     assert loader.peek()["label"][:, :2].tolist() == [[997, 999], [999, 997]]
 
 
-def test_p4_torchs_default_device_is_not_used(files):
-    expected = list(mixing(files["A"]))
+def test_torchs_default_device_is_not_used(files):
+    expected = list(mixing(files["small"]))
     with torch.device("meta"):
-        batches = list(mixing(files["A"]))
+        batches = list(mixing(files["small"]))
     assert_same_batches(batches, expected)
 
 
@@ -220,14 +222,14 @@ Foreign = type("ToTensor", (), {"__module__": "ffcv.transforms.ops"})
 )
 def test_an_impossible_pipeline_is_refused_with_the_way_out(files, pipelines, message):
     with pytest.raises(bw.PlanError, match=message):
-        Loader(files["A"], 4, pipelines=pipelines)
+        Loader(files["small"], 4, pipelines=pipelines)
 
 
 def test_what_has_no_equivalent_says_what_to_use(files):
     for call, message in [
-        (lambda: Loader(files["B"], 4), "vary in size.*CenterCropRGBImageDecoder"),
-        (lambda: Loader(files["A"], 4, custom_fields={"image": Field}), "batchwire.fields"),
-        (lambda: Loader(files["A"], 4, order="random"), r"batchwire.Loader\(order=function\)"),
+        (lambda: Loader(files["training"], 4), "vary in size.*CenterCropRGBImageDecoder"),
+        (lambda: Loader(files["small"], 4, custom_fields={"image": Field}), "batchwire.fields"),
+        (lambda: Loader(files["small"], 4, order="random"), r"batchwire.Loader\(order=function\)"),
         (lambda: Loader([{"text": "a"}], 1), "FFCV has no decoder"),
         (lambda: PipelineSpec("image"), "stages.Views"),
         (lambda: AllocationQuery((3,), np.uint8), "Kernel"),
@@ -237,4 +239,4 @@ def test_what_has_no_equivalent_says_what_to_use(files):
         with pytest.raises(bw.PlanError, match=message):
             call()
     with pytest.raises(TypeError, match="no argument 'shuffle'"):
-        Loader(files["A"], 4, shuffle=True)
+        Loader(files["small"], 4, shuffle=True)

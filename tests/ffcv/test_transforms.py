@@ -12,7 +12,7 @@ from batchwire import stages as S
 from batchwire.ffcv import transforms as T
 from batchwire.ffcv.loader import Loader, OrderOption
 from tests.beton import write_beton
-from tests.ffcv.cases import MEAN, ROWS, STD, column, small_images
+from tests.ffcv.pipelines import MEAN, ROWS, STD, column, small_images
 from tests.helpers import lazy_device
 
 IMAGES = np.stack(small_images())
@@ -21,15 +21,15 @@ IMAGES = np.stack(small_images())
 @pytest.fixture
 def through(files):
     """The images of all rows, after some operations."""
-    return lambda *operations: Loader(files["A"], ROWS, pipelines={"image": operations}).peek()["image"]
+    return lambda *operations: Loader(files["small"], ROWS, pipelines={"image": operations}).peek()["image"]
 
 
 def test_flips_are_drawn_for_each_sample_and_each_field(tmp_path, through):
     assert np.array_equal(through(T.RandomHorizontalFlip(1.0)), IMAGES[:, :, ::-1])
-    path = write_beton(tmp_path / "a.beton", dict.fromkeys("abc", "raw"), [(own,) * 3 for own in IMAGES])
+    path = write_beton(tmp_path / "a.beton", dict.fromkeys("abc", "raw"), [(image,) * 3 for image in IMAGES])
     flip = [T.RandomHorizontalFlip()]
     batch = Loader(path, ROWS, pipelines={"a": flip, "b": flip}).peek()
-    a, b, c = ((own.numpy() != IMAGES).any((1, 2, 3)) for own in batch.values())
+    a, b, c = ((leaf.numpy() != IMAGES).any((1, 2, 3)) for leaf in batch.values())
     assert (a.any(), a.all(), (a != b).any(), c.any()) == (True, False, True, False)
 
 
@@ -69,7 +69,7 @@ def test_colour_changes_by_a_factor_within_the_magnitude_with_probability_p(thro
 
 @pytest.mark.parametrize("channels_last", [True, False])
 def test_layouts_are_ffcvs_whatever_the_other_fields_want(tmp_path, through, channels_last):
-    path = write_beton(tmp_path / "a.beton", dict.fromkeys("ab", "raw"), [(own,) * 2 for own in IMAGES])
+    path = write_beton(tmp_path / "a.beton", dict.fromkeys("ab", "raw"), [(image,) * 2 for image in IMAGES])
     a, b = Loader(path, ROWS, pipelines={"a": [T.ToTorchImage(channels_last)]}).peek().values()
     assert b.is_contiguous()
     for images in a, through(T.ToTorchImage(channels_last)):
@@ -125,15 +125,17 @@ def test_images_and_labels_are_mixed_alike(files, same_lambda):
     def loader(*ending):
         image = [T.RandomHorizontalFlip(0), T.ImageMixup(2.0, same_lambda), T.ToTensor(), T.ToTorchImage()]
         pipelines = {"image": image, "label": [T.LabelMixup(2.0, same_lambda), T.ToTensor(), *ending]}
-        return Loader(files["A"], 11, order=OrderOption.RANDOM, drop_last=False, pipelines=pipelines)
+        return Loader(files["small"], 11, order=OrderOption.RANDOM, drop_last=False, pipelines=pipelines)
 
     batches = list(loader())
-    for (images, labels), other in zip((own.values() for own in batches), loader(T.MixupToOneHot(ROWS)), strict=True):
+    for (images, labels), other in zip(
+        (batch.values() for batch in batches), loader(T.MixupToOneHot(ROWS)), strict=True
+    ):
         assert (images.dtype, labels.dtype) == (torch.uint8, torch.float32)
         assert images.is_contiguous(memory_format=torch.channels_last)
-        own, before, kept = labels[:, 0].long(), labels[:, 1].long(), labels[:, 2]
-        assert torch.equal(before, own.roll(1))
-        weights = torch.eye(ROWS)[own] * kept[:, None] + torch.eye(ROWS)[before] * (1 - kept[:, None])
+        label, before, kept = labels[:, 0].long(), labels[:, 1].long(), labels[:, 2]
+        assert torch.equal(before, label.roll(1))
+        weights = torch.eye(ROWS)[label] * kept[:, None] + torch.eye(ROWS)[before] * (1 - kept[:, None])
         torch.testing.assert_close(other["label"], weights)
         expected = np.einsum("br,rhwc->bchw", weights, IMAGES)
         assert np.abs(images.numpy() - expected).max() < 0.501
@@ -142,12 +144,12 @@ def test_images_and_labels_are_mixed_alike(files, same_lambda):
 
 def test_a_label_beyond_num_classes_is_an_error(files):
     with pytest.raises(bw.SchemaError, match="label 3 is not one of num_classes=3"):
-        Loader(files["A"], 4, pipelines={"label": [T.LabelMixup(1, True), T.MixupToOneHot(3)]}).peek()
+        Loader(files["small"], 4, pipelines={"label": [T.LabelMixup(1, True), T.MixupToOneHot(3)]}).peek()
 
 
 def test_poison_and_replace_label_follow_rows_through_a_shuffle(tmp_path):
     fields = {"image": "raw", "label": "int", "index": "int"}
-    path = write_beton(tmp_path / "a.beton", fields, [(own, row % 3, row) for row, own in enumerate(IMAGES)])
+    path = write_beton(tmp_path / "a.beton", fields, [(image, row % 3, row) for row, image in enumerate(IMAGES)])
     rng = np.random.default_rng(0)
     mask, alpha, chosen = rng.integers(0, 256, (12, 16, 3), np.uint8), rng.random((12, 16)), [17, 2, 9]
     image = [T.Poison(mask, alpha, chosen, (10, 200)), T.RandomHorizontalFlip(1.0)]

@@ -10,7 +10,7 @@ import torch
 import batchwire as bw
 from batchwire.ffcv import DatasetWriter, Loader
 from batchwire.ffcv import fields as F
-from tests.ffcv.cases import column
+from tests.ffcv.pipelines import column
 from tests.helpers import encoded, photo
 
 
@@ -61,11 +61,11 @@ def test_every_field_comes_back_from_a_folder_named_beton(tmp_path, workers):
 )
 def test_the_write_mode_picks_the_images_that_become_jpegs(tmp_path, options, lossy):
     images = [photo(32, 30 + seed, seed) for seed in range(40)]
-    DatasetWriter(tmp_path, {"image": F.RGBImageField(**options)}).from_indexed_dataset([(own,) for own in images])
+    DatasetWriter(tmp_path, {"image": F.RGBImageField(**options)}).from_indexed_dataset([(image,) for image in images])
     stored = (sample["image"].permute(1, 2, 0).numpy().astype(int) for sample in bw.open(tmp_path))
     errors = np.array([np.abs(got - image).mean() for got, image in zip(stored, images, strict=True)])
     assert np.count_nonzero(errors) in lossy
-    jpegs = (np.asarray(PIL.Image.open(io.BytesIO(encoded(own, quality=90))), int) for own in images)
+    jpegs = (np.asarray(PIL.Image.open(io.BytesIO(encoded(image, quality=90))), int) for image in images)
     by_pillow = [np.abs(jpeg - image).mean() for jpeg, image in zip(jpegs, images, strict=True)]
     np.testing.assert_allclose(errors[errors > 0], np.array(by_pillow)[errors > 0], rtol=0.25)
 
@@ -73,7 +73,7 @@ def test_the_write_mode_picks_the_images_that_become_jpegs(tmp_path, options, lo
 def test_max_resolution_shrinks_to_ffcvs_sizes_and_keeps_raw_images_raw(tmp_path):
     images = [photo(75, 101), photo(20, 30)]
     writer = DatasetWriter(tmp_path, {"image": F.RGBImageField(max_resolution=40)})
-    writer.from_indexed_dataset([(own,) for own in images])
+    writer.from_indexed_dataset([(image,) for image in images])
     shrunk, kept = (sample["image"].permute(1, 2, 0) for sample in bw.open(tmp_path))
     assert np.array_equal(shrunk, PIL.Image.fromarray(images[0]).resize((40, 29), PIL.Image.Resampling.BILINEAR))
     assert np.array_equal(kept, images[1])
@@ -141,8 +141,8 @@ def test_what_would_not_come_back_is_refused(tmp_path, field, sample, message):
 
 def test_a_file_of_ffcvs_is_not_replaced(files):
     with pytest.raises(FileExistsError, match="is a file, and a dataset here is a folder"):
-        written(files["A"], {"y": F.IntField()}, [(1,)])
-    assert files["A"].is_file()
+        written(files["small"], {"y": F.IntField()}, [(1,)])
+    assert files["small"].is_file()
 
 
 def test_webdataset_shards_go_through_the_users_pipeline(tmp_path):

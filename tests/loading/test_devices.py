@@ -167,7 +167,7 @@ def test_a_slow_reader_on_a_gpu_never_sees_a_later_batch(own_stream):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
-def test_p3_batches_are_float32_by_default_and_follow_a_model(tiled, dtype):
+def test_batches_are_float32_by_default_and_follow_a_model(tiled, dtype):
     loader = bw.Loader(tiled, 4, stages=training_stages())
     assert loader.peek()["image"].dtype == torch.float32
     model = torch.nn.Conv2d(3, 2, 3, dtype=dtype)
@@ -212,7 +212,7 @@ def default(name):
     [lambda: default("device"), lambda: default("dtype"), torch.inference_mode],
     ids=["device", "dtype", "inference"],
 )
-def test_p4_global_state_changes_nothing_and_is_left_alone(tmp_path, state, workers):
+def test_global_state_changes_nothing_and_is_left_alone(tmp_path, state, workers):
     samples = [
         {"image": photo(40, 50, row), "x": [row, 0.1], "t": torch.rand(2).bfloat16(), "s": "a"} for row in range(9)
     ]

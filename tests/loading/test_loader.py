@@ -88,7 +88,7 @@ class Faulty(S.RandomHorizontalFlip):
 
 
 @pytest.mark.parametrize("workers", [0, 1, 4])
-def test_p3_a_stage_that_raises_in_a_worker_raises_in_the_loop_when_its_batch_is_due(lossless, workers):
+def test_a_stage_that_raises_in_a_worker_raises_in_the_loop_when_its_batch_is_due(lossless, workers):
     loader = bw.Loader(
         lossless, 10, stages=[S.CenterCrop(8), Faulty()], indices=list(range(10)) * 20, num_workers=workers
     )

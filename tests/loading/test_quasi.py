@@ -104,7 +104,7 @@ def test_each_sample_comes_once_through_any_resumes_and_steps_are_those_of_a_ful
         options = {"indices": indices, "drop_last": drop_last}
         ranks = [quasi(Watched(rows, parts), batch, held, shard=(rank, world), **options) for rank in range(world)]
         sizes = [
-            [own.size for own in Schedule(left.total(), 0, batch, drop_last, Shard(rank, world))]
+            [item.size for item in Schedule(left.total(), 0, batch, drop_last, Shard(rank, world))]
             for rank in range(world)
         ]
         if not sizes[0]:
@@ -255,7 +255,7 @@ def test_a_billion_rows_on_1024_ranks_need_no_table_of_rows():
     splits = [Schedule(10**9, 0, 256, False, Shard(0, 1024))]
     splits.append(Schedule(10**9, 256 * 1024 * 999, 200, False, Shard(999, 1000)))
     rows = order.rows(0, splits)
-    seen = np.concatenate([rows(np.arange(own.first, own.first + own.size)) for own in splits[1]])
+    seen = np.concatenate([rows(np.arange(item.first, item.first + item.size)) for item in splits[1]])
     assert len(np.unique(seen)) == len(seen) == (10**9 - 256 * 1024 * 999) // 1000
     assert np.bincount(seen // 10**8).min() > 0.9 * len(seen) / 10
 

@@ -1,4 +1,4 @@
-"""What one field's pipeline becomes: stages for the planner, and then a tail of torch calls on the batch."""
+"""What one field's pipeline becomes: stages for the planner, and then torch calls on the batch."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from batchwire.stages.base import Stage
 
 
 class Call(NamedTuple):
-    """One link of a tail."""
+    """A torch function that one field's whole batch goes through."""
 
     name: str
     function: Callable[..., torch.Tensor]
@@ -26,18 +26,18 @@ class Call(NamedTuple):
 
 
 class Chain:
-    """Operations add themselves to it in turn. As much as can be is left to stages, which the planner fuses."""
+    """Collects one field's operations. As many as possible become stages, which the planner fuses."""
 
     def __init__(self, key: Key, stored: Spec, rows: int) -> None:
         self.key, self.stored, self.rows = key, stored, rows
         self.stages: list[Stage] = []
         self.dtype = stored.dtype
-        """What the stages yield."""
+        """The dtype that the stages yield."""
         self.changed_by: str | None = None
-        """The last call that changes values. From the first such on, no stage can be added."""
+        """The last call that changes values. Once there is one, no stage can be added."""
         self.device: torch.device | None = None
         self.memory_format: torch.memory_format | None = None
-        """None while the channels are the last dimension."""
+        """It is None while the channels are the last dimension."""
         self.mixups: set[tuple[float, bool]] = set()
         self.is_image = stored.kind == "image"
         self._calls: list[Call] = []
@@ -48,8 +48,8 @@ class Chain:
         self.stages.append(stage)
         self.is_image |= not isinstance(stage, Convert | Kernel)  # The others take a plain array for an image.
 
-    def add_view(self, name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """For a function that changes only shape and layout, so that later stages may run before it."""
+    def add_reshape(self, name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Adds a function that changes only shape and strides, so that later stages may run before it."""
         self._calls.append(Call(name, function))
 
     def add_call(self, call: Call) -> None:
@@ -57,7 +57,7 @@ class Chain:
         self.changed_by = call.name
 
     @property
-    def tail(self) -> list[Call]:
+    def calls(self) -> list[Call]:
         if not self.is_image:
             return self._calls
         return [Call("as [H, W, C]", functools.partial(_interleaved, grey=len(self.stored.shape) == 2)), *self._calls]
@@ -67,33 +67,33 @@ def _interleaved(images: torch.Tensor, grey: bool) -> torch.Tensor:
     return images[:, 0] if grey else images.permute(0, 2, 3, 1)
 
 
-class Tails:
-    """Runs every field's tail on a batch."""
+class BatchCalls:
+    """Runs every field's calls on a batch."""
 
     def __init__(self, chains: Sequence[Chain]) -> None:
-        self._tails = {chain.key: chain.tail for chain in chains if chain.tail}
-        self._seeded = any(call.seeded for tail in self._tails.values() for call in tail)
+        self._calls = {chain.key: chain.calls for chain in chains if chain.calls}
+        self._seeded = any(call.seeded for calls in self._calls.values() for call in calls)
         self.__name__ = "; ".join(
-            f"{key_name(key)}: {', '.join(call.name for call in tail)}" for key, tail in self._tails.items()
+            f"{key_name(key)}: {', '.join(call.name for call in calls)}" for key, calls in self._calls.items()
         )
 
     def __bool__(self) -> bool:
-        return bool(self._tails)
+        return bool(self._calls)
 
     def __call__(self, batch: TensorDictBase, rng: np.random.Generator) -> TensorDictBase:
         seed = int(rng.integers(2**63)) if self._seeded else 0
-        for key, tail in self._tails.items():
+        for key, calls in self._calls.items():
             value = batch.get(key)
-            for call in tail:
+            for call in calls:
                 value = _run(call, value, seed)
             batch.set(key, value)
         return batch
 
     def rehearse(self, specs: Mapping[Key, Spec]) -> None:
-        """Tries each tail on zeros, up to any code of the user's, so that an impossible one fails before the loop."""
-        for key, tail in self._tails.items():
+        """Tries each field's calls on zeros, up to any code of the user's, so that an impossible one fails early."""
+        for key, calls in self._calls.items():
             value = torch.zeros((2, *specs[key].dims), dtype=specs[key].dtype, device="cpu")
-            for call in tail:
+            for call in calls:
                 if call.foreign:
                     break
                 try:

@@ -1,4 +1,4 @@
-"""From FFCV's pipelines to the arguments of a `batchwire.Loader`."""
+"""Turns FFCV's pipelines into the arguments of a `batchwire.Loader`."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ import torch
 
 from batchwire.batch import CPU
 from batchwire.errors import PlanError
-from batchwire.ffcv.chain import Chain, Tails
+from batchwire.ffcv.chain import BatchCalls, Chain
 from batchwire.ffcv.fields import decoders
 from batchwire.ffcv.pipeline.operation import INSTEAD, Decoder, Operation, extend
 from batchwire.ffcv.transforms import ModuleWrapper
@@ -29,14 +29,14 @@ _DEFAULTS: tuple[type[Decoder], ...] = (
 
 
 def loaded(given: Mapping[Any, Any], specs: Mapping[Key, Spec]) -> Pipelines:
-    """The pipeline of each field that is to be loaded, in the dataset's order."""
+    """Returns the pipeline of each field that is to be loaded, in the dataset's order."""
     named = {as_key(name): pipeline for name, pipeline in given.items()}
     for key, pipeline in named.items():
         if key not in specs:
             raise PlanError(f"pipelines names {key_name(key)}, but the fields are {key_names(specs)}")
         if pipeline is not None and (isinstance(pipeline, str) or not isinstance(pipeline, Sequence)):
             raise PlanError(f"pipelines[{key_name(key)}] must be a list of operations or None, not {pipeline!r}")
-    chosen = {key: list(pipeline) for key in specs if (pipeline := named.get(key, ())) is not None}
+    chosen = {key: list(named.get(key, ())) for key in specs if named.get(key, ()) is not None}
     if not chosen:
         raise PlanError("every pipeline is None, so there is nothing to load")
     for key in chosen:
@@ -49,24 +49,25 @@ def loaded(given: Mapping[Any, Any], specs: Mapping[Key, Spec]) -> Pipelines:
 
 
 class Translation:
-    """Of the operations as they are now. FFCV reads their attributes anew at each epoch."""
+    """A loader's arguments for the operations as they are now. FFCV reads their attributes anew at each epoch."""
 
     def __init__(self, pipelines: Pipelines, specs: Mapping[Key, Spec], rows: int) -> None:
         self._pipelines, self._attributes = pipelines, _attributes(pipelines)
         chains = [_chain(Chain(key, specs[key], rows), pipeline) for key, pipeline in pipelines.items()]
-        if len(mixups := {settings for chain in chains for settings in chain.mixups}) > 1:
+        mixups = {settings for chain in chains for settings in chain.mixups}
+        if len(mixups) > 1:
             raise PlanError(
                 f"ImageMixup and LabelMixup have (alpha, same_lambda) of {' and '.join(map(str, sorted(mixups)))}, so "
                 "the labels would not match the images. Give them the same"
             )
-        self.device, self.tails = _device(chains), Tails(chains)
+        self.device, self.batch_calls = _device(chains), BatchCalls(chains)
         self.stages = [stage for chain in chains for stage in chain.stages]
-        self.stages += [PerBatch(self.tails)] if self.tails else []
+        self.stages += [PerBatch(self.batch_calls)] if self.batch_calls else []
         # FFCV's images are channels-last, before ToTorchImage and by default after it.
         formats = {chain.memory_format for chain in chains if chain.is_image}
         self.memory_format = torch.contiguous_format if formats == {torch.contiguous_format} else torch.channels_last
         self.dtypes: dict[KeyLike, Any] = {c.key: torch.float32 for c in chains if c.changed_by == "LabelMixup"}
-        """Class numbers in a floating dtype, which `loader.to(model)` must not round."""
+        """The keys that hold class numbers in a floating dtype, which `loader.to(model)` must not round."""
 
     def is_stale(self) -> bool:
         now = _attributes(self._pipelines)
@@ -74,7 +75,7 @@ class Translation:
 
 
 def _attributes(pipelines: Pipelines) -> list[object]:
-    operations = (own for pipeline in pipelines.values() for own in pipeline if isinstance(own, Operation))
+    operations = (entry for pipeline in pipelines.values() for entry in pipeline if isinstance(entry, Operation))
     return [value for operation in operations for value in vars(operation).values()]
 
 
@@ -109,9 +110,9 @@ def _add(chain: Chain, operation: object) -> None:
     if isinstance(operation, Operation):
         extend(chain, operation)
     elif isinstance(operation, Kernel | Geometry | Retouching) and operation.keys is None:
-        own = copy.copy(operation)
-        own.keys = [chain.key]
-        chain.add_stage(own)
+        keyed = copy.copy(operation)
+        keyed.keys = [chain.key]
+        chain.add_stage(keyed)
     elif isinstance(operation, Stage):
         raise PlanError("a pipeline takes only Kernel and the stages that move or recolour pixels, without keys=")
     elif isinstance(operation, type):

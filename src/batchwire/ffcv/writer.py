@@ -87,7 +87,7 @@ class DatasetWriter:
         datasets = (pipeline(webdataset.WebDataset(str(shard), shardshuffle=False)) for shard in shards)
         samples = enumerate(itertools.chain.from_iterable(datasets))
         workers = self.num_workers
-        with ordered_map(lambda own: _prepared(self.fields, *own), samples, workers, 2 * workers) as made:
+        with ordered_map(lambda numbered: _prepared(self.fields, *numbered), samples, workers, 2 * workers) as made:
             self._write(made, None, None)
 
     def _native_fields(self) -> dict[Any, Any]:

@@ -87,7 +87,7 @@ def is_rebuild(kwargs: Mapping[str, Any]) -> bool:
 
 
 def rebuildable(init: Method) -> Method:
-    """`Trainer.predict` calls the constructor again, with a `DataLoader`'s arguments and a new batch sampler.
+    """Lets `Trainer.predict` call a constructor again, with a `DataLoader`'s arguments and a new batch sampler.
 
     That sampler carries the loader's true arguments.
     """
@@ -116,7 +116,7 @@ def rebuildable(init: Method) -> Method:
 
 
 class _Forwarded:
-    """Having `__set__` makes this win over the instance's entry, which is only there to be copied."""
+    """A method that wins over the instance's entry of its name, by having `__set__`. That entry is only for copying."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
         self._method = method
@@ -134,7 +134,7 @@ def forwarded(method: Method) -> Method:
 
 
 def forwarders(loader: object) -> dict[str, Callable[..., Any]]:
-    """`__dict__` entries for the marked methods. They are weak, so a dropped loader is freed at once."""
+    """Returns `__dict__` entries for the marked methods. They are weak, so a dropped loader is freed at once."""
     names = (name for cls in type(loader).__mro__ for name, value in vars(cls).items() if isinstance(value, _Forwarded))
     return {name: functools.partial(_call, weakref.ref(loader), name) for name in names}
 

@@ -62,7 +62,7 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         order: Your own `order(epoch, rng)`, which returns the epoch's rows; `rng` is a NumPy generator.
         window_bytes: How much stored data each rank holds at a time with `shuffle="quasi"`, or fetches ahead from
             object storage. More mixes better. By default 1 GiB, or for a URL what suits its cache.
-        memory_format: `torch.channels_last` for that layout of the images.
+        memory_format: `torch.channels_last` for images in that format.
 
     >>> data = TensorDict({"x": torch.arange(5.0), "y": torch.arange(5)}, [5])
     >>> [batch["y"].tolist() for batch in Loader(data, batch_size=2)]
@@ -123,7 +123,7 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         self._start_up()
 
     def _start_up(self) -> None:
-        """Makes all that is not pickled."""
+        """Makes the parts that are not pickled."""
         self._engine = Engine(self._source, self._sampler, self._recipe.request, self._recipe.arguments["num_workers"])
         self.plan = PlanReport(self._engine.plan)
         vars(self).update(forwarders(self))

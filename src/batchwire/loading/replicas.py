@@ -51,7 +51,7 @@ class FollowsReplicas:
 
 
 def _calling_framework(frame: FrameType | None) -> Any:
-    """Only a framework's own frames are looked into: reading a frame's variables keeps their values alive."""
+    """Looks only into a framework's stack frames, since reading a frame's variables keeps their values alive."""
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(_PACKAGES):
         if frame.f_code.co_qualname.startswith(("Fabric.", "Trainer.", "Accelerator.")) and "self" in frame.f_locals:
             return frame.f_locals["self"]

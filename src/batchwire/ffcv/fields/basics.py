@@ -1,4 +1,4 @@
-"""Scalars."""
+"""The fields and decoders for single numbers."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""JSON."""
+"""The field for JSON values."""
 
 import json
 from typing import Any

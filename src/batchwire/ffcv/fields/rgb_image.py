@@ -1,4 +1,4 @@
-"""Images."""
+"""The field and decoders for images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,7 +51,8 @@ class RGBImageField(Field):
 
     def _prepared(self, value: Any, row: int) -> object:
         image = _as_rgb(value)
-        if self.max_resolution is not None and (longer := max(image.size)) > self.max_resolution:
+        longer = max(image.size)
+        if self.max_resolution is not None and longer > self.max_resolution:
             width, height = (max(1, int(self.max_resolution / longer * side)) for side in image.size)
             image = image.resize((width, height), PIL.Image.Resampling.BILINEAR)
         if not self._compresses(3 * image.height * image.width, row):

@@ -1,4 +1,4 @@
-"""`batchwire.ffcv.Loader`."""
+"""A loader that takes FFCV's arguments, and translates them for `batchwire.Loader`."""
 
 import enum
 import functools
@@ -27,7 +27,7 @@ _FIXED = ("fname", "seed", "indices", "distributed")
 
 
 class OrderOption(enum.Enum):
-    """`shuffle=False`, `True` and `"quasi"` of `batchwire.Loader`."""
+    """These stand for `shuffle=False`, `True` and `"quasi"` of `batchwire.Loader`."""
 
     SEQUENTIAL = enum.auto()
     RANDOM = enum.auto()
@@ -150,7 +150,7 @@ class Loader(NativeLoader):
             indices=indices,
             memory_format=translation.memory_format,
         )
-        translation.tails.rehearse(self.plan.schema.specs)
+        translation.batch_calls.rehearse(self.plan.schema.specs)
         self._adopt(translation)
 
     @property
@@ -177,7 +177,7 @@ class Loader(NativeLoader):
         new, request = self._data.translate(), request_of(self)
         device = request.device if new.device == self._translation.device else new.device  # `to` may have set it.
         replan(self, replace(request, stages=new.stages, memory_format=new.memory_format, device=device))
-        new.tails.rehearse(self.plan.schema.specs)
+        new.batch_calls.rehearse(self.plan.schema.specs)
         self._translation = new
 
     def __iter__(self) -> Generator[TensorDict, None, None]:  # type: ignore[override]
@@ -201,7 +201,7 @@ class Loader(NativeLoader):
 
     @forwarded
     def filter(self, field_name: KeyLike, condition: Callable[[torch.Tensor], object]) -> "Loader":
-        """A new loader of the rows for which `condition(value)` holds. The value has been through its pipeline."""
+        """Returns a new loader of the rows for which `condition(value)` holds, after the value's pipeline."""
         key, arguments = as_key(field_name), self._data.arguments
         only = dict.fromkeys(self._data.fields) | {key: self._data.pipelines.get(key, [])}
         once: dict[str, Any] = {"order": OrderOption.SEQUENTIAL, "distributed": False, "drop_last": False}

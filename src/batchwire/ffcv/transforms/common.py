@@ -1,4 +1,4 @@
-"""Shapes."""
+"""A transform that changes a batch's shape."""
 
 import functools
 
@@ -9,13 +9,13 @@ from batchwire.ffcv.pipeline.operation import Operation
 
 
 class Squeeze(Operation):
-    """Removes the dimensions of size 1, or those among `dims`. The batch's own, 0, always stays."""
+    """Removes the dimensions of size 1, or those among `dims`. Dimension 0, the batch's, always stays."""
 
     def __init__(self, *dims: int) -> None:
         self.dims = dims
 
     def _extend(self, chain: Chain) -> None:
-        chain.add_view("Squeeze", functools.partial(_squeeze, self.dims))
+        chain.add_reshape("Squeeze", functools.partial(_squeeze, self.dims))
 
 
 def _squeeze(dims: tuple[int, ...], batch: torch.Tensor) -> torch.Tensor:

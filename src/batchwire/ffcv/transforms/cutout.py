@@ -1,4 +1,4 @@
-"""Erasing."""
+"""A transform that erases part of each image."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

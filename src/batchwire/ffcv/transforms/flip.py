@@ -1,4 +1,4 @@
-"""Mirroring."""
+"""A transform that mirrors images."""
 
 from dataclasses import dataclass
 

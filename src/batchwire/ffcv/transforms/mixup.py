@@ -21,7 +21,8 @@ class _Mixup(Operation):
     def _settings(self, chain: Chain) -> tuple[float, bool]:
         if not 0 < self.alpha < math.inf:
             raise PlanError(f"alpha must be above 0, not {self.alpha!r}")
-        chain.mixups.add(settings := (float(self.alpha), bool(self.same_lambda)))
+        settings = float(self.alpha), bool(self.same_lambda)
+        chain.mixups.add(settings)
         return settings
 
 
@@ -60,18 +61,19 @@ def _lambdas(alpha: float, same: bool, batch: torch.Tensor, seed: int) -> torch.
 
 
 def _mix_images(alpha: float, same: bool, images: torch.Tensor, seed: int) -> torch.Tensor:
-    own = images.to(torch.promote_types(images.dtype, torch.float32))
-    mixed = torch.empty_like(own)  # `roll` would lose the memory format.
-    mixed[1:], mixed[:1] = own[:-1], own[-1:]
-    mixed.lerp_(own, _lambdas(alpha, same, own, seed).to(own.dtype).reshape(len(own), *[1] * (own.ndim - 1)))
+    floats = images.to(torch.promote_types(images.dtype, torch.float32))
+    mixed = torch.empty_like(floats)  # `roll` would lose the memory format.
+    mixed[1:], mixed[:1] = floats[:-1], floats[-1:]
+    kept = _lambdas(alpha, same, floats, seed).to(floats.dtype)
+    mixed.lerp_(floats, kept.reshape(len(floats), *[1] * (floats.ndim - 1)))
     return (mixed if images.is_floating_point() else mixed.round_()).to(images.dtype)
 
 
 def _mix_labels(alpha: float, same: bool, labels: torch.Tensor, seed: int) -> torch.Tensor:
     if labels.shape[1:].numel() != 1:
         raise SchemaError(f"it needs one label a sample, not {list(labels.shape[1:])}. ImageMixup blends any array")
-    own = labels.flatten().float()
-    return torch.stack([own, own.roll(1), _lambdas(alpha, same, own, seed)], 1)
+    flat = labels.flatten().float()
+    return torch.stack([flat, flat.roll(1), _lambdas(alpha, same, flat, seed)], 1)
 
 
 def _probabilities(classes: int, mixed: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Normalising."""
+"""A transform that normalises images."""
 
 import functools
 from dataclasses import dataclass

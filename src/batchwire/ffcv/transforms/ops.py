@@ -1,4 +1,4 @@
-"""Devices, layouts and dtypes."""
+"""Transforms that change a batch's device, order of dimensions or dtype."""
 
 import functools
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class ToTorchImage(Operation):
     """Makes `[B, H, W, C]` into `[B, C, H, W]`.
 
     Args:
-        channels_last: Whether the result has `torch.channels_last` layout, or is contiguous.
+        channels_last: Whether the result has the memory format `torch.channels_last`, or is contiguous.
         convert_back_int16: Whether int16 is taken for the bits of float16.
     """
 
@@ -52,7 +52,7 @@ class ToTorchImage(Operation):
         if halves and not chain.changed_by:
             chain.add_call(Call("ToTorchImage", function))
         else:
-            chain.add_view("ToTorchImage", function)
+            chain.add_reshape("ToTorchImage", function)
 
 
 def _to_torch_image(memory_format: torch.memory_format, halves: bool, batch: torch.Tensor) -> torch.Tensor:

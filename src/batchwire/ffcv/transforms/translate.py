@@ -1,4 +1,4 @@
-"""Shifting."""
+"""A transform that shifts images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

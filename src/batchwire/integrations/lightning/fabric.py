@@ -41,16 +41,17 @@ class Fabric(lightning.Fabric):
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         # All else goes first, since a receiver learns from it whether TensorDicts follow.
-        own = list(find(obj, AnyTensorDict).values()) if self.global_rank == src else []
-        rest = super().broadcast(_vacated(obj) if own else obj, src)
+        tensordicts = list(find(obj, AnyTensorDict).values()) if self.global_rank == src else []
+        rest = super().broadcast(_vacated(obj) if tensordicts else obj, src)
         if not find(rest, _Vacancy):
             return rest
-        return _filled(rest, td_broadcast(own or None, src, group=self))
+        return _filled(rest, td_broadcast(tensordicts or None, src, group=self))
 
     def _split(self, data: Any, ours: Callable[[Any], Any], theirs: Callable[[Any], Any]) -> Any:
         if isinstance(data, AnyTensorDict):
             return ours(move(data, self.device))
-        if not (found := find(data, AnyTensorDict)):
+        found = find(data, AnyTensorDict)
+        if not found:
             return theirs(data)
         # Under their paths, so that TensorDicts are matched by key and not by their order on each rank.
         results = ours(move({repr(list(path)): td for path, td in found.items()}, self.device))

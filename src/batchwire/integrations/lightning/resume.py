@@ -1,4 +1,4 @@
-"""The resumes that Trainer gets wrong by itself."""
+"""A callback that corrects the resumes that Trainer gets wrong by itself."""
 
 from typing import Any
 
@@ -43,8 +43,8 @@ class ExactResume(lightning.Callback):
                 if state["position"] and not mid_epoch:  # Trainer had left that epoch, as with limit_train_batches.
                     loader.set_epoch(state["epoch"] + 1)
 
-        if len(loaders) == 1 and isinstance(loader := loaders[0], Loader) and trainer.fit_loop.restarting:
-            taken = trainer.num_training_batches
+        if len(loaders) == 1 and isinstance(loaders[0], Loader) and trainer.fit_loop.restarting:
+            loader, taken = loaders[0], trainer.num_training_batches
             if mid_epoch:
                 taken = len(loader) - sum(1 for _ in loader.batch_sampler or ())
             if progress.current.ready:

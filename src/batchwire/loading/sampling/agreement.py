@@ -154,7 +154,8 @@ class Agreement:
         if loop.attempt != attempt:
             loop.attempt, loop.call = attempt, RollCall(board.under(str(loop.number)), self._ranks.size)
             loop.call.answer(self._ranks.rank, loop.facts, loop.progress_before)
-        if (error := board.read("error")) is not None:
+        error = board.read("error")
+        if error is not None:
             raise MismatchError(error)
         call = (step and self._overtaken(loop, board)) or loop.call
         if call is None:
@@ -193,7 +194,8 @@ class Agreement:
         if alone is None or alone.serial > agreed.serial:
             return
         del self._ranks.read_alone[threading.get_ident()]
-        if alone.call is not None and (tally := alone.call.tally()) is not None:
+        tally = None if alone.call is None else alone.call.tally()
+        if tally is not None:
             found = f"rank {self._ranks.rank} has read only its share of an epoch that other ranks have left out"
             warnings.warn(f"Loader: {tally.difference or found}. {_ADVICE}.", stacklevel=2)
 

@@ -17,7 +17,7 @@ from tests.helpers import has_text_in_no_rows, lazy_device, pack
 @given(lengths=st.lists(st.integers(0, 9), min_size=1, max_size=90), size=st.integers(1, 80), workers=st.integers(0, 2))
 def test_a_ragged_key_is_padded_to_the_longest_of_its_batch(lengths, size, workers):
     points = [torch.arange(2.0 * length).view(-1, 2) + row for row, length in enumerate(lengths)]
-    ds = bw.open([{"points": own, "y": 0} for own in points], fields={"points": Ragged(pad_value=-1)})
+    ds = bw.open([{"points": value, "y": 0} for value in points], fields={"points": Ragged(pad_value=-1)})
     for batch in bw.Loader(ds, size, shuffle=True, num_workers=workers, return_index=True):
         assert list(batch.keys()) == ["points", "y", "points_length", "index"]
         assert torch.equal(batch["points"], pad_sequence([points[row] for row in batch["index"]], True, -1))

@@ -38,16 +38,16 @@ def large_images():
 
 
 def write_files(folder):
-    """For each case, a .beton file in which a sample's label is its row."""
+    """For each pipeline, a .beton file in which a sample's label is its row."""
     small = [(image, np.array([row], np.int32)) for row, image in enumerate(small_images())]
     large = [(image, row) for row, image in enumerate(large_images())]
-    a = write_beton(folder / "a.beton", {"image": "raw", "label": "ndarray"}, small)
-    b = write_beton(folder / "b.beton", {"image": "jpeg", "label": "int"}, large)
-    return {"A": a, "B": b, "C": b}
+    raw = write_beton(folder / "a.beton", {"image": "raw", "label": "ndarray"}, small)
+    jpeg = write_beton(folder / "b.beton", {"image": "jpeg", "label": "int"}, large)
+    return {"small": raw, "training": jpeg, "validation": jpeg}
 
 
 def image_endings(dtype, device):
-    """The orders of cases A and B, and two more."""
+    """Four orders in which the last operations on an image can be written."""
     normalize, tensor, there, torch_image = (
         NormalizeImage(MEAN, STD, dtype),
         ToTensor(),
@@ -62,7 +62,7 @@ def image_endings(dtype, device):
     ]
 
 
-def case_a(path, device="cpu"):
+def small_pipelines(path, device="cpu"):
     endings = itertools.cycle(image_endings(np.float32, device))
     for dtype, place in itertools.product((np.int64, torch.int64), (1, 2, 3)):
         label = [NDArrayDecoder(), ToTensor(), ToDevice(device)]
@@ -79,17 +79,17 @@ def _imagenet(path, start, device, **options):
         yield Loader(path, 4, pipelines={"image": [*start, *ending], "label": label}, **options)
 
 
-def case_b(path, device="cpu"):
+def training_pipelines(path, device="cpu"):
     start = [RandomResizedCropRGBImageDecoder((224, 224)), RandomHorizontalFlip()]
     return _imagenet(path, start, device, order=OrderOption.QUASI_RANDOM, os_cache=False, drop_last=True)
 
 
-def case_c(path, device="cpu"):
+def validation_pipelines(path, device="cpu"):
     start = [CenterCropRGBImageDecoder((224, 224), ratio=224 / 256)]
     return _imagenet(path, start, device, order=OrderOption.SEQUENTIAL, drop_last=False)
 
 
-CASES = {"A": case_a, "B": case_b, "C": case_c}
+PIPELINES = {"small": small_pipelines, "training": training_pipelines, "validation": validation_pipelines}
 
 
 def column(batches, key):
