@@ -2,16 +2,17 @@
 
 import functools
 import itertools
-import json
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from batchwire.dtypes import dtype_name
-from batchwire.errors import SchemaError, inert
+from batchwire.errors import SchemaError
+from batchwire.errors import key_name as key_name
+from batchwire.errors import quote as quote
 
 Key: TypeAlias = tuple[str, ...]
 """The path to a leaf. Inside the library a key is always a tuple."""
@@ -19,7 +20,8 @@ Key: TypeAlias = tuple[str, ...]
 KeyLike: TypeAlias = str | tuple[str, ...]
 """A key as TensorDict spells it: a string, or a tuple for a nested key."""
 
-Kind: TypeAlias = Literal["array", "ragged", "boxes", "image", "mask", "text", "bytes", "json"]
+Kind: TypeAlias = str
+"""The name of a field, such as "array" or "image". `fields.table.FIELDS` has them all."""
 
 Size: TypeAlias = tuple[int, int]
 """Height and width."""
@@ -55,16 +57,6 @@ def clash(key: Key, others: Iterable[Key]) -> Key | None:
 def shared_depth(key: Key, other: Key) -> int:
     """How near two keys are in the tree."""
     return len(list(itertools.takewhile(bool, map(str.__eq__, key, other))))
-
-
-def quote(text: object) -> str:
-    """A user's text for a message."""
-    return inert(json.dumps(str(text), ensure_ascii=False))
-
-
-def key_name(key: Key) -> str:
-    """A key for a message: `"image"` or `("next", "reward")`."""
-    return quote(key[0]) if len(key) == 1 else f"({', '.join(map(quote, key))})"
 
 
 def key_names(keys: Iterable[Key]) -> str:

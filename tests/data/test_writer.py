@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import batchwire as bw
-from batchwire.fields.image import ImageEncoder
 from tests.helpers import encoded, flat, pack, photo, rows_of
 
 
@@ -32,20 +31,20 @@ def test_order_is_kept_across_workers_blocks_and_parts(tmp_path, workers):
 
 @pytest.mark.parametrize("form", [np.asarray, lambda pixels: encoded(pixels, "PNG")], ids=["arrays", "small files"])
 def test_images_are_encoded_in_parallel_and_input_is_read_only_a_little_ahead(tmp_path, monkeypatch, form):
-    encode, threads, done, ahead = ImageEncoder.encode, set(), [], []
+    encode, threads, done, ahead = bw.fields.Image.encode, set(), [], []
 
-    def slow_encode(self, captured, verify):
+    def slow_encode(self, captured, *arguments):
         threads.add(threading.get_ident())
-        time.sleep(0.005)
-        done.append(None)
-        return encode(self, captured, verify)
+        time.sleep(0.005 * len(captured))
+        done.extend([None] * len(captured))
+        return encode(self, captured, *arguments)
 
     def endless_looking():
         for made in range(100):
             ahead.append(made - len(done))
             yield {"image": form(np.full((1024, 1024), made, np.uint8))}
 
-    monkeypatch.setattr(ImageEncoder, "encode", slow_encode)
+    monkeypatch.setattr(bw.fields.Image, "encode", slow_encode)
     ds = pack(tmp_path, endless_looking(), {"image": bw.fields.Image(mode="L")}, num_workers=2)
     assert [int(row["image"][0, 0, 0]) for row in ds] == list(range(100))
     assert len(threads) == 2

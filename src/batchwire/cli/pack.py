@@ -12,7 +12,7 @@ from batchwire.data.dataset import Dataset, source_of
 from batchwire.data.store.parts import PART_BYTES
 from batchwire.data.writing.writer import write
 from batchwire.errors import BatchwireError, SchemaError
-from batchwire.fields.encoder import Field
+from batchwire.fields.base import Field
 from batchwire.fields.image import Image
 from batchwire.schema import KeyLike, Spec, key_name, quote
 

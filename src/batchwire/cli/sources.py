@@ -17,7 +17,7 @@ from batchwire.data.remote.location import Location, is_remote, is_url
 from batchwire.data.sources.options import Options
 from batchwire.data.views.relabelled import ClassesLike
 from batchwire.errors import BatchwireError
-from batchwire.fields.encoder import Field
+from batchwire.fields.base import Field
 from batchwire.schema import KeyLike, quote
 
 

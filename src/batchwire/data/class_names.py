@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from batchwire.dtypes import carrier, dtype_name
 from batchwire.errors import SchemaError
+from batchwire.fields.table import field_of, layout_of
 from batchwire.schema import Key, Spec, key_name, quote
 
 LABEL = ("label",)
@@ -40,7 +41,7 @@ class Doubt(NamedTuple):
 
 
 def holds_integers(spec: Spec) -> bool:
-    is_number = spec.kind in ("array", "ragged", "mask") and carrier(spec.dtype).name == dtype_name(spec.dtype)
+    is_number = field_of(spec).holds_labels and carrier(spec.dtype).name == dtype_name(spec.dtype)
     return is_number and carrier(spec.dtype).kind in "iu"
 
 
@@ -56,7 +57,7 @@ def label_key(specs: Mapping[Key, Spec], names: Names) -> Key | None:
 
 
 def _is_pixels(spec: Spec) -> bool:
-    return spec.kind == "array" and len(spec.shape) > 1
+    return layout_of(spec).is_fixed and len(spec.shape) > 1
 
 
 def names_in(data: Labelled) -> Names:

@@ -1,12 +1,11 @@
 """The memory that rows take, for values whose size no schema tells, and reading within a limit on it."""
 
-import contextlib
-import marshal
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from batchwire.data.source import Source
+from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec
@@ -21,38 +20,20 @@ _SMALL_SHARE = 64  # Rows are made together if that would take at most this frac
 
 def unmeasured(specs: Mapping[Key, Spec]) -> dict[Key, Spec]:
     """The keys whose size shows only once they are read. A source that knows its pictures' sizes has them in place."""
-    return {
-        key: spec
-        for key, spec in specs.items()
-        if spec.is_object
-        or (spec.is_padded and not spec.pad_to)
-        or (spec.is_picture and spec.varies and spec.extent is None)
-    }
-
-
-def weight(table: np.ndarray, spec: Spec) -> int:
-    """The bytes of the values in a table of refs. Text counts by its characters, and JSON in a compact form."""
-    if spec.is_picture:
-        return sum(table["length"].tolist())
-    if spec.is_padded:
-        return int(sum(table["count"].tolist())) * spec.nbytes
-    if spec.kind == "json":
-        with contextlib.suppress(ValueError):  # A user's function may put any object under such a key.
-            return len(marshal.dumps(table.tolist()))
-        return 0
-    return sum(map(len, table)) if spec.is_object else len(table) * spec.nbytes
+    return {key: spec for key, spec in specs.items() if not layout_of(spec).is_measured}
 
 
 class Meter:
     """Weighs rows as they are made, and says how many to make next: one, unless the latest were small."""
 
     def __init__(self, specs: Mapping[Key, Spec]) -> None:
-        self._specs = specs
-        self._most_rows = _PICTURES_AT_ONCE if any(spec.is_picture for spec in specs.values()) else _VALUES_AT_ONCE
+        self._layouts = {key: layout_of(spec) for key, spec in specs.items()}
+        has_pictures = any(layout.has_size for layout in self._layouts.values())
+        self._most_rows = _PICTURES_AT_ONCE if has_pictures else _VALUES_AT_ONCE
         self.held, self.next_rows = 0, 1
 
     def add(self, refs: Mapping[Key, Refs], rows: int) -> None:
-        added = sum(weight(refs[key].table, spec) for key, spec in self._specs.items())
+        added = sum(layout.weight(refs[key].table) for key, layout in self._layouts.items())
         self.held += added
         self.next_rows = min(max(PORTION_BYTES // _SMALL_SHARE * rows // max(added, 1), 1), self._most_rows)
 

@@ -12,7 +12,7 @@ from batchwire.codecs.decode import decode_image
 from batchwire.data.origins import remember
 from batchwire.data.source import Source, gather, value_at
 from batchwire.errors import FormatError, SchemaError
-from batchwire.fields.collation import Padded
+from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
 from batchwire.native.refs import RAGGED_REF, RAW, Refs, StoredImage
 from batchwire.schema import Schema, Spec, check_length_keys, length_key
@@ -101,8 +101,7 @@ def _column(refs: Refs, spec: Spec) -> Any:
     if spec.kind == "array":
         return gather(refs, spec)
     if spec.is_padded:
-        padded = Padded(spec)
-        return padded.joined([padded.part(refs.table)] if len(refs.table) else [])
+        return layout_of(spec).gather(refs)
     values = [_decoded(value_at(refs, spec, at)) for at in range(len(refs.table))]
     if not spec.is_picture or len({value.shape for value in values}) > 1:
         return values

@@ -9,7 +9,7 @@ import PIL.Image
 
 from batchwire.codecs import image_files
 from batchwire.data.class_names import Doubt
-from batchwire.fields.image import File
+from batchwire.fields.picture import File
 from batchwire.schema import Key, key_name
 
 _MASK_WORD = re.compile(r"mask|label|annot|trimap|semantic|panoptic|(?<![a-z])(seg|gt)", re.IGNORECASE)

@@ -33,7 +33,8 @@ from batchwire.data.views.readable import without_unreadable
 from batchwire.data.views.relabelled import ClassesLike, Relabelled, given_names
 from batchwire.data.views.view import View
 from batchwire.errors import SchemaError
-from batchwire.fields.encoder import Field, declared
+from batchwire.fields.base import Field
+from batchwire.fields.encoder import declared
 from batchwire.schema import Key, KeyLike, as_key, as_keys, quote
 
 

@@ -10,13 +10,11 @@ import torch
 from torch.utils.data import StackDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
-from batchwire.codecs.image_files import reader_of
 from batchwire.data.class_names import Doubt, Names, keyed_names, longest_classes, names_in
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
-from batchwire.fields.image import torchvision_type
-from batchwire.fields.mask import is_label_dtype
-from batchwire.fields.meaning import lies_on_pixels
+from batchwire.fields.meaning import torchvision_type
+from batchwire.fields.table import field_of
 from batchwire.native.refs import Typed
 from batchwire.schema import Key, Spec, key_name
 
@@ -45,12 +43,12 @@ class Inherited(NamedTuple):
 def remember(row: Mapping[Key, object], source: Source) -> None:
     """Notes where the tensors of a row come from, for as long as they live."""
     names = names_in(source)
-    if not names.by_key and all(spec.kind in ("array", "text") and not spec.meaning for spec in source.specs.values()):
+    if not names.by_key and all(field_of(spec).is_plain and not spec.meaning for spec in source.specs.values()):
         return
     for key, value in row.items():
         if isinstance(value, torch.Tensor):
-            kind = source.specs[key].kind
-            watched = kind == "boxes" or (key in names.by_key and kind != "mask")
+            field = field_of(source.specs[key])
+            watched = field.holds_coordinates or (key in names.by_key and not field.follows_image)
             _origins[value] = _Origin(source.specs, names, key, value.clone() if watched else None)
 
 
@@ -70,14 +68,14 @@ def inherited(sample: Mapping[Key, object], dataset: object, declared: Container
     specs = {}
     for key, value in sample.items():
         was = untouched[key].specs[untouched[key].key] if key in untouched else former.get(key)
-        spec = None if was is None else _fitting(was, value, key in untouched)
+        spec = None if was is None else field_of(was).kept_spec(was, value, key in untouched)
         if spec is not None and (spec.meaning or key not in declared):  # No field declares what numbers mean.
             specs[key] = spec
     named = {key: _classes(origin, held) for key, origin in untouched.items()}
     lost = [
         Doubt(key, _left_behind(key, former[key]), is_about_field=True)
         for key, value in sample.items()
-        if key in former and former[key].kind in ("mask", "boxes") and key not in specs and key not in declared
+        if key in former and field_of(former[key]).follows_image and key not in specs and key not in declared
         if isinstance(value, torch.Tensor | np.ndarray) and torchvision_type(value) is None
     ]
     has_image = any(spec.kind == "image" for spec in specs.values())
@@ -130,33 +128,8 @@ def sources_in(dataset: object, depth: int = _MOST_WRAPPERS) -> Iterator[Source]
                 yield from sources_in(held, depth - 1)
 
 
-def _fitting(was: Spec, value: object, untouched: bool) -> Spec | None:
-    """The spec that a value keeps. Plain arrays and text need none, since they are inferred alike."""
-    if was.kind == "bytes":
-        return was if isinstance(value, bytes) and not reader_of(value) else None
-    if was.kind == "json":
-        return was if _is_only_json(value) else None
-    if not isinstance(value, torch.Tensor) or torchvision_type(value) is not None:
-        return None
-    if was.kind == "image":  # An image that is as wide as it has channels could be taken for [H, W, C].
-        planar = value.ndim == 3 and value.shape[0] == was.channels != value.shape[2]
-        return was.sized(None) if planar and value.dtype == was.dtype else None
-    if was.kind == "mask":
-        return replace(was.sized(None), dtype=value.dtype) if value.ndim == 2 and is_label_dtype(value.dtype) else None
-    if untouched:
-        return was if was.is_padded or was.meaning else None
-    return Spec("array", value.dtype, tuple(value.shape), meaning=was.meaning) if lies_on_pixels(was) else None
-
-
-def _is_only_json(value: object) -> bool:
-    """Whether this is JSON that no other field is inferred for."""
-    if isinstance(value, list):
-        return any(isinstance(item, str) or _is_only_json(item) for item in value)
-    return value is None or isinstance(value, dict)
-
-
 def _left_behind(key: Key, was: Spec) -> str:
-    field = "Mask" if was.kind == "mask" else "Boxes"
+    field = field_of(was).__name__
     return (
         f"{key_name(key)} is {was} in the dataset that these samples are made from, but was changed, so it is read as "
         f"a plain array, which stages do not move with the image. Declare it: fields={{{key_name(key)}: "

@@ -1,9 +1,10 @@
 """The kinds of field that `batchwire.write` stores."""
 
 from batchwire.fields.array import Array
+from batchwire.fields.boxes import Boxes
 from batchwire.fields.image import Image
 from batchwire.fields.mask import Mask
-from batchwire.fields.ragged import Boxes, Ragged
+from batchwire.fields.ragged import Ragged
 from batchwire.fields.text import Bytes, Json, Text
 
 __all__ = ["Array", "Boxes", "Bytes", "Image", "Json", "Mask", "Ragged", "Text"]

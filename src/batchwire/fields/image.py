@@ -1,10 +1,10 @@
 """The `Image` field, which is lossless unless it is asked to re-encode."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, Self
 
 import numpy as np
 import PIL.Image
@@ -13,10 +13,14 @@ import torch
 from batchwire.codecs import image_files, jpeg_tiles
 from batchwire.codecs.decode import decode_image
 from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
-from batchwire.errors import DamagedImageError, FormatError, SchemaError
-from batchwire.fields.array import with_dtype
-from batchwire.native.refs import JPEG, MAX_CHANNELS, RAW, TILED, UNCHECKED_JPEG, StoredImage, check_pixels
-from batchwire.schema import Key, Spec, key_names, quote
+from batchwire.errors import FormatError, SchemaError
+from batchwire.fields.base import Field, are_sides
+from batchwire.fields.layouts.encoded import EncodedLayout
+from batchwire.fields.meaning import is_plain_tensor, torchvision_type
+from batchwire.fields.numbers import with_dtype
+from batchwire.fields.picture import Captured, File, picture_bytes, with_sizes
+from batchwire.native.refs import JPEG, MAX_CHANNELS, TILED, UNCHECKED_JPEG, StoredImage, check_pixels
+from batchwire.schema import Key, Spec, key_name, key_names
 
 IMAGE_DTYPES = (torch.uint8, torch.uint16)
 
@@ -26,7 +30,7 @@ _DEFAULT_QUALITY = 90
 
 
 @dataclass(frozen=True, kw_only=True)
-class Image:
+class Image(Field):
     """An image of any size: a PIL image, a `pathlib.Path`, encoded bytes, or a uint8 or uint16 array.
 
     By default nothing is lost: JPEG files keep their bytes and everything else its pixels. Either of
@@ -54,6 +58,10 @@ class Image:
     dtype: DTypeLike | None = None
     exif: bool = True
 
+    kind = "image"
+    can_be_mixed = True
+    implied_meaning = "image"
+
     def __post_init__(self) -> None:
         for name, value, most in (
             ("max_side", self.max_side, jpeg_tiles.MAX_SIDE),
@@ -71,75 +79,64 @@ class Image:
             if self.dtype not in IMAGE_DTYPES:
                 raise SchemaError(f"Image: dtype must be uint8, uint16 or None, not {self.dtype}")
 
-
-class File(NamedTuple):
-    """An image file that is yet to be decoded."""
-
-    data: bytes
-    path: Path | None
+    @classmethod
+    def layout(cls, spec: Spec) -> EncodedLayout:
+        return EncodedLayout(spec, is_plane=False)
 
     @classmethod
-    def of(cls, value: bytes | bytearray | Path) -> "File":
-        return cls(value.read_bytes(), value) if isinstance(value, Path) else cls(bytes(value), None)
+    def of_spec(cls, spec: Spec) -> Self:
+        # To name uint8 would be to ask for 16-bit images to be reduced.
+        return cls(channels=spec.channels, dtype=None if spec.dtype == torch.uint8 else spec.dtype)
+
+    @classmethod
+    def inferred(cls, value: Any) -> Self | None:
+        """A plain uint8 array is not taken for an image: it may be anything."""
+        if torchvision_type(value) == "Image" and value.dtype in IMAGE_DTYPES and value.ndim == 3:
+            return cls(channels=len(value))
+        if isinstance(value, list | tuple) and value:  # `capture` refuses a list of images, and says what to do.
+            value = value[0]
+        return cls() if isinstance(value, PIL.Image.Image | Path | bytes | bytearray | StoredImage) else None
+
+    @classmethod
+    def spec_of_entry(cls, entry: Mapping[str, Any]) -> Spec | None:
+        dtype, shape = as_dtype(entry["dtype"]), tuple(entry["shape"])
+        is_sound = dtype in IMAGE_DTYPES and len(shape) == 3 and are_sides(shape[:1], 1, MAX_CHANNELS)
+        return with_sizes(Spec(cls.kind, dtype, shape), entry, is_sound)
+
+    @classmethod
+    def spec_of_array(cls, array: np.ndarray, dtype: torch.dtype) -> Spec | None:
+        return Spec(cls.kind, dtype, (array.shape[2], *array.shape[:2])) if array.ndim == 3 and array.size else None
+
+    @classmethod
+    def kept_spec(cls, former: Spec, value: object, is_untouched: bool) -> Spec | None:
+        if not (is_plain_tensor(value) and value.ndim == 3 and value.dtype == former.dtype):
+            return None
+        # An image that is as wide as it has channels could be taken for [H, W, C].
+        return former.sized(None) if value.shape[0] == former.channels != value.shape[2] else None
+
+    def without_exif(self) -> Self:
+        return replace(self, exif=False)
 
     @property
-    def is_jpeg(self) -> bool:
-        return self.data.startswith(image_files.JPEG_MAGIC)
+    def _lossy(self) -> bool:
+        return self.max_side is not None or self.quality is not None
 
-    @contextlib.contextmanager
-    def naming(self) -> Iterator[None]:
-        try:
-            yield
-        except (FormatError, SchemaError) as error:
-            fix = "" if image_files.reader_of(self.data) else ". If it is no picture, pass fields.Bytes()"
-            kind = DamagedImageError if isinstance(error, DamagedImageError) else SchemaError
-            raise kind(f"{quote(self.path) if self.path else 'the bytes'}: {error}{fix}") from error
-
-
-def is_image(value: object) -> bool:
-    """Whether a field is inferred to be an image. A uint8 array is not: it may be anything."""
-    return isinstance(value, PIL.Image.Image | Path | bytes | bytearray | StoredImage)
-
-
-def expected_bytes(captured: File | StoredImage, spec: Spec) -> int:
-    """What a value will take once it is encoded. What is stored as pixels can be a thousand times its file's size."""
-    pixel_bytes = spec.channels * spec.dtype.itemsize
-    if isinstance(captured, StoredImage):
-        is_kept = captured.encoding == RAW or captured.channels == spec.channels
-        return len(captured.data) if is_kept else captured.height * captured.width * pixel_bytes
-    if not captured.is_jpeg or spec.kind == "mask":
-        with contextlib.suppress(FormatError):  # `encode` reports that.
-            height, width = image_files.declared_size(captured.data)
-            return max(height * width * pixel_bytes, len(captured.data))
-    return len(captured.data)
-
-
-class ImageEncoder:
-    """Turns one key's values into stored images, and holds them all to one depth and number of channels."""
-
-    def __init__(self, field: Image) -> None:
-        self._field = field
-        self._lossy = field.max_side is not None or field.quality is not None
-        self.channels = _CHANNELS[field.mode] if field.mode else int(field.channels or 0)
-        self._dtype = None if field.dtype is None else as_dtype(field.dtype)
-        self.coordinates: Sequence[Key] = ()
-        """The sample's keys that count in pixels, such as boxes."""
-
-    def capture(self, value: object) -> File | StoredImage:
-        """Checks and copies the value, which its maker may then reuse, close or delete."""
-        captured = _snapshot(value, self._field.channels)
+    def capture(self, value: object, spec: Spec | None) -> tuple[Captured, Spec]:
+        captured = _snapshot(value, self.channels)
         channels, dtype = self._found(captured)
-        if self._field.dtype == torch.uint8:
+        if self.dtype == torch.uint8:
             dtype = torch.uint8
-        if self._dtype not in (None, dtype):
+        wanted_dtype = self.dtype if spec is None else spec.dtype
+        if wanted_dtype is not None and wanted_dtype != dtype:
             raise SchemaError(
-                f"found {dtype_name(dtype)} pixels where the field is {dtype_name(self._dtype)}. "
+                f"found {dtype_name(dtype)} pixels where the field is {dtype_name(as_dtype(wanted_dtype))}. "
                 'Pass fields.Image(dtype="uint8") to keep 8 bits of them all'
             )
-        wanted = self.channels or channels
+        asked = _CHANNELS[self.mode] if self.mode else self.channels
+        wanted = int(asked or channels) if spec is None else spec.channels
         convertible = dtype == torch.uint8 and channels in image_files.MODES
-        if channels != wanted and not (convertible and self._field.mode):
-            mode = next((mode for mode, count in _CHANNELS.items() if count == self._field.channels), "RGB")
+        if channels != wanted and not (convertible and self.mode):
+            mode = next((mode for mode, count in _CHANNELS.items() if count == self.channels), "RGB")
             fix = f'Pass fields.Image(mode="{mode}") to convert them all' if convertible else "Convert it first"
             raise SchemaError(f"found {channels} channel(s) where the field has {wanted}. {fix}")
         if self._lossy and dtype != torch.uint8:
@@ -148,65 +145,80 @@ class ImageEncoder:
             raise SchemaError(
                 'JPEG has no alpha channel, nor other extra ones. Pass mode="RGB", or leave out max_side and quality'
             )
-        self.channels, self._dtype = wanted, dtype
-        return captured
+        return captured, spec or Spec.of_images(wanted, dtype)
 
-    def _found(self, captured: File | StoredImage) -> tuple[int, torch.dtype]:
+    def _found(self, captured: Captured) -> tuple[int, torch.dtype]:
         """The channels and dtype that the value stands for."""
         if isinstance(captured, StoredImage):
             return captured.channels, captured.dtype
-        if not captured.is_jpeg and self._field.dtype != torch.uint8:
+        if not captured.is_jpeg and self.dtype != torch.uint8:
             with captured.naming():
                 header = image_files.read_header(captured.data)
             if header.dtype != torch.uint8:
                 return header.channels, header.dtype
         return 3, torch.uint8
 
-    @property
-    def spec(self) -> Spec:
-        assert self._dtype is not None
-        return Spec.of_images(self.channels, self._dtype)
+    def check_canvas(self, key: Key, captured: Captured, coordinates: Key, canvas: tuple[int, ...]) -> None:
+        """Refuses torchvision's boxes or keypoints if their canvas shows that EXIF turns the photo away from them."""
+        if not (isinstance(captured, File) and captured.is_jpeg):  # Other files may need decoding to find their EXIF.
+            return
+        with contextlib.suppress(FormatError):  # `encode` reports that.
+            height, width = image_files.upright_size(captured.data, self.exif)
+            if canvas != (height, width) and canvas == image_files.upright_size(captured.data, not self.exif):
+                raise SchemaError(
+                    f"{key_name(coordinates)} has a canvas of {width}x{height}, but with exif={self.exif} "
+                    f"{key_name(key)} is {height}x{width}, so they do not line up. "
+                    f"Declare that as fields.Image(exif={not self.exif})"
+                )
 
-    def encode(self, captured: File | StoredImage, verify: bool) -> StoredImage:
-        """The slow half, for any thread. `verify` decodes even a JPEG that is kept as it is."""
-        if isinstance(captured, StoredImage):
-            return self._encode(captured, verify)
-        with captured.naming():
-            if self._dtype == torch.uint16:
-                return image_files.read_deep_file(captured.data, self._field.exif)
-            return self._encode(image_files.read_file(captured.data, self.channels, self._field.exif), verify)
+    def expected_bytes(self, captured: Captured, spec: Spec) -> int:
+        return picture_bytes(captured, spec, keeps_jpegs=True)
 
-    def _encode(self, image: StoredImage, verify: bool) -> StoredImage:
-        if image.dtype != self._dtype:
+    def encode(
+        self, captured: Sequence[Captured], spec: Spec, verify: bool, coordinates: Sequence[Key]
+    ) -> list[StoredImage]:
+        return [self._stored(image, spec, verify, coordinates) for image in captured]
+
+    def _stored(self, image: Captured, spec: Spec, verify: bool, coordinates: Sequence[Key]) -> StoredImage:
+        if isinstance(image, StoredImage):
+            return self._converted(image, spec, verify, coordinates)
+        with image.naming():
+            if spec.dtype == torch.uint16:
+                return image_files.read_deep_file(image.data, self.exif)
+            read = image_files.read_file(image.data, spec.channels, self.exif)
+            return self._converted(read, spec, verify, coordinates)
+
+    def _converted(self, image: StoredImage, spec: Spec, verify: bool, coordinates: Sequence[Key]) -> StoredImage:
+        if image.dtype != spec.dtype:
             image = StoredImage.of_pixels(image_files.high_bytes(image.raw_pixels()))
         if verify and image.encoding == JPEG:  # Damage that is packed already is not passed on either.
             image = image._replace(encoding=UNCHECKED_JPEG)
-        if not self._lossy and image.channels == self.channels:
+        if not self._lossy and image.channels == spec.channels:
             if verify and image.encoding == UNCHECKED_JPEG:
                 image_files.decode_jpeg(image)
                 return image._replace(encoding=JPEG)
             return image
         pixels = image_files.to_pil(decode_image(image))
-        if image.channels != self.channels:
-            pixels = pixels.convert(image_files.MODES[self.channels])
+        if image.channels != spec.channels:
+            pixels = pixels.convert(image_files.MODES[spec.channels])
         if not self._lossy:
-            return StoredImage.of_pixels(image_files.to_pixels(pixels, self.channels))
-        max_side = self._field.max_side
+            return StoredImage.of_pixels(image_files.to_pixels(pixels, spec.channels))
+        max_side = self.max_side
         if max_side is not None and max(pixels.size) > max_side:
-            if self.coordinates:
+            if coordinates:
                 raise SchemaError(
                     "max_side would shrink it, and leave its boxes where they were, or its keypoints: "
-                    f"{key_names(self.coordinates)}. Give quality= alone, or resize them with the image first"
+                    f"{key_names(coordinates)}. Give quality= alone, or resize them with the image first"
                 )
             width, height = (max(1, round(side * max_side / max(pixels.size))) for side in pixels.size)
             pixels = pixels.resize((width, height), PIL.Image.Resampling.BICUBIC)
         if max(pixels.size) > jpeg_tiles.MAX_SIDE:
             raise SchemaError(f"a JPEG's sides end at {jpeg_tiles.MAX_SIDE} pixels. Pass max_side")
-        data = jpeg_tiles.encode_tiled(pixels, int(self._field.quality or _DEFAULT_QUALITY))
-        return StoredImage(data, pixels.height, pixels.width, self.channels, TILED)
+        data = jpeg_tiles.encode_tiled(pixels, int(self.quality or _DEFAULT_QUALITY))
+        return StoredImage(data, pixels.height, pixels.width, spec.channels, TILED)
 
 
-def _snapshot(value: object, channels: int | None) -> File | StoredImage:
+def _snapshot(value: object, channels: int | None) -> Captured:
     if isinstance(value, StoredImage):
         return value
     if isinstance(value, bytes | bytearray | Path):
@@ -244,8 +256,3 @@ def _interleaved(value: np.ndarray | torch.Tensor, channels: int | None) -> np.n
             + ("" if channels else ". For more channels, pass fields.Image(channels=)")
         )
     return pixels
-
-
-def torchvision_type(value: object) -> str | None:
-    """Such as "Mask" for a `tv_tensors.Mask`, without importing torchvision."""
-    return type(value).__name__ if type(value).__module__.startswith("torchvision.tv_tensors") else None

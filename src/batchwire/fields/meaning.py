@@ -7,7 +7,7 @@ nothing, as for a plain tensor, and so fits any meaning.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -38,6 +38,16 @@ def family_of(meaning: str | None) -> str:
 def lies_on_pixels(spec: Spec) -> bool:
     """Whether a key should move with its image, although its kind does not say so."""
     return family_of(spec.meaning) in TORCHVISION_TYPES
+
+
+def torchvision_type(value: object) -> str | None:
+    """The name of a type of torchvision's, such as "Mask" for a `tv_tensors.Mask`. torchvision is not imported."""
+    return type(value).__name__ if type(value).__module__.startswith("torchvision.tv_tensors") else None
+
+
+def is_plain_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether this is a tensor whose type does not say what it is."""
+    return isinstance(value, torch.Tensor) and torchvision_type(value) is None
 
 
 def meaning_of(value: Any) -> str | None:

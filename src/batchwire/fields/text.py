@@ -1,44 +1,104 @@
 """The `Text`, `Bytes` and `Json` fields, whose values come back as Python values."""
 
+import contextlib
 import json
-from collections.abc import Iterable
+import marshal
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 
-from batchwire.errors import FormatError, SchemaError
-from batchwire.native.refs import Refs, object_refs
+from batchwire.codecs.image_files import reader_of
+from batchwire.errors import SchemaError
+from batchwire.fields.base import Field
+from batchwire.fields.layouts.objects import ObjectLayout, Stored
 from batchwire.schema import MAX_DEPTH, Spec
 
 TEXT, BYTES, JSON = Spec("text", torch.uint8, ()), Spec("bytes", torch.uint8, ()), Spec("json", torch.uint8, ())
-OBJECTS: dict[str, Spec] = {spec.kind: spec for spec in (TEXT, BYTES, JSON)}
 
+_JSON_TYPE = pa.json_(pa.large_string())
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 
 
+class ObjectField(Field):
+    """A field without arguments whose values are Python values. Each such kind has only one spec."""
+
+    @classmethod
+    def of_spec(cls, spec: Spec) -> Self:
+        return cls()
+
+    @classmethod
+    def spec_of_entry(cls, entry: Mapping[str, Any]) -> Spec:
+        return Spec(cls.kind, torch.uint8, ())
+
+    @classmethod
+    def spec_of_array(cls, array: np.ndarray, dtype: torch.dtype) -> None:
+        return None
+
+
 @dataclass(frozen=True)
-class Text:
+class Text(ObjectField):
     """A string of any length, stored as UTF-8. A batch holds its strings in a `NonTensorStack`.
 
     >>> Text()
     Text()
     """
 
+    kind = "text"
+    python_type = str
+    is_plain = True
+
+    @classmethod
+    def layout(cls, spec: Spec) -> ObjectLayout:
+        return ObjectLayout(spec, pa.large_string(), _parse_text)
+
+    @classmethod
+    def inferred(cls, value: Any) -> Self | None:
+        return cls() if isinstance(value, str) else None
+
+    def capture(self, value: object, spec: Spec | None) -> tuple[bytes, Spec]:
+        if not isinstance(value, str):
+            raise SchemaError(f"found {type(value).__name__} where the field is text. Convert it with str()")
+        return value.encode(), TEXT
+
+
+def _parse_text(data: Stored) -> str:
+    return str(data, "utf-8")
+
 
 @dataclass(frozen=True)
-class Bytes:
+class Bytes(ObjectField):
     """Bytes of any length, or the contents of a `pathlib.Path`. A batch holds them in a `NonTensorStack`.
 
     >>> Bytes()
     Bytes()
     """
 
+    kind = "bytes"
+    python_type = bytes
+
+    @classmethod
+    def layout(cls, spec: Spec) -> ObjectLayout:
+        return ObjectLayout(spec, pa.large_binary(), bytes)
+
+    @classmethod
+    def kept_spec(cls, former: Spec, value: object, is_untouched: bool) -> Spec | None:
+        """Bytes that are an image file are inferred to be an image, as anywhere else."""
+        return former if isinstance(value, bytes) and not reader_of(value) else None
+
+    def capture(self, value: object, spec: Spec | None) -> tuple[bytes, Spec]:
+        if not isinstance(value, bytes | bytearray | memoryview | Path):
+            raise SchemaError(f"found {type(value).__name__} where the field is bytes. Give bytes or a pathlib.Path")
+        return value.read_bytes() if isinstance(value, Path) else bytes(value), BYTES
+
 
 @dataclass(frozen=True)
-class Json:
+class Json(ObjectField):
     """Dicts, lists, strings, numbers, bools and `None`, nested freely. A batch holds them in a `NonTensorStack`.
 
     What JSON would change is refused: tuples, keys that are not strings, NaN and infinity.
@@ -47,37 +107,38 @@ class Json:
     Json()
     """
 
+    kind = "json"
+    python_type = object
+    takes_dicts = True
 
-class ObjectEncoder:
-    """Turns one key's Python values into bytes."""
+    @classmethod
+    def layout(cls, spec: Spec) -> ObjectLayout:
+        return ObjectLayout(spec, _JSON_TYPE, _parse_json, _compact_bytes)
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+    @classmethod
+    def kept_spec(cls, former: Spec, value: object, is_untouched: bool) -> Spec | None:
+        return former if _is_only_json(value) else None
 
-    def capture(self, value: object) -> bytes:
-        if self.spec.kind == "json":
-            _check_json(value, 0)
-            return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-        if self.spec.kind == "text":
-            if not isinstance(value, str):
-                raise SchemaError(f"found {type(value).__name__} where the field is text. Convert it with str()")
-            return value.encode()
-        if not isinstance(value, bytes | bytearray | memoryview | Path):
-            raise SchemaError(f"found {type(value).__name__} where the field is bytes. Give bytes or a pathlib.Path")
-        return value.read_bytes() if isinstance(value, Path) else bytes(value)
+    def capture(self, value: object, spec: Spec | None) -> tuple[bytes, Spec]:
+        _check_json(value, 0)
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode(), JSON
 
 
-def parsed_refs(spec: Spec, stored: Iterable[bytes | memoryview]) -> Refs:
-    """New Python values, from the bytes that each is stored as."""
-    if spec.kind == "bytes":
-        return object_refs(map(bytes, stored))
-    try:
-        return object_refs(str(data, "utf-8") if spec.kind == "text" else _parse_json(bytes(data)) for data in stored)
-    except ValueError as error:
-        raise FormatError(f"the stored {spec.kind} is damaged: {error}") from None
+def _compact_bytes(values: list[Any]) -> int:
+    with contextlib.suppress(ValueError):  # A user's function may put any object under such a key.
+        return len(marshal.dumps(values))
+    return 0
 
 
-def _parse_json(data: bytes) -> object:
+def _is_only_json(value: object) -> bool:
+    """Whether this is JSON that no other field is inferred for."""
+    if isinstance(value, list):
+        return any(isinstance(item, str) or _is_only_json(item) for item in value)
+    return value is None or isinstance(value, dict)
+
+
+def _parse_json(stored: Stored) -> object:
+    data = bytes(stored)
     if is_nested_past(data, MAX_DEPTH):
         raise ValueError(_TOO_DEEP)
     return json.loads(data.decode())

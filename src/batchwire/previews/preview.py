@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -14,6 +14,7 @@ from batchwire.data import opening
 from batchwire.data.dataset import Dataset, as_rows, source_of
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
+from batchwire.fields.table import FIELDS
 from batchwire.loading.planning.plan import Plan
 from batchwire.loading.planning.report import PlanReport
 from batchwire.previews.cards import Names, cards_of
@@ -112,7 +113,7 @@ def _read(source: Source, rows: list[int]) -> list[Sample]:
 def _given_kinds(kinds: Mapping[KeyLike, Kind] | None) -> dict[Key, Kind]:
     given = {as_key(key): kind for key, kind in (kinds or {}).items()}
     for key, kind in given.items():
-        if kind not in get_args(Kind):
+        if kind not in tuple(FIELDS):
             raise SchemaError(f'the kind of {key_name(key)} must be such as "image", "mask" or "boxes", not {kind!r}')
     return given
 

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
 
+from batchwire.fields.table import FIELDS
 from batchwire.schema import KeyLike, Kind, as_key
 from batchwire.stages.base import Keys, Stage
 
@@ -61,7 +62,7 @@ class PerSample(UserStage):
         self.numpy = bool(numpy)
         self.kinds = {as_key(key): kind for key, kind in (kinds or {}).items()}
         for kind in self.kinds.values():
-            self._check.choice("each of kinds", kind, get_args(Kind))
+            self._check.choice("each of kinds", kind, tuple(FIELDS))
 
 
 class PerBatch(UserStage):

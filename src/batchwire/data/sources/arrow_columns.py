@@ -17,7 +17,7 @@ from batchwire.data.sources.columns import NO_ROWS, Column, object_column
 from batchwire.data.sources.options import Options
 from batchwire.data.sources.values import encoded_column, parse_json
 from batchwire.errors import FormatError, SchemaError
-from batchwire.fields.encoder import Field
+from batchwire.fields.base import Field
 from batchwire.fields.image import Image
 from batchwire.fields.ragged import Ragged
 from batchwire.fields.text import BYTES, JSON, TEXT, Json

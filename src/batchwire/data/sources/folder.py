@@ -18,9 +18,11 @@ from batchwire.data.source import Source, spread_rows
 from batchwire.data.sources.folder_layouts import METADATA, layout_doubt
 from batchwire.data.views.relabelled import label_numbers
 from batchwire.errors import FormatError, SchemaError
-from batchwire.fields.encoder import Field
-from batchwire.fields.image import File, Image
-from batchwire.fields.mask import Mask, MaskEncoder
+from batchwire.fields.base import Field
+from batchwire.fields.encoder import Encoder
+from batchwire.fields.image import Image
+from batchwire.fields.mask import Mask
+from batchwire.fields.picture import File
 from batchwire.native.jit import Ints
 from batchwire.native.memory import address_of
 from batchwire.native.refs import Refs, StoredImage, image_refs
@@ -55,7 +57,7 @@ class FolderSource(Source):
             raise TypeError("an image folder has fields of its own. To convert it, give fields= to batchwire.write")
         self._root, self._exif = root.absolute(), exif and getattr(field, "exif", True)
         self._eight_bits = isinstance(field, Image) and field.dtype == torch.uint8
-        self._masks = MaskEncoder(Mask(field.dtype, exif=self._exif)) if isinstance(field, Mask) else None
+        self._masks = Encoder(Mask(field.dtype, exif=self._exif)) if isinstance(field, Mask) else None
         folders, by_class, loose, metadata = _scan(self._root)
         filled = [name for name, entries in zip(folders, by_class, strict=True) if _any_sound(entries)]
         self.specs, self.doubts = {_IMAGE: _RGB}, []
@@ -96,7 +98,7 @@ class FolderSource(Source):
                 data = self._sound_path(row).read_bytes()
                 if self._masks is None:
                     return self._spec_of(data)
-                self._masks.encode(self._masks.capture(data), verify=True)
+                self._masks.encode([self._masks.capture(data)], verify=True)
                 return self._masks.spec
             except (FormatError, SchemaError, OSError) as error:
                 refusal = refusal or SchemaError(str(error)).at(self.name(row), sample=row)
@@ -133,7 +135,8 @@ class FolderSource(Source):
 
     def _image(self, data: bytes) -> StoredImage:
         if self._masks:
-            return self._masks.encode(File(data, None), verify=False)
+            mask: StoredImage = self._masks.encode([File(data, None)], verify=False)[0]
+            return mask
         found, first = self._spec_of(data), self.specs[_IMAGE]
         if found != first:
             raise SchemaError(

@@ -17,7 +17,8 @@ from batchwire.data.samples import flatten, tuple_names
 from batchwire.data.source import Source, sampled_specs
 from batchwire.dtypes import to_numpy
 from batchwire.errors import FormatError, SchemaError
-from batchwire.fields.encoder import Field, SampleEncoder, whole_keys
+from batchwire.fields.base import Field
+from batchwire.fields.encoder import SampleEncoder, whole_keys
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from batchwire.errors import SchemaError
-from batchwire.fields.encoder import Field
+from batchwire.fields.base import Field
 from batchwire.schema import Key, is_under, key_name, key_names
 
 

@@ -10,8 +10,7 @@ import pyarrow as pa
 from batchwire.data.class_names import Names
 from batchwire.data.source import Source
 from batchwire.data.sources.pages import Pages, sparingly
-from batchwire.data.store import layout
-from batchwire.data.store.blocks import Blocks, Located, locate
+from batchwire.data.store.blocks import Blocks, Located, arrow_schema, locate
 from batchwire.data.store.manifest import Manifest, Part
 from batchwire.errors import FormatError
 from batchwire.native.jit import Ints
@@ -75,7 +74,7 @@ def _open(folder: Path) -> tuple[Manifest, list[_File]]:
 def _reopen(folder: Path, specs: dict[Key, Spec], names: Names, parts: int, fingerprint: str) -> PackedSource:
     """The same rows in another process, whatever has been appended since."""
     now = Manifest.read(folder)
-    if layout.arrow_schema(now.specs) == layout.arrow_schema(specs):
+    if arrow_schema(now.specs) == arrow_schema(specs):
         source = PackedSource(folder, Manifest(specs, now.parts[:parts], names.classes, now.settings, names.by_key))
         if source.fingerprint() == fingerprint:
             return source
@@ -83,13 +82,13 @@ def _reopen(folder: Path, specs: dict[Key, Spec], names: Names, parts: int, fing
 
 
 def _open_parts(folder: Path, manifest: Manifest) -> list[_File]:
-    schema = layout.arrow_schema(manifest.specs)
+    schema = arrow_schema(manifest.specs)
     return [_map(part.path_in(folder), part, manifest.specs, schema) for part in manifest.parts]
 
 
 def open_part(path: Path, part: Part, specs: Mapping[Key, Spec]) -> list[Located]:
     """Maps a part's file, which then needs neither a descriptor nor its name."""
-    return _map(path, part, specs, layout.arrow_schema(specs)).blocks
+    return _map(path, part, specs, arrow_schema(specs)).blocks
 
 
 def _map(path: Path, part: Part, specs: Mapping[Key, Spec], schema: pa.Schema) -> _File:

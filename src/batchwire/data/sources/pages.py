@@ -12,7 +12,7 @@ import pyarrow as pa
 from numba import types
 
 from batchwire.data.source import ReadAhead
-from batchwire.data.store import layout
+from batchwire.data.store.blocks import column_of
 from batchwire.native.jit import Ints, kernel
 from batchwire.native.memory import array_at
 from batchwire.schema import Key
@@ -47,7 +47,7 @@ class Pages(ReadAhead):
 
     def _buffers_of(self, key: Key) -> Ints:
         if key not in self._buffers:
-            buffers = [list(_buffers(layout.column_of(batch, key))) for batch in self._batches]
+            buffers = [list(_buffers(column_of(batch, key))) for batch in self._batches]
             self._buffers[key] = np.array(buffers, np.int64).reshape(len(buffers), -1, 4)
         return self._buffers[key]
 

@@ -16,8 +16,10 @@ from batchwire.data.sources.anchors import anchor_of, anchored
 from batchwire.data.sources.columns import strided
 from batchwire.dtypes import fits_storage, has_data, to_numpy
 from batchwire.errors import SchemaError
+from batchwire.fields.encoder import Encoder
 from batchwire.fields.meaning import meaning_of
-from batchwire.fields.text import BYTES, JSON, TEXT, ObjectEncoder, parsed_refs
+from batchwire.fields.table import layout_of
+from batchwire.fields.text import BYTES, JSON, TEXT, Json
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs, object_refs
 from batchwire.schema import Key, Spec, key_name
@@ -54,7 +56,7 @@ class TensorSource(Source):
     def _refs(self, rows: Ints, key: Key) -> Refs:
         if key in self._objects:
             spec, values = self._objects[key]
-            return parsed_refs(spec, values[rows]) if spec == JSON else Refs(values[rows], None)
+            return layout_of(spec).refs_of_stored(values[rows].tolist()) if spec == JSON else Refs(values[rows], None)
         # The caller may change the leaf at any time, so its address is taken first, and checked after.
         leaf = self._leaves[key]
         loops, storage = set(self._open_loops), leaf.untyped_storage()
@@ -97,7 +99,7 @@ def _objects(key: Key, leaf: Any) -> tuple[Spec, np.ndarray]:
         if all(isinstance(value, kind) for value in values):
             return spec, object_refs(values).table
     try:
-        return JSON, object_refs(map(ObjectEncoder(JSON).capture, values)).table
+        return JSON, object_refs(map(Encoder(Json()).capture, values)).table
     except ValueError as error:
         raise SchemaError(
             f"{key_name(key)} is neither a tensor nor a string, bytes or JSON per row ({error}). "

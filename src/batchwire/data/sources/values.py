@@ -2,16 +2,15 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 
 from batchwire.data.sources.columns import NO_ROWS, Column
 from batchwire.data.sources.options import Options
 from batchwire.errors import SchemaError
-from batchwire.fields.encoder import Field, SampleEncoder
-from batchwire.fields.image import Image, ImageEncoder
-from batchwire.fields.mask import Mask
-from batchwire.fields.ragged import Boxes
-from batchwire.fields.text import JSON, TEXT, parsed_refs
+from batchwire.fields.base import Field
+from batchwire.fields.encoder import SampleEncoder
+from batchwire.fields.image import Image
+from batchwire.fields.table import layout_of
+from batchwire.fields.text import JSON, TEXT
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, key_name
@@ -23,8 +22,8 @@ def encoded_column(
     key: Key, field: Field, value: Callable[[int], object], length: int, options: Options, missing: Ints = NO_ROWS
 ) -> Column:
     """Values as the writer would store them in this field. The first that it takes fixes the spec."""
-    if not options.exif and isinstance(field, Image | Mask):
-        field = replace(field, exif=False)
+    if not options.exif:
+        field = field.without_exif()
     absent = set(missing.tolist())
     refusals = []
     for row in itertools.islice((row for row in range(length) if row not in absent), _ROWS_TO_TRY):
@@ -38,18 +37,18 @@ def encoded_column(
         if refusals:
             raise refusals[0]
         raise SchemaError(f"{key_name(key)} has no value in any row. Leave it out with keys=")
-    if isinstance(own := encoder.encoders[key], ImageEncoder):  # It sees no other column.
-        own.coordinates = [name for name, other in options.fields.items() if isinstance(other, Boxes)]
+    # The encoder sees no other column.
+    encoder.encoders[key].coordinates = [name for name, other in options.fields.items() if other.holds_coordinates]
 
     def refs(rows: Ints) -> Refs:
         return encoder.refs(key, [encoder.capture({key: value(row)})[key] for row in rows.tolist()])
 
-    return Column(own.spec, refs, missing, value if field == Image() else None)
+    return Column(encoder.specs[key], refs, missing, value if field == Image() else None)
 
 
 def parse_text(data: bytes) -> str:
-    return str(parsed_refs(TEXT, [data]).table[0])
+    return str(layout_of(TEXT).refs_of_stored([data]).table[0])
 
 
 def parse_json(data: bytes | str) -> object:
-    return parsed_refs(JSON, [data.encode() if isinstance(data, str) else data]).table[0]
+    return layout_of(JSON).refs_of_stored([data.encode() if isinstance(data, str) else data]).table[0]

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from batchwire.data.class_names import Names, label_key
-from batchwire.data.store.entries import field_entry, field_spec
-from batchwire.data.store.layout import arrow_schema
+from batchwire.data.store.blocks import arrow_schema
 from batchwire.errors import FormatError
+from batchwire.fields.table import entry_of, spec_of_entry
 from batchwire.fields.text import is_nested_past
 from batchwire.schema import MAX_DEPTH, Key, Spec, as_key, key_name, quote
 
@@ -84,7 +84,7 @@ class Manifest:
         implied = {label_key(self.specs, Names(self.classes)): self.classes}
         label_names = {} if self.label_names == implied else self.label_names
         fields = [
-            field_entry(key, spec)
+            entry_of(key, spec)
             | ({"settings": self.settings[key]} if key in self.settings else {})
             | ({"classes": label_names[key]} if key in label_names else {})
             for key, spec in self.specs.items()
@@ -164,7 +164,7 @@ def _fields(entries: Any) -> tuple[dict[Key, Spec], dict[Key, dict[str, Any]], d
             settings[key] = dict(entry.pop("settings"))
         if "classes" in entry:
             label_names[key] = _classes(entry.pop("classes"))
-        specs[key] = field_spec(entry)
+        specs[key] = spec_of_entry(entry)
     if not specs or len(specs) < len(entries):
         raise FormatError("it is damaged: it has no fields, or one twice")
     if outer := next((key[:n] for key in specs for n in range(1, len(key)) if key[:n] in specs), None):

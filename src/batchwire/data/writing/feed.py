@@ -16,7 +16,8 @@ from batchwire.data.samples import class_names_of, flatten, is_map_style, tuple_
 from batchwire.data.source import Source
 from batchwire.data.sources.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.errors import FormatError, SchemaError
-from batchwire.fields.encoder import Field, whole_keys
+from batchwire.fields.base import Field
+from batchwire.fields.encoder import whole_keys
 from batchwire.fields.image import Image
 from batchwire.native.jit import Ints
 from batchwire.rng import permuted, rng_key_of

@@ -25,7 +25,7 @@ from batchwire.data.writing.skipping import Skipped
 from batchwire.data.writing.team import Team
 from batchwire.dtypes import dtype_name
 from batchwire.errors import FormatError, SchemaError
-from batchwire.fields.encoder import Field
+from batchwire.fields.base import Field
 from batchwire.fields.image import Image
 from batchwire.schema import Key, key_name, quote
 

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from batchwire.data.store.entries import field_entry, field_spec
+from batchwire.data.store.blocks import record_batch
 from batchwire.data.store.joining import joined
 from batchwire.data.store.manifest import Manifest
 from batchwire.data.store.transaction import Transaction
@@ -11,7 +11,9 @@ from batchwire.data.writing.feed import Feed
 from batchwire.data.writing.packer import Model
 from batchwire.data.writing.team import Team
 from batchwire.errors import MismatchError, SchemaError
-from batchwire.fields.encoder import Field, SampleEncoder
+from batchwire.fields.base import Field
+from batchwire.fields.encoder import SampleEncoder
+from batchwire.fields.table import entry_of, layout_of, spec_of_entry
 from batchwire.schema import Key, Spec
 
 
@@ -34,10 +36,10 @@ def common_model(team: Team, specs: dict[Key, Spec]) -> Model | None:
     def first(ranks: list[Any]) -> Any:
         return next(([rank, entries] for rank, entries in enumerate(ranks) if entries), None)
 
-    own = [field_entry(key, spec.sized((1, 1)) if spec.is_picture else spec) for key, spec in specs.items()]
+    own = [entry_of(key, spec.sized((1, 1)) if layout_of(spec).has_size else spec) for key, spec in specs.items()]
     if (chosen := team.decide(own, first)) is None:
         return None
-    return Model(f"on {team.name(chosen[0])}", {tuple(entry["key"]): field_spec(entry) for entry in chosen[1]})
+    return Model(f"on {team.name(chosen[0])}", {tuple(entry["key"]): spec_of_entry(entry) for entry in chosen[1]})
 
 
 def commit_together(team: Team, transaction: Transaction, own: Manifest) -> None:
@@ -59,11 +61,11 @@ def _digest(feed: Feed, fields: dict[Key, Field]) -> str:
         digest.update(feed.source.fingerprint().encode())  # That of a `Subset` does not cover the data in it.
         if feed.source.read_ahead.parts() is not None:
             return digest.hexdigest()
-    for row, sample in map(feed.fetch, (0, length // 2, length - 1) if length else ()):
+    for _, sample in map(feed.fetch, (0, length // 2, length - 1) if length else ()):
         if isinstance(sample, dict):
             try:
                 encoder = SampleEncoder(dict(sorted(sample.items(), key=lambda item: item[0])), fields)
-                digest.update(encoder.encode([(row, encoder.capture(sample))]).rows.serialize())
+                digest.update(record_batch(encoder.columns([encoder.capture(sample)])).serialize())
             except SchemaError:
                 digest.update(b"refused")  # The rank whose share it is reports it.
     return digest.hexdigest()

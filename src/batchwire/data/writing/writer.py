@@ -16,7 +16,8 @@ from batchwire.data.writing.job import Job
 from batchwire.data.writing.sharing import require_same_samples
 from batchwire.data.writing.skipping import OnError, Skipped
 from batchwire.data.writing.team import team_of
-from batchwire.fields.encoder import Field, declared
+from batchwire.fields.base import Field
+from batchwire.fields.encoder import declared
 from batchwire.schema import KeyLike, as_key
 from batchwire.threads import thread_count
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from batchwire.errors import SchemaError
-from batchwire.fields.encoder import Field as NativeField
+from batchwire.fields.base import Field as NativeField
 
 INSTEAD = (
     "Store it with batchwire.write, as one of batchwire.fields: Array, Ragged, Image, Mask, Boxes, Text, Bytes or Json"

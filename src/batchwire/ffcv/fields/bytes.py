@@ -8,7 +8,7 @@ import torch
 from batchwire.ffcv.fields.base import Field
 from batchwire.ffcv.pipeline.operation import Decoder
 from batchwire.ffcv.source import holds_bytes
-from batchwire.fields.encoder import Field as NativeField
+from batchwire.fields.base import Field as NativeField
 from batchwire.fields.ragged import Ragged
 from batchwire.schema import Spec
 

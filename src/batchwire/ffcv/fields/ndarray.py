@@ -8,7 +8,8 @@ from typing import Any
 from batchwire.dtypes import DTypeLike, as_dtype, to_torch
 from batchwire.ffcv.fields.base import Field
 from batchwire.ffcv.pipeline.operation import Decoder
-from batchwire.fields.array import Array, with_dtype
+from batchwire.fields.array import Array
+from batchwire.fields.numbers import with_dtype
 from batchwire.schema import Spec
 
 

@@ -10,7 +10,7 @@ from batchwire.errors import PlanError
 from batchwire.ffcv.chain import Chain
 from batchwire.ffcv.pipeline.operation import Operation
 from batchwire.ffcv.rows import EditRows
-from batchwire.fields.array import with_dtype
+from batchwire.fields.numbers import with_dtype
 from batchwire.loading.sampling.order import checked_rows
 
 

@@ -16,7 +16,8 @@ from batchwire.batch import Leaves
 from batchwire.data import costs
 from batchwire.data.source import Source
 from batchwire.errors import BatchwireError
-from batchwire.fields.collation import Objects, Padded
+from batchwire.fields.layouts.base import CollatedLayout
+from batchwire.fields.table import layout_of
 from batchwire.loading.planning.plan import Plan
 from batchwire.loading.runtime.pool import PinnedPool, Pool
 from batchwire.loading.runtime.portions import Portions, made_by
@@ -62,7 +63,7 @@ class _Piece(NamedTuple):
 class _Harvest:
     """What became of a chunk. Its portions are added in order, while their refs are still valid."""
 
-    def __init__(self, pieces: list[_Piece], loose: dict[Key, Objects]) -> None:
+    def __init__(self, pieces: list[_Piece], loose: dict[Key, CollatedLayout]) -> None:
         self._loose = loose
         self._open = deque(pieces)
         self._taken = 0
@@ -83,7 +84,7 @@ class _Harvest:
             for key, loose in self._loose.items() if count else ():
                 table = portion.refs[key].table[at : at + count]
                 part = loose.part(table)
-                self._parts.append((batch, key, part, loose.weight(table, part)))
+                self._parts.append((batch, key, part, loose.part_weight(table, part)))
             at, self._taken = at + count, self._taken + count
             if self._taken < end - begin:
                 break
@@ -105,11 +106,8 @@ class Prefetcher:
     def __init__(self, source: Source, plan: Plan, largest_batch: int) -> None:
         self._source, self._plan = source, plan
         batch_size = max(largest_batch, 1)
-        self._loose = {
-            key: Objects(spec) if spec.is_object else Padded(spec)
-            for key, spec in plan.staged.items()
-            if spec.is_object or spec.is_padded
-        }
+        layouts = {key: layout_of(spec) for key, spec in plan.staged.items()}
+        self._loose = {key: layout for key, layout in layouts.items() if isinstance(layout, CollatedLayout)}
         self._nbytes = {key: spec.nbytes for key, spec in plan.staged.items() if key not in self._loose}
         self._portions = Portions(plan.steps, source)
         pool = PinnedPool if uses_cuda_streams(plan.device) else Pool

@@ -1,0 +1,58 @@
+"""The table of fields, and the ways from a kind, a value or a manifest's entry to its field."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from batchwire.errors import FormatError, SchemaError
+from batchwire.fields.array import Array
+from batchwire.fields.base import Field
+from batchwire.fields.boxes import Boxes
+from batchwire.fields.image import Image
+from batchwire.fields.layouts.base import Layout
+from batchwire.fields.mask import Mask
+from batchwire.fields.ragged import Ragged
+from batchwire.fields.text import Bytes, Json, Text
+from batchwire.native.refs import Typed
+from batchwire.schema import MAX_DEPTH, Key, Kind, Spec, quote
+
+_CLASSES: tuple[type[Field], ...] = (Array, Ragged, Boxes, Image, Mask, Text, Bytes, Json)
+FIELDS: Mapping[Kind, type[Field]] = {field.kind: field for field in _CLASSES}
+
+
+def field_of(spec: Spec) -> type[Field]:
+    """The class of field that a spec's kind names."""
+    try:
+        return FIELDS[spec.kind]
+    except KeyError:
+        raise SchemaError(f"no field has the kind {quote(spec.kind)}. The kinds are {', '.join(FIELDS)}") from None
+
+
+def layout_of(spec: Spec) -> Layout:
+    return field_of(spec).layout(spec)
+
+
+def inferred_field(value: object) -> Field:
+    """The field of an undeclared key. A value that no other field claims is left to `Array`, to store or to refuse."""
+    if isinstance(value, Typed):
+        return field_of(value.spec).of_spec(value.spec)
+    return next(filter(None, (field.inferred(value) for field in _CLASSES)), Array())
+
+
+def entry_of(key: Key, spec: Spec) -> dict[str, Any]:
+    """A key's spec as an entry of the manifest."""
+    optional = {
+        name: value for name, value in (("meaning", spec.meaning), ("extent", spec.extent)) if value is not None
+    }
+    return {"key": key, "kind": spec.kind, **layout_of(spec).entry(), **optional}
+
+
+def spec_of_entry(entry: Mapping[str, Any]) -> Spec:
+    """The inverse of `entry_of`, for an entry that may be damaged or from a later release."""
+    field, meaning = FIELDS.get(entry["kind"]), entry.get("meaning")
+    if field is not None:
+        spec = field.spec_of_entry(entry)
+        meaning_fits = meaning is None or (type(meaning) is str and field.takes_meaning)
+        if spec is not None and meaning_fits and len(entry["key"]) <= MAX_DEPTH:
+            return replace(spec, meaning=meaning)
+    raise FormatError(f"the field {repr(entry)[:200]} is not one that this release reads")
