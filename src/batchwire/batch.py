@@ -1,4 +1,4 @@
-"""Between leaves and TensorDicts, and over containers that hold TensorDicts."""
+"""Builds TensorDicts from leaves, and searches and changes the containers that hold TensorDicts."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ _Value = TypeVar("_Value")
 
 
 def nest(leaves: Mapping[Key, _Value]) -> dict[str, Any]:
-    """Nested dicts, in the order of `leaves`."""
+    """Arranges the leaves in nested dicts, in their order."""
     tree: dict[str, Any] = {}
     for key, leaf in leaves.items():
         node = tree
@@ -30,7 +30,7 @@ def nest(leaves: Mapping[Key, _Value]) -> dict[str, Any]:
 
 
 def to_tensordict(leaves: Leaves, batch_size: Iterable[int], device: torch.device = CPU) -> TensorDict:
-    """An unlocked TensorDict of leaves that are on `device` already."""
+    """Makes an unlocked TensorDict of leaves that are on `device` already."""
     size = torch.Size(batch_size)
 
     def wrapped(leaf: Any) -> Any:
@@ -50,11 +50,11 @@ class _ByPredicate(type):
 
 
 class AnyTensorDict(metaclass=_ByPredicate):
-    """For `isinstance`: a TensorDict of any kind, or a tensorclass, which share no base class."""
+    """Lets `isinstance` match a TensorDict of any kind or a tensorclass, which share no base class."""
 
 
 def find(data: Any, kind: type, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
-    """The values of a kind in nested containers, by path, in `apply_to_collection`'s order. Nothing is rebuilt."""
+    """Returns the values of a kind in nested containers by path, in `apply_to_collection`'s order, rebuilding none."""
     items: Iterable[tuple[Any, Any]]
     if isinstance(data, (AnyTensorDict, str, bytes, range)):
         return {path: data} if isinstance(data, kind) else {}

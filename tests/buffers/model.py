@@ -94,13 +94,13 @@ class Model:
         return max(len(self.rest_of_episode(first)) for first in self.ids)
 
     def transition(self, first):
-        window = self.rest_of_episode(first)[: self.n_step]
-        row = {key: window[-1 if key[0] == "next" else 0][key] for key in window[0]}
+        stretch = self.rest_of_episode(first)[: self.n_step]
+        row = {key: stretch[-1 if key[0] == "next" else 0][key] for key in stretch[0]}
         if self.n_step > 1:
             row["next", "reward"] = sum(
-                self.gamma**k * float(step["next", "reward"][0]) for k, step in enumerate(window)
+                self.gamma**k * float(step["next", "reward"][0]) for k, step in enumerate(stretch)
             )
-            row["steps_to_next_obs",] = len(window)
+            row["steps_to_next_obs",] = len(stretch)
         return row
 
     def check(self, batch):

@@ -60,15 +60,17 @@ def test_every_autoreset_mode_gives_exactly_the_real_transitions(vector, mode):
 
     stored = replay.transitions()[:]
     for env, length in enumerate(lengths):
-        own = stored[stored["env"] == env]
-        assert len(own) == (20 - 20 // (length + 1) if mode == AutoresetMode.NEXT_STEP else 20)
-        episode, t = torch.arange(len(own)) // length, torch.arange(len(own)) % length
-        push, last = own["action", "push"][:, 0], t == length - 1
-        assert torch.equal(own["observation", "at"], torch.stack([episode, t, torch.where(t > 0, push.roll(1), -1)], 1))
-        assert torch.equal(own["next", "observation", "at"], torch.stack([episode, t + 1, push], 1))
-        assert torch.equal(own["next", "observation", "more", "0"], t + 1)
-        assert torch.equal(own["shown"], own["observation", "at"])
-        assert torch.equal(own["next", "shown"], own["shown"])
+        of_env = stored[stored["env"] == env]
+        assert len(of_env) == (20 - 20 // (length + 1) if mode == AutoresetMode.NEXT_STEP else 20)
+        episode, t = torch.arange(len(of_env)) // length, torch.arange(len(of_env)) % length
+        push, last = of_env["action", "push"][:, 0], t == length - 1
+        assert torch.equal(
+            of_env["observation", "at"], torch.stack([episode, t, torch.where(t > 0, push.roll(1), -1)], 1)
+        )
+        assert torch.equal(of_env["next", "observation", "at"], torch.stack([episode, t + 1, push], 1))
+        assert torch.equal(of_env["next", "observation", "more", "0"], t + 1)
+        assert torch.equal(of_env["shown"], of_env["observation", "at"])
+        assert torch.equal(of_env["next", "shown"], of_env["shown"])
         expected = {
             "reward": 10.0 * (t + 1),
             "terminated": last & (episode % 2 == 0),
@@ -76,7 +78,7 @@ def test_every_autoreset_mode_gives_exactly_the_real_transitions(vector, mode):
             "done": last,
         }
         for key, values in expected.items():
-            torch.testing.assert_close(own["next", key], values[:, None])
+            torch.testing.assert_close(of_env["next", key], values[:, None])
 
 
 def test_gymnasiums_own_vector_cartpole_gives_no_row_of_a_reset():

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, lazy_stack, tensorclass
 
 import batchwire as bw
-from batchwire.buffers import frames
+from batchwire.buffers import compact
 from tests.buffers.model import MASK, STACK, Model, World, assert_same, assert_same_state
 from tests.helpers import lazy_device
 
@@ -290,7 +290,7 @@ def test_atari_frames_take_at_most_7800_bytes_a_transition():
 
 
 def test_data_that_does_not_compact_is_kept_exactly_with_a_warning(monkeypatch):
-    monkeypatch.setattr(frames, "_WARN_BYTES", 0)
+    monkeypatch.setattr(compact, "_WARN_BYTES", 0)
     steps, replay = World(1, glitch=1).run(100)[0], bw.ReplayBuffer(100, frame_stack=STACK)
     with pytest.warns(UserWarning, match="saves little on"):
         replay.extend(steps)

@@ -277,13 +277,13 @@ def test_a_buffer_exports_to_a_dataset_and_fills_from_one(tmp_path, monkeypatch,
     assert dataset[:]["id"].tolist() == model.ids
     assert_same(dataset[:], bw.open(replay.transitions())[:])
 
-    filled, own = (
+    filled, live_step = (
         bw.ReplayBuffer(48, num_envs, 3, compact=True),
         World(num_envs, end=0).step().set("id", -torch.ones(num_envs).long()),
     )
-    filled.add(own)
+    filled.add(live_step)
     filled.extend(dataset)
-    filled.add(own)
+    filled.add(live_step)
     assert [first for first in stored_ids(filled) if first > 0] == model.ids
     model.last |= {model.ids[27 * share // num_envs - 1] for share in range(1, num_envs)}
     batch = filled.sample(400)

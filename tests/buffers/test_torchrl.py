@@ -47,7 +47,7 @@ def weighted(batch, losses):
 
 
 @pytest.mark.parametrize("length", [None, 4])
-def test_dqn(length):
+def test_torchrls_dqn_loss_is_right_on_our_samples(length):
     replay, batch = sampled(torch.randint(2, (2, 30)), length)
     q = nn.Linear(3, 2)
     objective = DQNLoss(QValueActor(q, spec=Categorical(2)), action_space="categorical", loss_function="l2")
@@ -66,12 +66,12 @@ class AtTheMean(TanhNormal):
         return self.rsample(), self.log_prob(self.rsample())
 
 
-def test_sac():
+def test_torchrls_sac_loss_is_right_on_our_samples():
     _, batch = sampled(torch.rand(2, 30, 1))
     policy = nn.Sequential(nn.Linear(3, 2), NormalParamExtractor())
     module = TensorDictModule(policy, ["observation"], ["loc", "scale"])
     actor = ProbabilisticActor(module, ["loc", "scale"], distribution_class=AtTheMean)
-    critics = [MLP(4, 1, num_refs=[8]) for _ in range(2)]
+    critics = [MLP(4, 1, num_cells=[8]) for _ in range(2)]
     operators = [ValueOperator(critic, ["observation", "action"]) for critic in critics]
     objective = SACLoss(actor, operators, alpha_init=0.3, target_entropy=-1.0, loss_function="l2")
     objective.make_value_estimator(gamma=GAMMA)
@@ -91,7 +91,7 @@ def test_sac():
 
 
 @pytest.mark.parametrize("length", [None, 4])
-def test_ppo(length):
+def test_torchrls_ppo_loss_is_right_on_our_minibatches(length):
     policy, critic, rollout = nn.Linear(3, 2), nn.Linear(3, 1), bw.RolloutBuffer(30, 2)
     for step in steps(torch.randint(2, (2, 30))).set("action_log_prob", -torch.rand(2, 30)).unbind(1):
         rollout.add(step, torch.rand(2) < 0.9)

@@ -1,4 +1,4 @@
-"""No window, sequence or trace runs from one trajectory into another, or into padding."""
+"""No stretch, sequence or trace runs from one trajectory into another, or into padding."""
 
 import pickle
 
@@ -90,7 +90,7 @@ def line(count, flags=("done", "terminated", "truncated"), agents=()):
     return TensorDict({"time": torch.arange(count), "state_value": 100 * ones, "next": following}, [count])
 
 
-def lengths_of_windows(replay):
+def lengths_of_stretchs(replay):
     batch = replay.sample(300)
     steps = batch["steps_to_next_obs"].reshape(300, -1)[:, 0]
     return [length for _, length in sorted(set(zip(batch["time"].tolist(), steps.tolist(), strict=True)))]
@@ -100,11 +100,11 @@ def lengths_of_windows(replay):
 def test_a_dataset_and_a_save_that_lacks_the_ends_are_cut_by_their_keys(mark, tmp_path):
     steps, replay = mark_starts(line(8), mark, torch.arange(8) == 5), bw.ReplayBuffer(6, n_step=3)
     replay.extend(pack(tmp_path, steps))
-    assert lengths_of_windows(replay) == [3, 2, 1, 3, 2, 1]
+    assert lengths_of_stretchs(replay) == [3, 2, 1, 3, 2, 1]
     state = replay.state_dict()
     state["sections"]["ends"].zero_()
     replay.load_state_dict(state)
-    assert lengths_of_windows(replay) == [3, 2, 1, 3, 2, 1]
+    assert lengths_of_stretchs(replay) == [3, 2, 1, 3, 2, 1]
 
 
 @pytest.mark.parametrize("is_init", [torch.ones(1), torch.ones(20, 1, dtype=torch.bool)], ids=["float", "each agent"])
@@ -113,7 +113,7 @@ def test_is_init_may_have_any_dtype_and_shape(is_init):
     steps["is_init"] = torch.stack([is_init * (time == 2) for time in range(4)])
     steps["next", "is_init"] = torch.zeros_like(steps["is_init"])
     replay.extend(steps)
-    assert lengths_of_windows(replay) == [2, 1, 2, 1]
+    assert lengths_of_stretchs(replay) == [2, 1, 2, 1]
 
 
 def with_agents(count, agents):
@@ -134,10 +134,10 @@ def test_every_reward_is_summed_and_nothing_else(compact):
         steps[key] = torch.arange(6)
     replay.extend(steps)
     for sample in replay.sample(40):
-        window = steps[sample["time"] : sample["time"] + 3]
+        stretch = steps[sample["time"] : sample["time"] + 3]
         for key in [("next", "reward"), *summed]:
-            assert torch.equal(sample[key], sum(0.5**k * reward for k, reward in enumerate(window[key])))
-        assert_same(sample.select(*kept), window[-1].select(*kept))
+            assert torch.equal(sample[key], sum(0.5**k * reward for k, reward in enumerate(stretch[key])))
+        assert_same(sample.select(*kept), stretch[-1].select(*kept))
 
 
 def group_keys(*names):
@@ -153,11 +153,11 @@ def test_torchrl_bootstraps_the_n_step_reward_of_a_group_that_has_the_only_rewar
     torch.testing.assert_close(estimator(replay.sample(20))["value_target"], torch.full((20, 2, 1), 100.0))
 
 
-def test_a_window_stops_where_one_agent_ends_and_a_sequence_goes_on():
+def test_a_stretch_stops_where_one_agent_ends_and_a_sequence_goes_on():
     steps, replay = with_agents(6, 2), bw.ReplayBuffer(6, n_step=3, gamma=1)
     steps["next", "agents", "terminated"][2, 1] = True
     replay.extend(steps)
-    assert lengths_of_windows(replay) == [3, 2, 1, 3, 2, 1]
+    assert lengths_of_stretchs(replay) == [3, 2, 1, 3, 2, 1]
     sequences = replay.sample(50, length=6)
     whole = sequences[sequences[MASK].all(1)][0]
     assert whole["next", "agents", "terminated"][:, 1, 0].tolist() == [True] * 3 + [False] * 3

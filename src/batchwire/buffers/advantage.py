@@ -9,18 +9,16 @@ from numpy.typing import NDArray
 from tensordict import TensorDictBase, is_tensor_collection
 
 from batchwire.arguments import number
-from batchwire.buffers.columns import DONE, IS_INIT, MASK, REWARD, TERMINATED, TRAJECTORY_ID, TRUNCATED
-from batchwire.buffers.offline import END
+from batchwire.buffers.columns import DONE, END, IS_INIT, MASK, REWARD, STEPS, TERMINATED, TRAJECTORY_ID, TRUNCATED
 from batchwire.buffers.tensors import on_host
 from batchwire.buffers.trajectories import before_starts
-from batchwire.buffers.windows import STEPS
 from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError
 from batchwire.native.jit import kernel, routine
 from batchwire.schema import Key, KeyLike, key_name
 
 _VALUE, _NEXT_VALUE = ("state_value",), ("next", "state_value")
-_LANES = 4
+_LINES_AT_ONCE = 4  # A line is the values of one environment and agent through time.
 
 _Steps = TypeVar("_Steps", bound=TensorDictBase)
 _Numbers = NDArray[Any]
@@ -50,32 +48,35 @@ def gae(td: _Steps, gamma: float = 0.99, lmbda: float = 0.95) -> _Steps:
     gamma, lmbda = number("gamma", gamma), number("lmbda", lmbda)
     if not is_tensor_collection(td) or not td.batch_dims:
         raise SchemaError("gae takes a TensorDict whose last batch dimension is time, such as [num_envs, steps]")
-    reader = _Reader(td)
-    if reader.has(STEPS) and (td.get(STEPS) > 1).any():
+    steps = _Inputs(td)
+    if steps.has(STEPS) and (td.get(STEPS) > 1).any():
         raise SchemaError(f"gae takes one-step rewards, but {key_name(STEPS)} is above 1. Sample with n_step=1")
-    values = [reader.numbers(key) for key in (_VALUE, _NEXT_VALUE, REWARD)]
-    ends = [reader.flags(key) for key in (DONE, TRUNCATED) if reader.has(key)] or [reader.flags(DONE)]
-    cuts = ends[-1] | reader.flags(END).reshape(ends[-1].shape) if reader.has(END) else ends[-1]
-    if reader.has(IS_INIT) or reader.has(TRAJECTORY_ID):
-        cuts = cuts | reader.before_starts().reshape(cuts.shape)
-    inputs = [*values, reader.flags(TERMINATED), ends[0], cuts]
-    inputs.append(reader.flags(MASK) if reader.has(MASK) else torch.ones_like(ends[0]))
-    if reader.value.is_cpu:
-        arrays = [reader.as_lines(on_host(tensor).numpy()) for tensor in inputs]
+    values = [steps.numbers(key) for key in (_VALUE, _NEXT_VALUE, REWARD)]
+    ends = [steps.flags(key) for key in (DONE, TRUNCATED) if steps.has(key)] or [steps.flags(DONE)]
+    cuts = ends[-1] | steps.flags(END).reshape(ends[-1].shape) if steps.has(END) else ends[-1]
+    if steps.has(IS_INIT) or steps.has(TRAJECTORY_ID):
+        cuts = cuts | steps.before_starts().reshape(cuts.shape)
+    leaves = [*values, steps.flags(TERMINATED), ends[0], cuts]
+    leaves.append(steps.flags(MASK) if steps.has(MASK) else torch.ones_like(ends[0]))
+    if steps.value.is_cpu:
+        arrays = [steps.as_lines(on_host(tensor).numpy()) for tensor in leaves]
         out = np.empty_like(arrays[0]), np.empty_like(arrays[0])
         # Rows a little apart, since a CPU confuses addresses that differ by a multiple of 4 KiB.
-        sums, carry = np.zeros((2, _LANES, reader.shape[1] + 24))
+        sums, carry = np.zeros((2, _LINES_AT_ONCE, steps.shape[1] + 24))
         _scan(gamma, gamma * lmbda, sums, carry, *out, *arrays)
-        results = [torch.from_numpy(reader.from_lines(array)) for array in out]
+        results = [torch.from_numpy(steps.from_lines(array)) for array in out]
     else:
-        scanned = _scan_in_torch(gamma, gamma * lmbda, *(tensor.reshape(reader.shape) for tensor in inputs))
-        results = [tensor.view(reader.value.shape) for tensor in scanned]
+        scanned = _scan_in_torch(gamma, gamma * lmbda, *(tensor.reshape(steps.shape) for tensor in leaves))
+        results = [tensor.view(steps.value.shape) for tensor in scanned]
     td.set("advantage", results[0]).set("value_target", results[1])
     return td
 
 
-class _Reader:
-    """Gives leaves with the elements and device of the values. `shape` is all before time, time, and all after."""
+class _Inputs:
+    """Gives the leaves of the steps with the elements and the device of `"state_value"`.
+
+    `shape` has three sizes: of all dimensions before time together, of time, and of all dimensions after it.
+    """
 
     def __init__(self, td: TensorDictBase) -> None:
         self._td = td
@@ -125,7 +126,7 @@ class _Reader:
         return leaf if leaf.device == self._device else leaf.to(self._device)
 
     def as_lines(self, array: _Numbers) -> _Numbers:
-        """`[lines, time]`, contiguous."""
+        """Rearranges an array as contiguous `[lines, time]`."""
         before, steps, after = self.shape
         if after != 1:
             array = np.ascontiguousarray(array.reshape(self.shape).swapaxes(1, 2))
@@ -139,9 +140,9 @@ class _Reader:
 
 
 @routine
-def _carried(sums: _Numbers, carry: _Numbers, lane: int, t: np.uint64, running: float) -> float:
-    total: float = sums[lane, t] + (carry[lane, t] * running if carry[lane, t] else 0.0)  # A NaN stays in its episode.
-    sums[lane, t] = total
+def _carried(sums: _Numbers, carry: _Numbers, row: int, t: np.uint64, running: float) -> float:
+    total: float = sums[row, t] + (carry[row, t] * running if carry[row, t] else 0.0)  # A NaN stays in its episode.
+    sums[row, t] = total
     return total
 
 
@@ -161,27 +162,30 @@ def _scan(
     truncated: _Flags,
     real: _Flags,
 ) -> None:
-    """The sums are float64, since long episodes drift in float32. All else is in loops that LLVM vectorises."""
+    """Sums the errors backwards in time, in float64, since long episodes drift in float32.
+
+    Everything but those sums is in loops that LLVM vectorises.
+    """
     lines, steps = value.shape
-    for first in range(0, lines, _LANES):
-        for lane in range(min(_LANES, lines - first)):
-            line = first + lane
+    for first in range(0, lines, _LINES_AT_ONCE):
+        for row in range(min(_LINES_AT_ONCE, lines - first)):
+            line = first + row
             for t in range(steps):
                 future, over, keep = gamma * next_value[line, t], terminated[line, t], real[line, t]
                 delta = np.float64(reward[line, t]) - value[line, t] + (0.0 if over else future)
-                sums[lane, t] = delta if keep else 0.0
+                sums[row, t] = delta if keep else 0.0
             for t in range(steps):
                 onward = 0.0 if terminated[line, t] | done[line, t] | truncated[line, t] else decay
-                carry[lane, t] = onward if real[line, t] else 1.0
+                carry[row, t] = onward if real[line, t] else 1.0
         a = b = c = d = 0.0  # Each step waits for the one after it, so several lines share the wait.
         for back in range(steps):
             at = np.uint64(steps - 1 - back)
             a, b = _carried(sums, carry, 0, at, a), _carried(sums, carry, 1, at, b)
             c, d = _carried(sums, carry, 2, at, c), _carried(sums, carry, 3, at, d)
-        for lane in range(min(_LANES, lines - first)):
-            line = first + lane
+        for row in range(min(_LINES_AT_ONCE, lines - first)):
+            line = first + row
             for t in range(steps):
-                total, now, keep = sums[lane, t], value[line, t], real[line, t]
+                total, now, keep = sums[row, t], value[line, t], real[line, t]
                 advantage[line, t], target[line, t] = (total if keep else 0.0), (total + now if keep else 0.0)
 
 

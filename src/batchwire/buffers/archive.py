@@ -24,12 +24,13 @@ _CHUNK_BYTES = 4 << 20
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
+    """Returns the file that a path stands for, which in a folder is `replay.zip`."""
     given = Path(path)
     return (given / _NAME_IN_FOLDER if given.is_dir() else given).resolve()
 
 
 def write(target: Path, header: dict[str, Any], sections: Mapping[str, list[Bytes]], check: Callable[[], None]) -> None:
-    """`check` is called once the sections have been read, and keeps the old file by raising."""
+    """Writes a draft and renames it. `check` runs once the sections were read, and keeps the old file by raising."""
     if target.exists() and not (target.is_file() and (_is_ours(target) or not target.stat().st_size)):
         raise FileExistsError(f"{quote(target)} exists and is not a saved buffer. Save under another name")
     made = [folder for folder in target.parents if not folder.exists()]
@@ -72,7 +73,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def _remove_drafts(target: Path) -> None:
-    """Those that killed saves left, each as large as the buffer. Windows refuses to remove one that is open."""
+    """Removes the drafts that killed saves left, each as large as the buffer. Windows refuses for one that is open."""
     name = re.compile(rf"\.{re.escape(target.name)}\.[0-9a-f]{{16}}\.draft")
     for path in target.parent.iterdir():
         with contextlib.suppress(OSError):
@@ -84,6 +85,8 @@ def _remove_drafts(target: Path) -> None:
 
 
 class Reader:
+    """Gives the header and the sections of an open save."""
+
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         if HEADER not in archive.namelist():

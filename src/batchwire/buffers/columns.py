@@ -1,4 +1,4 @@
-"""The schema of a buffer: what the first step held, and every later one must."""
+"""The keys that mean something to a buffer, and the schema that its first step fixes for every later one."""
 
 import functools
 import math
@@ -21,6 +21,10 @@ MASK = ("collector", "mask")
 """False on padding. TorchRL's losses look for this key, and leave those steps out."""
 IS_INIT, TRAJECTORY_ID = ("is_init",), ("collector", "traj_ids")
 """A step starts a trajectory where the first is true, or where the second differs from that of the step before."""
+END = ("trajectory_end",)
+"""True in exported transitions where the next row does not go on from this one, even if no episode ended there."""
+INDEX, STEPS, WEIGHT = ("index",), ("steps_to_next_obs",), ("priority_weight",)
+"""The keys that a replay buffer adds to a sample."""
 
 Tensors = dict[Key, torch.Tensor]
 
@@ -30,22 +34,27 @@ _assemble = getattr(TensorDict, "_new_unsafe", TensorDict)
 
 
 class Columns:
-    """The spec of each leaf in one step, and the batch dimensions that nested TensorDicts have beyond the step's."""
+    """The spec of each leaf in one step, and the batch dimensions that nested TensorDicts have beyond the step's.
+
+    A pickled `RolloutBuffer` names this module, this class and its attributes.
+    """
 
     def __init__(self, specs: dict[Key, Spec], nodes: dict[Key, tuple[int, ...]]) -> None:
         self.specs, self.nodes = specs, nodes
 
     @classmethod
     def of(cls, steps: Any, batch: tuple[int, ...], reserved: Iterable[Key]) -> Self:
+        """Returns the schema of steps of batch size `batch`, which may have none of the `reserved` keys."""
         leaves = leaves_of(steps)
         if not leaves:
             raise SchemaError("the step has no keys")
-        for own in reserved:
-            if taken := [key for key in leaves if clash(key, [own])]:
+        for reserved_key in reserved:
+            taken = [key for key in leaves if clash(key, [reserved_key])]
+            if taken:
                 fix = f"Rename or exclude {key_names(taken)}"
                 if taken == [MASK]:
                     fix = "Exclude it and pass it as mask=, or the steps that it leaves out would be stored"
-                raise SchemaError(f"the buffer writes {key_name(own)} itself. {fix}")
+                raise SchemaError(f"the buffer writes {key_name(reserved_key)} itself. {fix}")
         for key, leaf in leaves.items():
             if leaf.shape[: len(batch)] != batch:
                 raise SchemaError(f"{key_name(key)} has shape {list(leaf.shape)}, which must start with {list(batch)}")
@@ -55,10 +64,11 @@ class Columns:
         return cls(specs, {key: dims for key, dims in nodes.items() if dims})
 
     def conform(self, steps: Any, batch: tuple[int, ...]) -> Tensors:
-        """The leaves, detached, in the schema's order and dtypes, or an error before anything is stored."""
+        """Returns the leaves, detached, in the schema's order and dtypes. It raises if they do not fit the schema."""
         leaves = leaves_of(steps)
         if leaves.keys() != self.specs.keys():
-            missing, new = [key for key in self.specs if key not in leaves], [k for k in leaves if k not in self.specs]
+            missing = [key for key in self.specs if key not in leaves]
+            new = [key for key in leaves if key not in self.specs]
             faults = [f"{what} {key_names(keys)}" for what, keys in (("lacks", missing), ("has new", new)) if keys]
             raise SchemaError(f"the step {' and '.join(faults)}. Every step must have the keys of the first")
         for key, spec in self.specs.items():
@@ -73,6 +83,7 @@ class Columns:
         return {key: leaves[key].detach().to(spec.dtype) for key, spec in self.specs.items()}
 
     def require_episodes(self, purpose: str) -> None:
+        """Raises unless the steps have flags that say where an episode ends. The error names `purpose`."""
         flags = [key for key in FLAGS if key in self.specs]
         if not flags:
             raise SchemaError(f"{purpose} must know where episodes end. Give each step one of {key_names(FLAGS)}")
@@ -82,12 +93,12 @@ class Columns:
 
     @functools.cached_property
     def rewards(self) -> list[Key]:
-        """The environment's reward, then any parts of it and those of groups of agents."""
+        """The keys of the environment's reward, then of any parts of it and of the rewards of groups of agents."""
         return sorted((key for key in self._outcomes() if "reward" in key), key=lambda key: key != REWARD)
 
     @functools.cached_property
     def flags(self) -> list[Key]:
-        """The bool flags of the environment, and those of groups of agents."""
+        """The keys of the environment's bool flags, and of those of groups of agents."""
         named = (key for key in self._outcomes() if ("next", key[-1]) in FLAGS)
         return [key for key in named if self.specs[key].dtype == torch.bool]
 
@@ -96,21 +107,22 @@ class Columns:
         return [key for key in self.flags if key not in FLAGS]
 
     def _outcomes(self) -> list[Key]:
-        """The keys under "next", but for parts of an observation, which may be named anything."""
+        """Lists the keys under "next", apart from the parts of an observation, which may be named anything."""
         return [key for key in self.specs if key[0] == "next" and "observation" not in key]
 
     def is_flag(self, key: Key) -> bool:
+        """Whether `key` is the environment's "done", "terminated" or "truncated", with one bool a step."""
         return key in FLAGS and self.specs[key].dtype == torch.bool and self.specs[key].nbytes == 1
 
     def build(self, leaves: Tensors, batch: tuple[int, ...], device: torch.device = CPU) -> TensorDict:
-        """From leaves that start with `batch` and are on `device`."""
+        """Makes a TensorDict of leaves whose shapes start with `batch` and which are on `device`."""
         result: TensorDict = _assemble(nest(leaves), batch_size=torch.Size(batch), device=device)
         for key, dims in self.nodes.items():
             result[key].batch_size = (*batch, *dims)
         return result
 
 
-class Shortcut:
+class AddressFinder:
     """Finds the addresses of a step's leaves at a microsecond each, if they are exactly as a kernel needs them."""
 
     def __init__(self, columns: Columns, num_envs: int) -> None:
@@ -124,6 +136,7 @@ class Shortcut:
         )
 
     def addresses(self, step: Any) -> list[int] | None:
+        """Returns each leaf's address in the schema's order, or `None` if the step needs `Columns.conform`."""
         found = [0] * self._count
         try:
             return found if _find(step, self._expected, found) and 0 not in found else None
@@ -149,7 +162,7 @@ def _find(node: Any, expected: dict[str, Any], found: list[int]) -> bool:
 
 
 def one_step(step: Any, num_envs: int) -> Any:
-    """What `add` was given, with the batch size `[num_envs]`."""
+    """Returns what `add` was given with the batch size `[num_envs]`. The leaves of a dict are checked later."""
     if not is_tensor_collection(step):
         if isinstance(step, Mapping):
             return step
@@ -162,6 +175,7 @@ def one_step(step: Any, num_envs: int) -> Any:
 
 
 def leaves_of(node: Any, path: Key = ()) -> Tensors:
+    """Returns the leaves of a TensorDict or of nested dicts as dense tensors, by key."""
     leaves: Tensors = {}
     try:
         items = list(node.items())
@@ -187,7 +201,7 @@ def leaves_of(node: Any, path: Key = ()) -> Tensors:
 
 
 def _fits(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether `target` holds every value of `source`. Not judged by the values, or it would fail hours into a run."""
+    """Whether `target` holds every value of `source`. A test of the actual values could fail hours into a run."""
     if torch.bool in (source, target):
         return source == torch.bool
     if not (target.is_floating_point or target.is_complex):

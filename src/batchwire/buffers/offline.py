@@ -1,4 +1,4 @@
-"""Between a replay buffer and a dataset, a piece at a time, so that neither need fit in memory."""
+"""Moves transitions between a replay buffer and a dataset a piece at a time, so that neither need fit in memory."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,12 +8,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict, is_tensor_collection
 
-from batchwire.buffers.columns import leaves_of
+from batchwire.buffers.columns import END, leaves_of
 from batchwire.buffers.ring import Ring
 from batchwire.errors import PlanError, SchemaError
-
-END = ("trajectory_end",)
-"""True where the next row does not go on from this one, also when no episode ended there."""
 
 _PIECE_BYTES = 16 << 20
 
@@ -57,10 +54,12 @@ def is_dataset(data: Any) -> bool:
 
 
 def pieces(dataset: Any, num_envs: int) -> Iterator[tuple[Any, np.ndarray]]:
-    """Steps of batch size `[num_envs, T]` and their mask. Each environment gets a consecutive share of the rows."""
-    if not (total := len(dataset)):
+    """Yields steps of batch size `[num_envs, T]` with their mask. Each environment gets consecutive rows."""
+    total = len(dataset)
+    if not total:
         return
-    if not is_tensor_collection(first := dataset[0]):
+    first = dataset[0]
+    if not is_tensor_collection(first):
         raise SchemaError(f"the dataset gives {type(first).__name__}, not TensorDicts. Pass batchwire.open(dataset)")
     row_bytes = sum(leaf.nbytes for leaf in leaves_of(first).values())
     piece = max(1, _PIECE_BYTES // (num_envs * max(row_bytes, 1)))

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from batchwire.arguments import number
-from batchwire.buffers.blocks import Block
+from batchwire.buffers.allocation import Allocation
 from batchwire.buffers.tensors import as_tensor, on_host
 from batchwire.dtypes import has_data
 from batchwire.errors import PlanError, SchemaError
@@ -70,27 +70,28 @@ class Prioritized:
         return f"Prioritized(alpha={self.alpha}, beta={self.beta}, eps={self.eps})"
 
 
-class Tree:
+class SumTree:
     """`sums` holds every node, and `lows` the lowest positive leaf under each inner node."""
 
     def __init__(self, slots: int) -> None:
         first, width = 8, 8
         while width < slots:
             first, width = first + width, 8 * width
-        self.sums: Doubles = Block(8 * (first + slots + -slots % 8)).view().view(np.float64)
-        self.lows: Doubles = Block(8 * first).view().view(np.float64)
+        self.sums: Doubles = Allocation(8 * (first + slots + -slots % 8)).view().view(np.float64)
+        self.lows: Doubles = Allocation(8 * first).view().view(np.float64)
         self.leaves, self.ceiling = self.sums[first : first + slots], self.sums[_CEILING : _CEILING + 1]
         self.ceiling[0] = 1.0
 
-    def draw(self, slots: Ints, stream: int, call: int, beta: float) -> Floats:
+    def draw(self, slots: Ints, rng_key: int, call: int, beta: float) -> Floats:
         """Fills `slots`, and returns their importance weights."""
         if not self.sums[_ROOT]:
             raise PlanError("every priority is 0, so nothing can be drawn. Give Prioritized an eps above 0")
         weights = np.empty(len(slots), np.float32)
-        _draw(self.sums, self.lows, stream, call, beta, slots, weights)
+        _draw(self.sums, self.lows, rng_key, call, beta, slots, weights)
         return weights
 
     def update(self, index: Any, td_error: Any, priority: Prioritized, counts: Ints, length: int) -> None:
+        """Sets the priorities of these indices. If any index or error is bad, it raises and changes none."""
         indices, errors = as_tensor("index", index), as_tensor("td_error", td_error)
         if not (has_data(indices) and has_data(errors)):
             raise SchemaError("index and td_error must be dense tensors with data")
@@ -110,19 +111,20 @@ class Tree:
             priority.alpha, priority.eps, counts, length,
         )  # fmt: skip
         if at >= 0:
-            place = int(indices.reshape(-1)[at])
-            if place < 0 or place // len(counts) >= counts[place % len(counts)]:
-                raise SchemaError(f"index {place}, at position {at}, is not from a sample of this buffer")
+            bad_index = int(indices.reshape(-1)[at])
+            if bad_index < 0 or bad_index // len(counts) >= counts[bad_index % len(counts)]:
+                raise SchemaError(f"index {bad_index}, at position {at}, is not from a sample of this buffer")
             bad = errors.reshape(-1)[at].item()
             raise SchemaError(f"td_error is {bad} at position {at}, which gives no finite priority. None was changed")
 
     def rebuild(self) -> None:
-        """After `leaves` was written to."""
+        """Recomputes the inner nodes, after `leaves` was written to."""
         _rebuild(self.sums, self.lows, np.arange(len(self.lows), len(self.sums), 8))
 
 
 @routine
 def _refresh_parent(sums: Doubles, lows: Doubles, node: int) -> int:
+    """Recomputes the parent of `node` from its eight children, and returns it."""
     base = node & ~7
     total, low, first = 0.0, np.inf, np.uint64(base)
     for child in range(8):
@@ -138,6 +140,7 @@ def _refresh_parent(sums: Doubles, lows: Doubles, node: int) -> int:
 
 @routine
 def _refresh(sums: Doubles, lows: Doubles, nodes: Ints, count: int) -> None:
+    """Recomputes the ancestors of the first `count` of `nodes`, and overwrites `nodes` as it climbs."""
     while count and nodes[0] >= _CROWN:  # A level at a time, so that the CPU overlaps the nodes.
         for i in range(count):
             nodes[i] = _refresh_parent(sums, lows, nodes[i])
@@ -195,10 +198,10 @@ def _update(
 
 
 @brief_kernel
-def _draw(sums: Doubles, lows: Doubles, stream: int, call: int, beta: float, nodes: Ints, weights: Floats) -> None:
+def _draw(sums: Doubles, lows: Doubles, rng_key: int, call: int, beta: float, nodes: Ints, weights: Floats) -> None:
     masses, before = np.empty(len(nodes)), np.empty(8)
     for i in range(len(nodes)):
-        nodes[i], masses[i] = _ROOT, uniform(stream, call, i) * sums[_ROOT]
+        nodes[i], masses[i] = _ROOT, uniform(rng_key, call, i) * sums[_ROOT]
     while nodes[0] < len(lows):
         for i in range(len(nodes)):
             base, mass = 8 * (nodes[i] - 6), masses[i]

@@ -20,7 +20,7 @@ class SentByValue:
         ForkingPickler.register(cls, lambda buffer: (pickle.loads, (pickle.dumps(buffer),)))
 
 
-class Writes:
+class WriteCounter:
     """Counts the writes to mapped files, so that a forked child can tell when they have changed under its cursors."""
 
     def __init__(self) -> None:

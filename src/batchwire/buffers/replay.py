@@ -1,4 +1,4 @@
-"""`batchwire.ReplayBuffer`."""
+"""`batchwire.ReplayBuffer`, which checks arguments and holds the lock. Its data is in a `Ring`."""
 
 import os
 import threading
@@ -13,9 +13,9 @@ import torch
 from tensordict import TensorDict, is_tensor_collection
 
 from batchwire.arguments import integer
-from batchwire.buffers import archive, offline, state, windows
-from batchwire.buffers.columns import Columns, one_step
-from batchwire.buffers.frames import pooled_keys
+from batchwire.buffers import archive, offline, sampling, state
+from batchwire.buffers.columns import END, Columns, one_step
+from batchwire.buffers.compact import pooled_keys
 from batchwire.buffers.priorities import Prioritized
 from batchwire.buffers.processes import SentByValue
 from batchwire.buffers.ring import Ring
@@ -79,14 +79,15 @@ class ReplayBuffer(SentByValue):
         _buffers[id(self)] = self
 
     def _start(self, ring: Ring | None, draws: int) -> None:
-        self._ring, self._draws, self._runs, self._ready = ring, draws, windows.Runs(), False
-        self._stream = rng_key_of(self._settings.seed, 0, "replay")
+        self._ring, self._draws, self._episodes, self._has_min_size = ring, draws, sampling.EpisodeSearch(), False
+        self._rng_key = rng_key_of(self._settings.seed, 0, "replay")
 
     def _note_fork(self) -> None:
-        """Runs in the child, where no thread is left to release the lock if one held it."""
+        """Runs in a forked child, where no thread is left to release the lock if one held it."""
         self._lock, self._forked = threading.RLock(), True
 
-    def _object_to_forked_write(self) -> None:
+    def _warn_or_refuse_in_fork(self) -> None:
+        """Warns a forked child once that it changes only its copy, or raises if it would change its parent's files."""
         fix = "Make the buffer in this process, or use copy.deepcopy(buffer) here, which is this process's own"
         if self._folder is not None and self._ring:  # An empty buffer has no files yet.
             raise PlanError(f"a forked process cannot change a buffer with path=, whose files are its parent's. {fix}")
@@ -110,12 +111,12 @@ class ReplayBuffer(SentByValue):
 
     @property
     def priority(self) -> Prioritized | None:
-        """Anneal with `replay.priority.beta = value`."""
+        """The `Prioritized` that was given, if any. Anneal it with `replay.priority.beta = value`."""
         return self._settings.priority
 
     @property
     def nbytes(self) -> int:
-        """What is allocated, in memory and under `path`. The first step allocates for the whole capacity."""
+        """The bytes that are allocated, in memory and under `path`. The first step allocates for the whole capacity."""
         return self._ring.nbytes if self._ring else 0
 
     def __len__(self) -> int:
@@ -130,10 +131,11 @@ class ReplayBuffer(SentByValue):
         `mask` is bool `[num_envs]`, and False for the environments that took no real step.
         """
         if self._forked:
-            self._object_to_forked_write()
+            self._warn_or_refuse_in_fork()
         with self._lock:
             ring, batch = self._ring, (self._settings.num_envs,)
-            if ring and (addresses := ring.shortcut.addresses(step)) and step.batch_size == batch:
+            addresses = ring.finder.addresses(step) if ring else None
+            if ring and addresses and step.batch_size == batch:
                 real = None if mask is None else on_host(as_mask(mask, batch))
                 ring.append(addresses, 1, 0 if real is None else real.data_ptr(), 0)
             else:
@@ -142,10 +144,10 @@ class ReplayBuffer(SentByValue):
     def extend(self, steps: Any, mask: Any = None) -> None:
         """Adds steps of batch size `[num_envs, T]`, or `[T]` for one environment; or all rows of an opened dataset."""
         if self._forked:
-            self._object_to_forked_write()
+            self._warn_or_refuse_in_fork()
         if not offline.is_dataset(steps):
             with self._lock:
-                self._store_run(steps, mask)
+                self._store_steps(steps, mask)
             return
         if mask is not None:
             raise PlanError("mask= is for a TensorDict. Every row of a dataset is added")
@@ -153,13 +155,13 @@ class ReplayBuffer(SentByValue):
             started = False
             try:
                 for piece, real in offline.pieces(steps, self.num_envs):
-                    self._store_run(piece, real, cut_first=not started)
+                    self._store_steps(piece, real, cut_first=not started)
                     started = True
             finally:
                 if started and self._ring:
                     self._ring.cut()
 
-    def _store_run(self, steps: Any, mask: Any, cut_first: bool = False) -> None:
+    def _store_steps(self, steps: Any, mask: Any, cut_first: bool = False) -> None:
         if not is_tensor_collection(steps):
             raise SchemaError(f"extend takes a TensorDict or an opened dataset, not {type(steps).__name__}")
         batch = tuple(steps.batch_size)
@@ -167,22 +169,27 @@ class ReplayBuffer(SentByValue):
             raise SchemaError(f"extend takes the batch size [{self.num_envs}, T], with time last, not {list(batch)}")
         if "time" in steps.names[:-1]:
             raise SchemaError('extend takes time last, but the first dimension is named "time". Transpose the steps')
-        if (cuts := steps.get(offline.END, None)) is not None:
-            steps = steps.exclude(offline.END)
+        cuts = steps.get(END, None)
+        if cuts is not None:
+            steps = steps.exclude(END)
         self._store(steps, batch, mask, cuts, cut_first)
 
     def _store(self, steps: Any, batch: tuple[int, ...], mask: Any, cuts: Any = None, cut_first: bool = False) -> None:
-        own = self._settings
+        """Checks and converts steps of any form, and appends them. The first ones make the ring."""
+        settings = self._settings
         flags = [None if flag is None else on_host(as_mask(flag, batch)) for flag in (mask, cuts)]
-        columns = self._ring.columns if self._ring else Columns.of(steps, batch, own.reserved)
+        columns = self._ring.columns if self._ring else Columns.of(steps, batch, settings.reserved)
         leaves = [on_host(leaf) for leaf in columns.conform(steps, batch).values()]
         if self._ring is None:
-            own.check(columns)
-            pooled = pooled_keys(columns, own.frame_stack) if own.compact else {}
-            self._ring = Ring(columns, own.num_envs, own.length, pooled, bool(own.priority), self._folder)
+            settings.check(columns)
+            pooled = pooled_keys(columns, settings.frame_stack) if settings.compact else {}
+            self._ring = Ring(
+                columns, settings.num_envs, settings.length, pooled, bool(settings.priority), self._folder
+            )
         if cut_first:
             self._ring.cut()
-        if count := torch.Size(batch).numel() // own.num_envs:
+        count = torch.Size(batch).numel() // settings.num_envs
+        if count:
             real, last = (0 if flag is None else flag.data_ptr() for flag in flags)
             self._ring.append([leaf.data_ptr() for leaf in leaves], count, real, last)
 
@@ -192,7 +199,7 @@ class ReplayBuffer(SentByValue):
         `mask` is bool `[num_envs]`, and picks the environments. By default it is all of them.
         """
         if self._forked:
-            self._object_to_forked_write()
+            self._warn_or_refuse_in_fork()
         chosen = True if mask is None else on_host(as_mask(mask, (self.num_envs,))).numpy()
         with self._lock:
             if self._ring:
@@ -205,20 +212,21 @@ class ReplayBuffer(SentByValue):
         trajectory or the newest step a sequence is zeros, and `("collector", "mask")` is False. The step before that
         padding is done, and truncated unless its episode ended.
         """
-        size, own = integer("batch_size", batch_size, 1), self._settings
+        size, settings = integer("batch_size", batch_size, 1), self._settings
         batch = (size,) if length is None else (size, integer("length", length, 1))
         starts, weights = np.empty(size, np.int64), None
         with self._lock:
-            ring = self._ring if self._ready and self._ring else self._filled_ring()
+            ring = self._ring if self._has_min_size and self._ring else self._filled_ring()
             if length is not None:
                 ring.columns.require_episodes("sequences")
-                if (longest := self._runs.longest(ring, batch[-1])) < length:
+                longest = self._episodes.longest(ring, batch[-1])
+                if longest < length:
                     raise PlanError(f"length is {length}, but no episode has more than {longest} steps in the buffer")
-            if ring.tree and own.priority:
-                weights = ring.tree.draw(starts, self._stream, self._draws, own.priority.beta)
+            if ring.tree and settings.priority:
+                weights = ring.tree.draw(starts, self._rng_key, self._draws, settings.priority.beta)
             else:
-                windows.draw_uniform(ring, starts, self._stream, self._draws)
-            leaves = windows.read_windows(ring, starts, weights, batch, own.n_step, own.gamma)
+                sampling.draw_uniform(ring, starts, self._rng_key, self._draws)
+            leaves = sampling.read_sample(ring, starts, weights, batch, settings.n_step, settings.gamma)
             if self._forked:
                 ring.require_unchanged()
             self._draws += 1
@@ -231,7 +239,7 @@ class ReplayBuffer(SentByValue):
                 f"the buffer holds {len(self)} transitions, and sampling needs {self._settings.min_size} (min_size). "
                 "Add more first"
             )
-        self._ready = True
+        self._has_min_size = True
         return self._ring
 
     def update_priority(self, index: Any, td_error: Any) -> None:
@@ -242,7 +250,7 @@ class ReplayBuffer(SentByValue):
         if self.priority is None:
             raise PlanError("this buffer draws uniformly. Make it with priority=Prioritized()")
         if self._forked:
-            self._object_to_forked_write()
+            self._warn_or_refuse_in_fork()
         with self._lock:
             if not self._ring or not self._ring.tree:
                 raise PlanError("the buffer is empty, so it has no priorities")
@@ -294,7 +302,7 @@ class ReplayBuffer(SentByValue):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes the contents, priorities, beta and generator of a buffer that had the same options."""
         if self._forked:
-            self._object_to_forked_write()
+            self._warn_or_refuse_in_fork()
         try:
             state.check_version(state_dict)
             self._settings.require_like(Settings.from_json(state_dict["settings"]))
@@ -306,19 +314,22 @@ class ReplayBuffer(SentByValue):
             raise FormatError(f"the state of the replay buffer is damaged: {error!r}") from error
 
     def _describe(self) -> tuple[dict[str, Any], dict[str, list[Bytes]]]:
+        """Returns the header and the sections of a save. The sections are views of the ring."""
         ring, sections = state.describe(self._ring) if self._ring else (None, {})
         header = {"format": state.FORMAT, "version": state.VERSION, "settings": self._settings.to_json()}
         return {**header, "mapped": self._folder is not None, "draws": self._draws, "ring": ring}, sections
 
     def _restore(self, header: Mapping[str, Any], sections: state.Sections) -> None:
-        own, saved, ring = self._settings, Settings.from_json(header["settings"]), None
+        settings, saved, ring = self._settings, Settings.from_json(header["settings"]), None
         draws = integer("draws", header["draws"], 0)
         if header["ring"] is not None:
-            ring = state.restore(header["ring"], sections, own.num_envs, own.length, bool(own.priority), self._folder)
-            own.check(ring.columns)
-        own.seed = saved.seed
-        if own.priority and saved.priority:
-            own.priority.beta = saved.priority.beta
+            ring = state.restore(
+                header["ring"], sections, settings.num_envs, settings.length, bool(settings.priority), self._folder
+            )
+            settings.check(ring.columns)
+        settings.seed = saved.seed
+        if settings.priority and saved.priority:
+            settings.priority.beta = saved.priority.beta
         self._start(ring, draws)
 
     def __getstate__(self) -> tuple[dict[str, Any], Device, Path | None]:

@@ -9,33 +9,37 @@ import numpy as np
 import torch
 
 from batchwire.batch import CPU
-from batchwire.buffers.blocks import Block, clear
-from batchwire.buffers.columns import IS_INIT, TRAJECTORY_ID, Columns, Shortcut, Tensors
-from batchwire.buffers.frames import POOL, Pool, link
-from batchwire.buffers.priorities import Doubles, Tree, admit
-from batchwire.buffers.processes import Writes
+from batchwire.buffers.allocation import Allocation, clear
+from batchwire.buffers.columns import IS_INIT, TRAJECTORY_ID, AddressFinder, Columns, Tensors
+from batchwire.buffers.compact import POOL, Pool, link
+from batchwire.buffers.priorities import Doubles, SumTree, admit
+from batchwire.buffers.processes import WriteCounter
 from batchwire.dtypes import as_dtype, carrier
 from batchwire.native.jit import Bytes, Ints, Records, brief_kernel, kernel, routine
 from batchwire.native.memory import CACHE_LINE, address_of, array_at, copy, prefetch
 from batchwire.schema import Key
 
-# What the table says of each leaf in a row.
+# The table has a row for each leaf that is not pooled: its place in the schema, its bytes in a slot, and its roles.
 _PLACE, _OFFSET, _NBYTES, _IS_NEXT, _IS_FLAG, _IS_INIT, _IS_ID = range(7)
 _ROWS_AHEAD = 16
 _NO_TREE = np.zeros(0)
 
 
 class Ring:
-    """`counts` has the steps that each environment has added, and `ends` whether a slot is its trajectory's last."""
+    """Holds a buffer's transitions.
+
+    `rows` has each slot's bytes, `ends` whether a slot is the last of its trajectory, and `counts` how many steps each
+    environment has ever added. `pooled` gives the depth of the stack for each key that is kept in a `Pool`.
+    """
 
     def __init__(
         self, columns: Columns, num_envs: int, length: int, pooled: dict[Key, int], tree: bool, folder: Path | None
     ) -> None:
         slots = num_envs * length
         self.columns, self.length, self.pooled = columns, length, pooled
-        self.shortcut = Shortcut(columns, num_envs)
+        self.finder = AddressFinder(columns, num_envs)
         self.counts, self.ends = np.zeros(num_envs, np.int64), np.zeros(slots, np.uint8)
-        self.tree = Tree(slots) if tree else None
+        self.tree = SumTree(slots) if tree else None
         self._nodes = (self.tree.sums, self.tree.lows) if self.tree else (_NO_TREE, _NO_TREE)
         self._records = np.zeros(len(pooled), POOL) if pooled else None
         self.pools = [
@@ -54,12 +58,13 @@ class Ring:
         self._carried = {
             key: spec.dtype for key, spec in columns.specs.items() if as_dtype(carrier(spec.dtype)) != spec.dtype
         }
-        self._block = Block(slots * width, folder)
-        self.rows = self._block.view().reshape(slots, width)
-        self._writes = None if folder is None else Writes()
+        self._memory = Allocation(slots * width, folder)
+        self.rows = self._memory.view().reshape(slots, width)
+        self._writes = None if folder is None else WriteCounter()
 
     @property
     def stored(self) -> Ints:
+        """How many steps each environment has in store."""
         return np.minimum(self.counts, self.length)
 
     @property
@@ -68,7 +73,11 @@ class Ring:
         return sum(array.nbytes for array in arrays) + sum(pool.nbytes for pool in self.pools)
 
     def append(self, addresses: list[int], steps: int, mask: int, cuts: int) -> None:
-        """Takes the addresses of contiguous `[num_envs, steps]` leaves, and of two such bool arrays or 0."""
+        """Copies in leaves of batch size `[num_envs, steps]` from their addresses, which are in the schema's order.
+
+        `mask` and `cuts` are the addresses of bool arrays of that shape, or 0. They say which steps are real, and after
+        which a trajectory ends.
+        """
         sources = np.array(addresses, np.int64)
         if self._writes:
             self._writes.begin()
@@ -84,6 +93,7 @@ class Ring:
             )  # fmt: skip
 
     def cut(self, mask: np.ndarray | bool = True) -> None:
+        """Ends the trajectory at the newest step of each environment in `mask`."""
         envs = np.flatnonzero((self.counts > 0) & mask)
         self.ends[envs * self.length + (self.counts[envs] - 1) % self.length] = 1
 
@@ -92,12 +102,12 @@ class Ring:
         _cut_before_starts(self._table, self.rows, self.ends, self.counts)
 
     def require_unchanged(self) -> None:
-        """After a read: raises if another process has written to the rows."""
+        """Raises if another process has written to the rows. Call it after a read."""
         if self._writes:
             self._writes.require_none_since_fork()
 
     def read(self, firsts: Ints, lasts: Ints, batch: tuple[int, ...]) -> Tensors:
-        """New tensors, with the keys under "next" from the slots `lasts`, and the others from `firsts`."""
+        """Returns new tensors, with the keys under "next" from the slots `lasts`, and the others from `firsts`."""
         # Through NumPy, which takes half the time of torch.empty.
         leaves = {key: torch.from_numpy(np.empty(batch + dims, held)) for key, (dims, held) in self._forms.items()}
         for key, dtype in self._carried.items():
@@ -109,7 +119,7 @@ class Ring:
         return leaves
 
     def read_key(self, key: Key, slots: Ints) -> torch.Tensor:
-        """One key under "next"."""
+        """Returns the values in `slots` of one key under "next"."""
         spec, flat = self.columns.specs[key], slots.reshape(-1)
         leaf = torch.empty(slots.shape + spec.dims, dtype=spec.dtype, device=CPU)
         if key in self._entries:
@@ -120,7 +130,7 @@ class Ring:
 
 
 @routine
-def _tells_starts(table: Ints) -> bool:
+def _has_start_marks(table: Ints) -> bool:
     for leaf in range(len(table)):  # noqa: SIM110 (numba has no generator expressions)
         if table[leaf, _IS_INIT] or table[leaf, _IS_ID]:
             return True
@@ -140,7 +150,7 @@ def _starts_trajectory(table: Ints, rows: Bytes, slot: int, previous: int) -> bo
 @kernel
 def _cut_before_starts(table: Ints, rows: Bytes, ends: Bytes, counts: Ints) -> None:
     length = len(ends) // len(counts)
-    for env in range(len(counts) if _tells_starts(table) else 0):
+    for env in range(len(counts) if _has_start_marks(table) else 0):
         for step in range(max(counts[env] - length, 0) + 1, counts[env]):
             previous = env * length + (step - 1) % length
             if _starts_trajectory(table, rows, env * length + step % length, previous):
@@ -163,9 +173,9 @@ def _append(
     lows: Doubles,
     pools: Records | None,
 ) -> None:
-    """One kernel does it all, so that an interrupt cannot leave half a transition."""
+    """Stores rows, links, ends and priorities in one kernel, so that an interrupt cannot leave half a transition."""
     length = len(ends) // len(counts)
-    looks_back = length > 1 and _tells_starts(table)
+    looks_back = length > 1 and _has_start_marks(table)
     real, last = array_at(mask, len(counts) * steps, np.uint8), array_at(cuts, len(counts) * steps, np.uint8)
     for env in range(len(counts)):
         for item in range(env * steps + start, env * steps + stop):

@@ -1,4 +1,4 @@
-"""`batchwire.RolloutBuffer`."""
+"""`batchwire.RolloutBuffer`. Its pickles name this module and the attributes, so those keep their names."""
 
 import copy
 import itertools
@@ -138,19 +138,21 @@ class RolloutBuffer(SentByValue):
             items = _sequences(real, self._ends(), integer("length", length, 1))
             most, data = len(items), _with_traces_stopped(data, items.reshape(-1)[before_padding(items >= 0)])
         count = max(1, min(-(-most // size), len(items) // min(size, 2)))
-        streams = [rng_key_of(self._seed, next(self._shuffles), "rollout") for _ in range(epochs)]
-        orders = (np.random.default_rng(stream).permutation(len(items)) for stream in streams)
+        rng_keys = [rng_key_of(self._seed, next(self._shuffles), "rollout") for _ in range(epochs)]
+        orders = (np.random.default_rng(rng_key).permutation(len(items)) for rng_key in rng_keys)
         return _deal(data, (items[part] for order in orders for part in np.array_split(order, count)), length is None)
 
     def _ends(self) -> np.ndarray:
+        """Marks the steps that are the last of their trajectory, in the shape `[num_envs, steps]`."""
         data = self.data
         Columns.of(data, tuple(data.batch_size), []).require_episodes("sequences")
-        flags = [flag.reshape(data.batch_size) for key in FLAGS if (flag := data.get(key, None)) is not None]
+        found = (data.get(key, None) for key in FLAGS)
+        flags = [flag.reshape(data.batch_size) for flag in found if flag is not None]
         return torch.stack([*flags, before_starts(data, data[MASK], time=1)]).any(0).cpu().numpy()
 
 
 def _with_traces_stopped(data: TensorDict, places: Ints) -> TensorDict:
-    """The rollout with new flags, which end a trace at these flat places."""
+    """Returns the rollout with new flags, which end a trace at these flat places."""
     columns, leaves = Columns.of(data, tuple(data.batch_size), []), leaves_of(data)
     leaves |= {key: leaves[key].to(CPU, copy=True).contiguous() for key in columns.flags}
     stop_traces(leaves, columns.flags, places)
@@ -159,7 +161,7 @@ def _with_traces_stopped(data: TensorDict, places: Ints) -> TensorDict:
 
 
 def _sequences(real: np.ndarray, ends: np.ndarray, length: int) -> Ints:
-    """`[sequences, length]` positions in the flattened rollout, and -1 for padding."""
+    """Cuts the trajectories into `[sequences, length]` positions in the flattened rollout, with -1 for padding."""
     positions = np.flatnonzero(real)
     envs, order = positions // real.shape[1], np.arange(len(positions))
     begins = np.concatenate([[True], ends.reshape(-1)[positions[:-1]] | (envs[1:] != envs[:-1])])
@@ -171,6 +173,7 @@ def _sequences(real: np.ndarray, ends: np.ndarray, length: int) -> Ints:
 
 
 def _deal(data: TensorDict, parts: Iterator[Ints], drop_mask: bool) -> Iterator[TensorDictBase]:
+    """Yields a minibatch for each array of positions in the flattened rollout. A position of -1 gives zeros."""
     source = data.exclude(MASK).filter_empty_() if drop_mask else data
     columns = Columns.of(source, tuple(data.batch_size), [])
     flat = {key: leaf.detach().flatten(0, 1) for key, leaf in leaves_of(source).items()}

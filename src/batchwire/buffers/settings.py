@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwire.arguments import integer, number
-from batchwire.buffers.columns import MASK, REWARD, Columns
-from batchwire.buffers.offline import END
+from batchwire.buffers.columns import END, INDEX, MASK, REWARD, STEPS, WEIGHT, Columns
 from batchwire.buffers.priorities import Prioritized
-from batchwire.buffers.windows import INDEX, STEPS, WEIGHT
 from batchwire.errors import PlanError, SchemaError
 from batchwire.schema import Key, key_name
 
@@ -38,14 +36,16 @@ class Settings:
 
     @property
     def length(self) -> int:
-        """The slots of each environment."""
+        """The number of slots that each environment has."""
         return self.capacity // self.num_envs
 
     @property
     def reserved(self) -> list[Key]:
+        """The keys that the buffer writes itself, which a step therefore may not have."""
         return [INDEX, MASK, END, *([WEIGHT] if self.priority else []), *([STEPS] if self.n_step > 1 else [])]
 
     def check(self, columns: Columns) -> None:
+        """Raises if steps with these columns cannot serve these options."""
         if self.n_step > 1:
             for key in columns.rewards or [REWARD]:
                 if key not in columns.specs or columns.specs[key].dtype.is_complex:
@@ -53,20 +53,21 @@ class Settings:
             columns.require_episodes("n-step returns")
 
     def to_json(self) -> dict[str, Any]:
-        own = self.priority
-        return {**vars(self), "priority": own and {"alpha": own.alpha, "beta": own.beta, "eps": own.eps}}
+        priority = self.priority
+        entry = priority and {"alpha": priority.alpha, "beta": priority.beta, "eps": priority.eps}
+        return {**vars(self), "priority": entry}
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Settings":
         return cls(**{**entry, "priority": entry["priority"] and Prioritized(**entry["priority"])})
 
     def require_like(self, saved: "Settings") -> None:
-        """The seed and beta are state, and `min_size` changes no sample. The rest must be equal."""
+        """Raises unless the options are equal, apart from the seed and beta, which are state, and `min_size`."""
         ours, theirs = self._fixed(), saved._fixed()
-        if faults := [f"{name}={theirs[name]}, not {ours[name]}" for name in ours if ours[name] != theirs[name]]:
+        faults = [f"{name}={theirs[name]}, not {ours[name]}" for name in ours if ours[name] != theirs[name]]
+        if faults:
             raise PlanError(f"the state is of a buffer with {'; '.join(faults)}. Make this one with the same options")
 
     def _fixed(self) -> dict[str, Any]:
-        own = self.priority
-        priority = own and f"Prioritized(alpha={own.alpha}, eps={own.eps})"
+        priority = self.priority and f"Prioritized(alpha={self.priority.alpha}, eps={self.priority.eps})"
         return {**vars(self), "priority": priority, "seed": None, "min_size": None}

@@ -24,11 +24,15 @@ FORMAT, VERSION = "batchwire-replay", 1
 
 
 class Sections(Protocol):
+    """The named sections of a save. `read` fills the arrays, one after the other, with a section's bytes."""
+
     def size(self, name: str) -> int: ...
     def read(self, name: str, arrays: list[Bytes]) -> None: ...
 
 
 class TensorSections:
+    """The sections of a `state_dict`."""
+
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._arrays = {name: on_host(tensor).view(torch.uint8).numpy() for name, tensor in tensors.items()}
 
@@ -53,7 +57,7 @@ def check_version(header: Any) -> None:
 
 
 def describe(ring: Ring) -> tuple[dict[str, Any], dict[str, list[Bytes]]]:
-    """The header, and each section as views of the ring."""
+    """Returns the ring's part of the header, and each section as views of the ring."""
     extents = [pool.extent for pool in ring.pools]
     header = {
         "fields": [[list(key), dtype_name(spec.dtype), list(spec.dims)] for key, spec in ring.columns.specs.items()],
@@ -80,7 +84,7 @@ def _sections(ring: Ring, extents: list[int]) -> dict[str, list[Bytes]]:
 
 
 def restore(header: Any, source: Sections, num_envs: int, length: int, tree: bool, folder: Path | None) -> Ring:
-    """Kernels check no bounds, so all that they will use as an index or a size is checked here."""
+    """Makes a ring from a save. Kernels check no bounds, so all that they use as an index or a size is checked here."""
     columns = _columns(header)
     pooled = {as_key(tuple(key)): integer("a stack's depth", depth, 1) for key, depth, _ in header["pools"]}
     extents = [integer("a number of frames", extent, 0) for _, _, extent in header["pools"]]

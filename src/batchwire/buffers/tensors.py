@@ -1,4 +1,4 @@
-"""What the buffers are given, as plain tensors."""
+"""Turns what the buffers are given into plain tensors."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from batchwire.errors import SchemaError
 
 
 def as_tensor(name: str, value: Any) -> torch.Tensor:
-    """A tensor as it is, and anything else as NumPy reads it."""
+    """Returns a tensor as it is, and converts anything else as NumPy reads it."""
     if isinstance(value, torch.Tensor):
         return value
     try:
@@ -21,13 +21,14 @@ def as_tensor(name: str, value: Any) -> torch.Tensor:
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor with its values in plain, contiguous CPU memory, for a kernel to read at its address."""
+    """Returns the tensor with its values in plain, contiguous CPU memory, for a kernel to read at its address."""
     if tensor.is_cpu and tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj()):
         return tensor
     return tensor.detach().to(CPU).resolve_conj().resolve_neg().contiguous()
 
 
 def as_mask(mask: Any, batch: tuple[int, ...]) -> torch.Tensor:
+    """Returns a bool tensor of shape `batch`. The mask may have one more dimension of size 1."""
     tensor = as_tensor("mask", mask)
     if type(tensor) is not torch.Tensor and not has_data(tensor):
         raise SchemaError(f"mask is not a dense tensor with data, but a {type(tensor).__name__}. Give a plain tensor")

@@ -1,4 +1,4 @@
-"""What TorchRL's keys say of where a trajectory ends, when none of its flags does."""
+"""Finds the ends of trajectories that no flag marks, and sets flags where padding would otherwise continue one."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from batchwire.schema import Key
 
 
 def before_starts(steps: TensorDictBase, real: torch.Tensor, time: int) -> torch.Tensor:
-    """True for each step whose next real step starts another trajectory.
+    """Marks each step whose next real step starts another trajectory.
 
     `real` and the result have the batch size of `steps`, whose dimension `time` is time.
     """
@@ -23,9 +23,10 @@ def before_starts(steps: TensorDictBase, real: torch.Tensor, time: int) -> torch
     # For each step but the last, the place of the first real step after it, or `count` if there is none.
     following = places[..., 1:, :].flip(-2).cummin(-2).values.flip(-2)
     inside, ends = following.clamp(max=count - 1), torch.zeros_like(places, dtype=torch.bool)
-    if isinstance(is_init := steps.get(IS_INIT, None), torch.Tensor):
+    is_init, ids = steps.get(IS_INIT, None), steps.get(TRAJECTORY_ID, None)
+    if isinstance(is_init, torch.Tensor):
         ends[..., :-1, :] |= by_step(is_init).bool().any(-1, keepdim=True).gather(-2, inside)
-    if isinstance(ids := steps.get(TRAJECTORY_ID, None), torch.Tensor):
+    if isinstance(ids, torch.Tensor):
         ids = by_step(ids).long()
         ends[..., :-1, :] |= (ids.take_along_dim(inside, -2) != ids[..., :-1, :]).any(-1, keepdim=True)
     ends[..., :-1, :] &= following < count
@@ -33,7 +34,7 @@ def before_starts(steps: TensorDictBase, real: torch.Tensor, time: int) -> torch
 
 
 def before_padding(real: np.ndarray) -> Ints:
-    """The flat places of the real steps that padding follows, in `[sequences, length]`."""
+    """Returns the flat places of the real steps that padding follows. `real` is `[sequences, length]`."""
     flat = real.reshape(-1)  # No sequence starts with padding, so the rows can be read as one.
     return (flat[:-1] > flat[1:]).nonzero()[0]
 

@@ -118,7 +118,8 @@ def _require_dense(tensor: torch.Tensor, path: Path) -> None:
 def _stacked_items(stack: LazyStackedTensorDict, path: Path) -> list[tuple[str, Any]]:
     # A lazy stack hides the keys that some of its members lack.
     keys = [set(member.keys()) for member in stack.tensordicts]
-    if partial := set().union(*keys).difference(stack.keys()):
+    partial = set().union(*keys).difference(stack.keys())
+    if partial:
         name = path_name((*path, min(partial)))
         raise SchemaError(f"{name} is in only some members of a lazy stack; add it to all, or exclude it")
     try:

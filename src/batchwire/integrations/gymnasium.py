@@ -1,4 +1,4 @@
-"""Right transitions from a Gymnasium vector environment, in any of its autoreset modes."""
+"""Gets correct transitions from a Gymnasium vector environment, in any of its autoreset modes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -48,12 +48,12 @@ class Stepper:
     def __init__(self, envs: VectorEnv[Any, Any, Any], autoreset_mode: AutoresetMode | str | None = None) -> None:
         if not isinstance(envs, VectorEnv):
             raise PlanError(f"Stepper takes a vector environment, not {type(envs).__name__}. Use gymnasium.make_vec")
-        own = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
-        modes = {AutoresetMode(mode) for mode in (own, autoreset_mode) if mode is not None}
+        declared = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
+        modes = {AutoresetMode(mode) for mode in (declared, autoreset_mode) if mode is not None}
         if not modes:
             raise PlanError('the environment has no metadata["autoreset_mode"]. Pass autoreset_mode=')
         if len(modes) > 1:
-            raise PlanError(f"autoreset_mode is {autoreset_mode}, but the environment's own is {own}")
+            raise PlanError(f"autoreset_mode is {autoreset_mode}, but the environment's own is {declared}")
         self.envs, self._mode = envs, modes.pop()
         self.info: Any = {}
         self._current: _Arrays | None = None
@@ -134,7 +134,7 @@ class Stepper:
 
 
 def _copies(value: Any, key: Key) -> _Arrays:
-    """An environment made with `copy=False` overwrites its arrays, so none is kept."""
+    """Returns a copy of each array in `value` by key. An environment made with `copy=False` overwrites its arrays."""
     if isinstance(value, Mapping | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         return {at: array for name, child in items for at, array in _copies(child, (*key, str(name))).items()}
@@ -152,7 +152,7 @@ def _tensors(arrays: _Arrays) -> dict[str, Any]:
 
 
 def _arranged(space: spaces.Space[Any], actions: _Arrays, key: Key) -> Any:
-    """Copies in the structure of the space, since an environment may clip an action in place."""
+    """Arranges copies of the actions as the space is nested, since an environment may clip an action in place."""
     if isinstance(space, spaces.Dict):
         return {name: _arranged(inner, actions, (*key, str(name))) for name, inner in space.items()}
     if isinstance(space, spaces.Tuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire.buffers.blocks import Block, clear
+from batchwire.buffers.allocation import Allocation, clear
 from batchwire.buffers.columns import IS_INIT, REWARD, Columns
 from batchwire.errors import FormatError, PlanError, SchemaError
 from batchwire.native.jit import Bytes, Ints, Record, kernel, routine
@@ -21,11 +21,15 @@ _SMALL_BYTES = 16  # The links to a frame of this size would cost as much as the
 _WARN_BYTES = 256 << 20
 _ADDRESSES = ["frames", "links", "users", "spare"]
 POOL = np.dtype([(name, np.int64) for name in ("now", "next", "depth", "nbytes", "size", "spares", *_ADDRESSES)])
-"""What a kernel knows of a pool: the places of its two leaves, frames a stack, bytes a frame, frames, free ones."""
+"""A pool as a kernel sees it.
+
+`now` and `next` are the places of its two leaves in the schema. A stack has `depth` frames of `nbytes` each. The pool
+has room for `size` frames, of which `spares` are free. The other fields are the addresses of its arrays.
+"""
 
 
 def pooled_keys(columns: Columns, frame_stack: int | None) -> dict[Key, int]:
-    """The keys that are worth a pool, with the frames in each one's stack."""
+    """Returns the keys that are worth a pool, with the number of frames in each one's stack."""
     specs = columns.specs
     twins = {key: spec for key, spec in specs.items() if specs.get(("next", *key)) == spec and key[0] != "next"}
     twins.pop(REWARD[1:], None)
@@ -46,13 +50,16 @@ def pooled_keys(columns: Columns, frame_stack: int | None) -> dict[Key, int]:
 
 
 def _is_stack(spec: Spec, depth: int) -> bool:
-    """`[4, 84, 84]`, or `[12, 84, 84]` for colour; but not `[84, 84, 4]`."""
+    """Whether frames lie along the first dimension, as in `[4, 84, 84]` or `[12, 84, 84]`, but not `[84, 84, 4]`."""
     dims = spec.dims
     return bool(dims) and (dims[0] == depth or (dims[0] % depth == 0 and dims[-1] != depth))
 
 
 class Pool:
-    """`links[slot]` has the frames of the key and then those of its twin. A frame that has no users is spare."""
+    """The frames of one key and its twin.
+
+    `links[slot]` has the numbers of the key's frames, and then those of its twin's. A frame with no users is spare.
+    """
 
     def __init__(self, key: Key, depth: int, columns: Columns, slots: int, folder: Path | None, record: Record) -> None:
         if 4 * depth * slots >= 2**31:
@@ -66,26 +73,26 @@ class Pool:
         self.links = np.zeros((slots + 1, 2 * depth), np.int32)
         self._users, self._spare = np.zeros(0, np.int32), np.zeros(0, np.int32)
         size = slots + slots // 32 + 2 * depth
-        self._block = Block(size * self._frame_bytes, folder)
+        self._memory = Allocation(size * self._frame_bytes, folder)
         self._resize(size)
 
     @property
     def nbytes(self) -> int:
-        return self._block.nbytes + self.links.nbytes + self._users.nbytes + self._spare.nbytes
+        return self._memory.nbytes + self.links.nbytes + self._users.nbytes + self._spare.nbytes
 
     @property
     def extent(self) -> int:
-        """No frame from here on is in use."""
+        """The number of the frame from which on none is in use."""
         return int(np.flatnonzero(self._users).max(initial=-1)) + 1
 
     def frames(self, count: int) -> Bytes:
-        """The first frames, as a view that must be dropped before the pool grows."""
+        """Returns the first `count` frames, as a view that must be dropped before the pool grows."""
         if count > len(self._users):
             self._resize(count)
-        return self._block.view()[: count * self._frame_bytes]
+        return self._memory.view()[: count * self._frame_bytes]
 
     def reserve(self, steps: int) -> None:
-        """Makes room for steps that share nothing."""
+        """Makes room for so many steps, even if they share no frame."""
         size, short = len(self._users), 2 * self.depth * steps - int(self._record["spares"])
         if short > 0:
             larger = size + max(short, size // 32)
@@ -98,7 +105,7 @@ class Pool:
             self._resize(larger)
 
     def recount(self, links: NDArray[np.int32], extent: int) -> None:
-        """After the links of the stored transitions, and `extent` frames, were read from a save."""
+        """Counts each frame's users, once the stored transitions' links and `extent` frames were read from a save."""
         if links.size and not 0 <= links.min() <= links.max() < extent:
             raise FormatError(f"{key_name(self._key)} refers to a frame that was not saved")
         self._users[:] = np.bincount(links.reshape(-1), minlength=len(self._users))
@@ -114,11 +121,11 @@ class Pool:
     def _resize(self, size: int) -> None:
         users, spare = np.pad(self._users, (0, size - len(self._users))), np.empty(size, np.int32)
         try:
-            if size * self._frame_bytes > self._block.nbytes:
-                self._block.grow(size * self._frame_bytes)
+            if size * self._frame_bytes > self._memory.nbytes:
+                self._memory.grow(size * self._frame_bytes)
             self._users, self._spare = users, spare
         finally:  # Even after an interrupt, kernels must not see an old address.
-            arrays: list[np.ndarray] = [self._block.view(), self.links, self._users, self._spare]
+            arrays: list[np.ndarray] = [self._memory.view(), self.links, self._users, self._spare]
             for name, array in zip(_ADDRESSES, arrays, strict=True):
                 self._record[name] = address_of(array)
             self._list_spares()
@@ -131,6 +138,7 @@ class Pool:
 
 @routine
 def _holds(pool: Record, frame: int, address: int) -> bool:
+    """Whether the frame has the same bytes as those at `address`."""
     if frame < 0:
         return False
     ours = array_at(pool.frames + frame * pool.nbytes, pool.nbytes, np.uint8)
@@ -159,9 +167,8 @@ def link(pool: Record, sources: Ints, item: int, slot: int, previous: int, overw
             if not _holds(pool, frame, address):
                 pool.spares -= 1
                 frame = spare[pool.spares]
-                copy(
-                    array_at(pool.frames, pool.size * pool.nbytes, np.uint8), frame * pool.nbytes, address, pool.nbytes
-                )
+                frames = array_at(pool.frames, pool.size * pool.nbytes, np.uint8)
+                copy(frames, frame * pool.nbytes, address, pool.nbytes)
         links[new + j] = frame
         users[frame] += 1
     for j in range(width):

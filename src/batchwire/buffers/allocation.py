@@ -16,7 +16,7 @@ from batchwire.native.memory import array_at
 _PRIVATE: dict[str, int] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
 
 
-class Block:
+class Allocation:
     """Zeroed, page-aligned bytes that cost RAM only once they are touched.
 
     With a folder they are mapped from a file there. It has no name, so the system frees it however the process ends.
@@ -34,7 +34,7 @@ class Block:
         return np.frombuffer(self._map, np.uint8, self.nbytes)
 
     def grow(self, nbytes: int) -> None:
-        """Keeps the contents, but not the address."""
+        """Enlarges the memory. It keeps its contents, but not its address."""
         if self._file is not None:
             self._map = self._mapped(nbytes)
         else:
