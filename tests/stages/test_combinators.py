@@ -46,7 +46,7 @@ def test_views_are_independent_and_leave_each_other_alone(lossless, photos):
     assert list(batch.keys(True, True)) == [*((name, "image") for name in ("a", "b", "dark", "plain")), "label"]
     assert (batch["a", "image"] != batch["b", "image"]).flatten(1).any(1).all()
     assert not batch["dark", "image"].any()
-    assert torch.equal(batch["plain", "image"], torch.stack([F.center_crop(chw(own), 8) for own in photos]).float())
+    assert torch.equal(batch["plain", "image"], torch.stack([F.center_crop(chw(rgb), 8) for rgb in photos]).float())
 
 
 def test_a_view_takes_its_mask_along():

@@ -55,7 +55,8 @@ def test_conversions_give_one_result_before_or_after_mixing_and_on_a_device(loss
     for stages, device in [([NORMALIZE, mix], None), ([mix, NORMALIZE], None), ([mix, NORMALIZE], lazy_device())]:
         batch = first_batch(lossless, CROP, *stages, device=device, dtype=torch.float64).cpu()
         assert [leaf.dtype for leaf in batch.values()] == [torch.float64] * 2
-        assert_same_batches([batch], [expected := batch if expected is None else expected])
+        expected = batch if expected is None else expected
+        assert_same_batches([batch], [expected])
 
 
 def test_plain_arrays_and_soft_labels_mix_also_after_a_users_stage():

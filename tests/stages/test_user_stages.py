@@ -83,7 +83,7 @@ def test_per_sample_takes_a_torchvision_transform(lossless, photos, layout):
     stage = S.PerSample(lambda sample, rng: {**sample, "image": theirs(sample["image"])})
     got = load(lossless, stage, S.RandomHorizontalFlip(1), S.Normalize(MEAN, STD), memory_format=layout)
     assert got.is_contiguous(memory_format=layout)
-    torch.testing.assert_close(got, torch.stack([v2.Normalize(MEAN, STD)(theirs(chw(own))).flip(-1) for own in photos]))
+    torch.testing.assert_close(got, torch.stack([v2.Normalize(MEAN, STD)(theirs(chw(rgb))).flip(-1) for rgb in photos]))
 
 
 def test_per_sample_with_numpy_gives_and_takes_interleaved_arrays(lossless, photos):
@@ -95,8 +95,8 @@ def test_per_sample_with_numpy_gives_and_takes_interleaved_arrays(lossless, phot
         }
 
     batch = first_batch(lossless, S.PerSample(transpose, numpy=True), CROP, S.Convert("int16", keys="size"))
-    assert torch.equal(batch["image"], torch.stack([v2.CenterCrop(8)(chw(own).mT) for own in photos]))
-    assert batch["size", "width"].tolist() == [own.shape[1] for own in photos]
+    assert torch.equal(batch["image"], torch.stack([v2.CenterCrop(8)(chw(rgb).mT) for rgb in photos]))
+    assert batch["size", "width"].tolist() == [rgb.shape[1] for rgb in photos]
     assert list(batch["name"]) == list("0123456789")
 
 
@@ -148,7 +148,7 @@ def test_per_batch_takes_functions_and_modules_and_runs_on_the_device():
         S.Convert("int32", keys="square"),
     ]
     data = TensorDict({"x": torch.tensor([-1.0, 2, 0, 3])}, [4])
-    batch = torch.cat([own.cpu() for own in bw.Loader(data, 2, stages=stages, device=lazy_device(), dtype="float64")])
+    batch = torch.cat([td.cpu() for td in bw.Loader(data, 2, stages=stages, device=lazy_device(), dtype="float64")])
     assert [leaf.dtype for leaf in batch.values()] == [torch.float64, torch.int32, torch.float64]
     assert (batch["x"].tolist(), batch["square"].tolist()) == ([0, 2, 0, 3], [0, 4, 0, 9])
     assert 0 < batch["noise"][0] != batch["noise"][2] > 0

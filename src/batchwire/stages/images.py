@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from batchwire.errors import PlanError
+from batchwire.fields.table import field_of, layout_of
 from batchwire.native.jit import Ints, Records
 from batchwire.schema import Spec
 from batchwire.stages.base import Stage
@@ -67,6 +68,11 @@ class Retouching(ImageStage, ABC):
     @abstractmethod
     def write(self, ops: Records, draws: np.ndarray, sizes: Ints) -> None:
         """Fills in `ops`, `[n, slots]` and zeroed, from `draws`, `[n, draws]`, for images of `sizes`, `[n, 2]`."""
+
+
+def is_image(spec: Spec) -> bool:
+    """Whether a key holds pixels that lead: those of a mask only follow an image's."""
+    return layout_of(spec).has_size and not field_of(spec).follows_image
 
 
 def between(bounds: tuple[Any, Any], draws: np.ndarray) -> Any:

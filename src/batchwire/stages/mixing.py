@@ -36,6 +36,7 @@ class Mixing(Stage, ABC):
 
 
 def blend(rows: torch.Tensor, kept: float) -> torch.Tensor:
+    """Each row keeps the share `kept` of itself, and takes the rest from the row before."""
     if not rows.dtype.is_floating_point:
         return blend(rows.float(), kept).round_().to(rows.dtype)
     return torch.cat([rows[-1:], rows[:-1]]).lerp_(rows, kept)  # `roll` would lose the memory format.
@@ -43,7 +44,8 @@ def blend(rows: torch.Tensor, kept: float) -> torch.Tensor:
 
 def one_hot(labels: torch.Tensor, classes: int) -> torch.Tensor:
     labels = labels.long()
-    if len(outside := labels[(labels < 0) | (labels >= classes)]):
+    outside = labels[(labels < 0) | (labels >= classes)]
+    if len(outside):
         raise SchemaError(f"the label {int(outside[0])} is not one of num_classes={classes}")
     return (labels[:, None] == torch.arange(classes, device=labels.device)).float()
 

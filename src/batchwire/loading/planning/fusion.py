@@ -1,4 +1,4 @@
-"""Conversions and fills, and how a kernel does several of them as one."""
+"""Fuses conversions and fills into the `Finish` with which a kernel writes each pixel."""
 
 import functools
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _UNCHANGED = Affine(torch.uint8)
 
 
 def fusable(casts: Sequence[Cast]) -> int:
-    """How many conversions of uint8, from the first, a kernel can do as one. None may round but the last."""
+    """How many conversions of uint8, from the first, a kernel can do as one. Only the last may round."""
     before = torch.uint8
     for count, cast in enumerate(casts):
         after = cast.affine.dtype
@@ -32,6 +32,7 @@ def fusable(casts: Sequence[Cast]) -> int:
 
 
 def compose(casts: Sequence[Cast]) -> Affine:
+    """The one conversion of uint8 that equals these in turn."""
     return functools.reduce(Affine.then, (cast.affine for cast in casts), _UNCHANGED)
 
 
@@ -40,6 +41,7 @@ def by_channel(affine: Affine, channels: int) -> tuple[Floats, Floats]:
 
 
 def converting_finish(padding: Fill, hole: Fill, casts: Sequence[Cast], channels: int, planar: bool) -> Finish:
+    """For uint8 pixels that are converted as they are written."""
     whole = compose(casts)
 
     def element(fill: Fill) -> np.ndarray:
@@ -51,12 +53,13 @@ def converting_finish(padding: Fill, hole: Fill, casts: Sequence[Cast], channels
 
 
 def plain_finish(padding: Fill, hole: Fill, spec: Spec, planar: bool, as_bits: bool) -> Finish:
+    """For pixels that keep their dtype."""
     fills = (pixel_of(fill.colour, spec, as_bits) for fill in (padding, hole))
     return Finish(*by_channel(_UNCHANGED, spec.channels), next(fills), next(fills), planar)
 
 
 def pixel_of(colour: tuple[float, ...], spec: Spec, as_bits: bool) -> np.ndarray:
-    """With `as_bits`, as unsigned integers, so that one compiled kernel serves all dtypes of a width."""
+    """A colour as one pixel. `as_bits` gives unsigned integers, so that one kernel serves all dtypes of a width."""
     exact = torch.float64 if spec.dtype.is_floating_point else torch.int64
     pixel = np.full(spec.channels, to_numpy(torch.tensor(colour, dtype=exact, device="cpu").to(spec.dtype)))
     return pixel.view(f"u{pixel.itemsize}") if as_bits else pixel

@@ -1,6 +1,6 @@
 """A plan: how a loader makes a batch, worked out before the loop."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
@@ -10,10 +10,11 @@ from batchwire.batch import CPU
 from batchwire.data.source import Source
 from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
 from batchwire.errors import PlanError
-from batchwire.loading.planning.picture_track import track_of
+from batchwire.fields.table import field_of, layout_of
+from batchwire.loading.planning import families  # noqa: F401 (they register themselves with the planner)
+from batchwire.loading.planning.key_plan import KeyPlan
 from batchwire.loading.planning.planner import Planner
-from batchwire.loading.planning.scope import Scope, about, expand, leaders_first
-from batchwire.loading.planning.track import Track
+from batchwire.loading.planning.scope import Scope, about, expand, leaders_first, plan_key
 from batchwire.loading.steps.base import Cast, Step
 from batchwire.loading.steps.batch import BatchStep, LateConversion, LateFloats
 from batchwire.loading.steps.values import INDEX, Count, Read
@@ -37,7 +38,7 @@ class Request:
     dtype_by_key: Mapping[KeyLike, DTypeLike] = field(default_factory=dict)
 
     def placed(self, device: torch.device, dtype: DTypes) -> "Request":
-        """A dtype for all floating leaves does not undo those given by key."""
+        """This request for another device or dtype. A dtype for all floating leaves keeps those given by key."""
         if isinstance(dtype, Mapping):
             return replace(self, device=device, dtype_by_key={**self.dtype_by_key, **dtype})
         return replace(self, device=device, floating_dtype=self.floating_dtype if dtype is None else dtype)
@@ -67,9 +68,11 @@ class Plan:
     device: torch.device
     channels_last: bool
     sources: dict[Key, Spec]
+    """What is read from the source."""
 
 
 def make_plan(source: Source, request: Request) -> Plan:
+    """Raises a `PlanError` if the source cannot give the batches that are asked for."""
     if request.memory_format not in (torch.contiguous_format, torch.channels_last):
         raise PlanError(
             f"memory_format must be torch.contiguous_format or torch.channels_last, not {request.memory_format!r}"
@@ -79,95 +82,93 @@ def make_plan(source: Source, request: Request) -> Plan:
     if request.return_index and clash(INDEX, chosen):
         raise PlanError('return_index=True adds "index", which the data has already. Leave that out with keys=')
     read = Read(source, {key: source.specs[key] for key in chosen}, request.return_index)
-    planner, tracks = _fold(read, read.specs, request.stages, trusting=False)
-    if varying := [key for key, track in tracks.items() if track.spec.is_picture and track.spec.varies]:
+    planner, plans = _plan_keys(read, read.specs, request.stages, trusts_sizes=False)
+    varying = [key for key, plan in plans.items() if layout_of(plan.spec).has_size and plan.spec.varies]
+    if varying:
         # A measured size may come from a few samples only, so it is used just where the batch's shape checks it.
         measured = source.measured_specs()
-        _, expected = _fold(read, {key: measured[key] for key in chosen}, request.stages, trusting=True)
+        _, expected = _plan_keys(read, {key: measured[key] for key in chosen}, request.stages, trusts_sizes=True)
         for key in varying:
-            tracks[key].spec = _batchable(expected[key])
-    tracks = _with_added_keys(tracks, request.return_index)
-    _apply_dtypes(request, tracks, planner)
+            plans[key].spec = _batchable(expected[key])
+    lengths = _length_plans(plans)
+    plans |= lengths
+    if request.return_index and INDEX in plans:
+        plans[INDEX] = plans.pop(INDEX)  # It comes last.
+    _apply_dtypes(request, plans, planner)
 
     steps, staged = planner.steps, {}
     before: list[TorchCast] = []
     after: list[TorchCast] = []
-    counts = [track for track in tracks.values() if track.steps and isinstance(track.steps[0], Count)]
-    for track in [*leaders_first(track for track in tracks.values() if track not in counts), *counts]:
-        own, staged[track.key], casts = track.finish(on_cpu=request.device.type == "cpu", planar=not channels_last)
-        steps += own
+    for plan in [*leaders_first(plan for key, plan in plans.items() if key not in lengths), *lengths.values()]:
+        last_steps, staged[plan.key], casts = plan.finish(on_cpu=request.device.type == "cpu", planar=not channels_last)
+        steps += last_steps
         # Narrowing comes before the transfer: fewer bytes cross, and not every device has float64.
-        narrows = bool(casts) and casts[0].affine.dtype.itemsize < staged[track.key].dtype.itemsize
-        early = max((n for n, cast in enumerate(casts, 1) if cast.on_host), default=int(narrows))
-        tails = [
-            TorchCast(
-                track.key, cast, replace(track.spec, dtype=cast.affine.dtype), f"{key_name(track.key)}: {cast.name}"
-            )
-            for cast in casts
-        ]
-        before += tails[:early]
-        after += tails[early:]
-    schema = Schema({key: track.spec for key, track in tracks.items()})
-    staged = {key: staged[key] for key in tracks}
+        narrows = bool(casts) and casts[0].affine.dtype.itemsize < staged[plan.key].dtype.itemsize
+        early = max((count for count, cast in enumerate(casts, 1) if cast.on_host), default=int(narrows))
+        for number, cast in enumerate(casts):
+            result, title = replace(plan.spec, dtype=cast.affine.dtype), f"{key_name(plan.key)}: {cast.name}"
+            (before if number < early else after).append(TorchCast(plan.key, cast, result, title))
+    schema = Schema({key: plan.spec for key, plan in plans.items()})
+    staged = {key: staged[key] for key in plans}
     return Plan(schema, steps, staged, before, after, planner.batch_steps, request.device, channels_last, read.specs)
 
 
-def _fold(
-    read: Read, specs: Mapping[Key, Spec], stages: Sequence[Stage], trusting: bool
-) -> tuple[Planner, dict[Key, Track]]:
-    scope = Scope({key: track_of(key, spec) for key, spec in specs.items()})
+def _plan_keys(
+    read: Read, specs: Mapping[Key, Spec], stages: Sequence[Stage], trusts_sizes: bool
+) -> tuple[Planner, dict[Key, KeyPlan]]:
+    scope = Scope({key: plan_key(key, spec) for key, spec in specs.items()})
     if read.with_index:
-        scope.tracks[INDEX] = Track(INDEX, Spec("array", torch.int64, ()))
-    planner = Planner(read, trusting)
-    planner.fold(stages, scope)
-    return planner, scope.tracks
+        scope.plans[INDEX] = KeyPlan(INDEX, Spec("array", torch.int64, ()))
+    planner = Planner(read, trusts_sizes)
+    planner.add(stages, scope)
+    return planner, scope.plans
 
 
-def _batchable(track: Track) -> Spec:
-    if not track.spec.varies:
-        return track.spec
-    stage, extent = track.last_stage and f"{track.last_stage}: ", track.spec.extent
+def _batchable(plan: KeyPlan) -> Spec:
+    if not plan.spec.varies:
+        return plan.spec
+    extent = plan.spec.extent
     sizes = " (from {}x{} to {}x{})".format(*extent[0], *extent[1]) if extent else ""
     raise PlanError(
-        f"{stage}{key_name(track.key)} varies in size{sizes}, so it cannot form a batch. "
+        f"varies in size{sizes}, so it cannot form a batch. "
         "Add Resize((height, width)), CenterCrop or RandomResizedCrop"
-    )
+    ).at(stage=plan.last_stage, key=plan.key)
 
 
-def _with_added_keys(tracks: dict[Key, Track], return_index: bool) -> dict[Key, Track]:
-    """Adds the lengths of padded keys, and puts the index last."""
-    for key, spec in [(key, track.spec) for key, track in tracks.items() if track.spec.is_padded]:
-        if other := clash(length_key(key), tracks):
-            raise PlanError(f"{key_name(other)} is needed for the lengths of {key_name(key)}. Leave it out with keys=")
-        tracks[length_key(key)] = lengths = Track(length_key(key), Count.result)
-        lengths.steps.append(Count(key, spec.pad_to))
-    if return_index and INDEX in tracks:
-        tracks[INDEX] = tracks.pop(INDEX)
-    return tracks
+def _length_plans(plans: Mapping[Key, KeyPlan]) -> dict[Key, KeyPlan]:
+    """The plans of the keys that hold the true lengths of padded keys."""
+    lengths = {}
+    for key, plan in plans.items():
+        if layout_of(plan.spec).has_lengths:
+            other = clash(length_key(key), plans)
+            if other:
+                raise PlanError(f"is needed for the lengths of {key_name(key)}. Leave it out with keys=").at(key=other)
+            lengths[length_key(key)] = KeyPlan(length_key(key), Count.result)
+            lengths[length_key(key)].steps.append(Count(key, plan.spec.pad_to))
+    return lengths
 
 
-def _apply_dtypes(request: Request, tracks: Mapping[Key, Track], planner: Planner) -> None:
+def _apply_dtypes(request: Request, plans: Mapping[Key, KeyPlan], planner: Planner) -> None:
+    """Adds the conversions that the loader's `dtype=` asks for."""
     try:
         named = {as_key(key): as_dtype(dtype) for key, dtype in request.dtype_by_key.items()}
         floating = None if request.floating_dtype is None else as_dtype(request.floating_dtype)
     except TypeError as error:
-        raise PlanError(f"dtype=: {error}") from None
+        raise PlanError(str(error)).at(stage="dtype=") from None
     if floating is not None and not floating.is_floating_point:
         raise PlanError(
             f"dtype={floating} is for floating leaves, so it must be floating. For others, pass {{key: dtype}}"
         )
-    boxes = [key for key, track in tracks.items() if track.spec.kind == "boxes"]  # Half precision would move them.
-    if planner.after_per_batch:
-        planner.batch_steps += [] if floating is None else [LateFloats(floating, [*boxes, *named])]
+    # Half precision would move coordinates, so only a dtype that names them applies to them.
+    coordinates = [key for key, plan in plans.items() if field_of(plan.spec).holds_coordinates]
+    if not planner.knows_keys:
+        planner.batch_steps += [] if floating is None else [LateFloats(floating, [*coordinates, *named])]
         planner.batch_steps += [LateConversion(Convert(dtype), [key]) for key, dtype in named.items()]
         return
-    wanted = {} if floating is None else dict.fromkeys(_floating(tracks, boxes), floating)
-    wanted |= {leaf: dtype for key, dtype in named.items() for leaf in expand([key], tracks, "dtype=")}
+    floats = [key for key, plan in plans.items() if plan.spec.dtype.is_floating_point and key not in coordinates]
+    wanted = {} if floating is None else dict.fromkeys(floats, floating)
+    wanted |= {leaf: dtype for key, dtype in named.items() for leaf in expand([key], plans, "dtype=")}
     for key, dtype in wanted.items():
-        if tracks[key].spec.dtype != dtype or tracks[key].spec.is_object:
+        if plans[key].spec.dtype != dtype or not layout_of(plans[key].spec).is_tensor:
             with about("dtype=", key):
-                tracks[key].convert(Convert(dtype), f"dtype={dtype_name(dtype)}")
-
-
-def _floating(tracks: Mapping[Key, Track], spared: Collection[Key]) -> list[Key]:
-    return [key for key, track in tracks.items() if track.spec.dtype.is_floating_point and key not in spared]
+                plans[key].convert(Convert(dtype), f"dtype={dtype_name(dtype)}")

@@ -1,4 +1,4 @@
-"""`loader.plan`."""
+"""What users see of a plan, as `loader.plan`."""
 
 from collections.abc import Iterable
 
@@ -24,14 +24,14 @@ class PlanReport:
     def __repr__(self) -> str:
         plan = self._plan
         lines = [("threads", str(step), f"-> {step.result}") for step in plan.steps]
-        lines += _tail_lines("cpu", plan.before_transfer)
+        lines += _cast_lines("cpu", plan.before_transfer)
         if plan.device.type != "cpu":
             lines.append(("transfer", f"to {plan.device}", ""))
-        lines += _tail_lines(str(plan.device), plan.after_transfer)
+        lines += _cast_lines(str(plan.device), plan.after_transfer)
         lines += [(str(plan.device), str(step), "") for step in plan.batch_steps]
         first, second = (max(len(line[column]) for line in lines) for column in range(2))
         return "\n".join(f"{where:{first}}  {what:{second}}  {result}".rstrip() for where, what, result in lines)
 
 
-def _tail_lines(where: str, tails: Iterable[TorchCast]) -> list[tuple[str, str, str]]:
-    return [(where, tail.title, f"-> {tail.result}") for tail in tails]
+def _cast_lines(where: str, casts: Iterable[TorchCast]) -> list[tuple[str, str, str]]:
+    return [(where, cast.title, f"-> {cast.result}") for cast in casts]

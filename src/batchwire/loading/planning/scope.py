@@ -5,26 +5,33 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from batchwire.errors import PlanError
 from batchwire.fields.meaning import lies_on_pixels
-from batchwire.loading.planning.picture_track import PictureTrack
-from batchwire.loading.planning.track import Track
-from batchwire.loading.steps.base import Step
-from batchwire.schema import Key, Schema, is_under, key_name, key_names, quote, shared_depth
+from batchwire.fields.table import field_of, layout_of
+from batchwire.loading.planning.key_plan import CoordinatesPlan, KeyPlan
+from batchwire.loading.planning.picture_plan import PicturePlan
+from batchwire.loading.steps.base import Placed, Step
+from batchwire.schema import Key, Schema, Spec, is_under, key_name, key_names, quote, shared_depth
 from batchwire.stages.base import Stage
+from batchwire.stages.images import is_image
 
-FOLLOWERS = ("mask", "boxes")
+
+def plan_key(key: Key, stored: Spec, decoded: bool = False) -> KeyPlan:
+    """Starts the plan that suits a key. `decoded` says that a picture's pixels are raw already."""
+    if layout_of(stored).has_size:
+        return PicturePlan(key, stored, decoded)
+    return CoordinatesPlan(key, stored) if field_of(stored).holds_coordinates else KeyPlan(key, stored)
 
 
 @contextlib.contextmanager
-def about(label: str, key: Key) -> Iterator[None]:
-    """Completes an error that reads on from a key's name."""
+def about(stage: str, key: Key | None = None) -> Iterator[None]:
+    """Tells a `PlanError` from inside the block which stage and key it is about."""
     try:
         yield
     except PlanError as error:
-        raise error.at(stage=label, key=key) from None
+        raise error.at(stage=stage, key=key) from None
 
 
 def expand(keys: Sequence[Key], known: Collection[Key], argument: str) -> list[Key]:
-    """The leaves at or under the given keys."""
+    """The known leaves at or under the keys that an argument names."""
     if not keys:
         raise PlanError(f"{argument} is empty. Name a key, or leave it out")
     leaves: list[Key] = []
@@ -37,94 +44,107 @@ def expand(keys: Sequence[Key], known: Collection[Key], argument: str) -> list[K
     return list(dict.fromkeys(leaves))
 
 
-def _is_plain_array(track: Track) -> bool:
-    return track.spec.kind == "array" and track.spec.meaning is None
-
-
-def leaders_first(tracks: Iterable[Track]) -> list[Track]:
-    return sorted(tracks, key=lambda track: track.spec.kind in FOLLOWERS)
+def leaders_first(plans: Iterable[KeyPlan]) -> list[KeyPlan]:
+    """An image's steps run before those of the keys that follow it, which need its sizes."""
+    return sorted(plans, key=lambda plan: field_of(plan.spec).follows_image)
 
 
 class Scope:
-    """Inside `Views`, the keys of `tracks` leave out `prefix`, which the tracks' own keys start with.
+    """The plans of the keys that a list of stages sees: all of a sample's, or those of one view of a `Views`.
 
-    `outside` are the tracks that `Views` could not take along, although nothing said to leave them alone.
+    In a view, the keys of `plans` leave out the `prefix` that each plan's `key` starts with. `outside` are the plans
+    that `Views` could not take along, although nothing said to leave them alone.
     """
 
-    def __init__(self, tracks: dict[Key, Track], prefix: Key = (), outside: Sequence[Track] = ()) -> None:
-        self.tracks, self.prefix, self._outside = tracks, prefix, outside
+    def __init__(self, plans: dict[Key, KeyPlan], prefix: Key = (), outside: Sequence[KeyPlan] = ()) -> None:
+        self.plans, self.prefix, self._outside = plans, prefix, outside
 
     @property
-    def schema(self) -> Schema:
-        return Schema({key: track.spec for key, track in self.tracks.items()})
+    def specs(self) -> dict[Key, Spec]:
+        return {key: plan.spec for key, plan in self.plans.items()}
 
-    def targets(self, stage: Stage, label: str, as_images: bool, moves: bool = False) -> list[Key]:
-        """Plain arrays among them become images, if the stage needs that."""
-        if stage.keys is None:
-            if not any(track.spec.kind == "image" for track in self.tracks.values()):
-                raise PlanError(
-                    f"{label}: there is no image key in {self.schema}. Name the array to apply it to with keys="
+    def targets(self, placed: Placed[Stage], as_images: bool, with_followers: bool = False) -> list[Key]:
+        """The keys that a stage applies to: those that its `keys=` names, or else every image.
+
+        Args:
+            as_images: Whether the stage needs images. Plain arrays that it names are then images from here on.
+            with_followers: Whether it also applies to the keys that follow an image, such as masks and boxes.
+        """
+        named, specs = placed.stage.keys, self.specs
+        if named is None:
+            if not any(is_image(spec) for spec in specs.values()):
+                raise placed.refusal(
+                    f"there is no image key in {Schema(specs)}. Name the array to apply it to with keys="
                 )
-            kinds = ("image", *FOLLOWERS) if moves else ("image",)
-            keys = [key for key, track in self.tracks.items() if track.spec.kind in kinds]
+            keys = [
+                key
+                for key, spec in specs.items()
+                if is_image(spec) or (with_followers and field_of(spec).follows_image)
+            ]
         else:
-            keys = expand(stage.keys, self.tracks, f"{label}: keys=")
-            keys = [key for key in keys if not as_images or self._suits(stage, label, key, moves)]
+            with about(placed.label):
+                keys = expand(named, self.plans, "keys=")
+            if as_images:
+                keys = [key for key in keys if with_followers or key in named or not field_of(specs[key]).follows_image]
+                for key in keys:
+                    with about(placed.label, self.prefix + key):
+                        self._take_for_image(key, with_followers)
         for key in keys:
-            self.tracks[key].last_stage = label
+            self.plans[key].last_stage = placed.label
         return keys
 
-    def _suits(self, stage: Stage, label: str, key: Key, moves: bool) -> bool:
-        track = self.tracks[key]
-        with about(label, track.key):
-            if track.spec.kind in FOLLOWERS:
-                if not moves and key in (stage.keys or ()):
-                    raise PlanError(f"is {track.spec}, but this stage is for images")
-                return moves
-            if track.spec.kind != "image":
-                self.tracks[key] = PictureTrack.of_array(track)
-                self.tracks[key].was_array = True
-        return True
+    def _take_for_image(self, key: Key, with_followers: bool) -> None:
+        spec = self.plans[key].spec
+        if field_of(spec).follows_image and not with_followers:
+            raise PlanError(f"is {spec}, but this stage is for images")
+        if not (is_image(spec) or field_of(spec).follows_image):
+            self.plans[key] = PicturePlan.of_array(self.plans[key])
 
-    def left_behind(self, stage: Stage, targets: Sequence[Key]) -> list[Track]:
-        """The tracks that lie on an image's pixels, but would stay as they are if the stage moved its targets.
+    def left_behind(self, stage: Stage, targets: Sequence[Key]) -> list[KeyPlan]:
+        """The plans of keys that lie on an image's pixels, but would stay as they are if the stage moved its targets.
 
         `keys=` is the user's word that the rest should stay, unless it names a plain array, which has to be named.
         """
-        named = [self.tracks[key] for key in targets if key in self.tracks]
-        if stage.keys is not None and not any(track.was_array or _is_plain_array(track) for track in named):
+        named = [self.plans[key] for key in targets if key in self.plans]
+        names_an_array = any(
+            plan.was_array or (layout_of(plan.spec).is_fixed and plan.spec.meaning is None) for plan in named
+        )
+        if stage.keys is not None and not names_an_array:
             return []
-        others = [*(track for key, track in self.tracks.items() if key not in targets), *self._outside]
-        return [track for track in others if lies_on_pixels(track.spec)]
+        others = [*(plan for key, plan in self.plans.items() if key not in targets), *self._outside]
+        return [plan for plan in others if lies_on_pixels(plan.spec)]
 
-    def check_nothing_stays(self, stage: Stage, label: str, targets: Sequence[Key], moves: bool) -> None:
-        stranded = self.left_behind(stage, targets)
+    def check_nothing_stays(self, placed: Placed[Stage], targets: Sequence[Key], moves: bool) -> None:
+        """Refuses a stage that leaves a key behind. `moves` is false for one that mixes pixels where they are."""
+        stranded = self.left_behind(placed.stage, targets)
         if not stranded:
             return
-        if stage.keys is not None:
+        if placed.stage.keys is not None:
             fix = "If it should stay as it is, make it a plain tensor, with as_subclass(torch.Tensor)"
         else:
             fix = "If it should stay as it is, name the images in this stage's keys="
-            fix += ". To move it, use torchvision's transform in a PerSample instead" * moves
-        raise PlanError(
-            f"{label}: {key_name(stranded[0].key)} is {quote(stranded[0].spec.meaning)}, which this stage would leave "
-            f"behind. If it is not needed, leave it out with the loader's keys=. {fix}"
+            fix += ". To move it, use torchvision's transform in a PerSample instead" if moves else ""
+        raise placed.refusal(
+            f"is {quote(stranded[0].spec.meaning)}, which this stage would leave behind. If it is not needed, leave "
+            f"it out with the loader's keys=. {fix}",
+            stranded[0].key,
         )
 
-    def leader(self, follower: Key, targets: Sequence[Key]) -> Key | None:
-        """The image that is nearest in the tree of keys, and the first of those."""
-        images = (key for key in targets if self.tracks[key].spec.kind == "image")
+    def leader(self, follower: Key, targets: Iterable[Key]) -> Key | None:
+        """The image among `targets` that a key follows: the nearest in the tree of keys, and the first of those."""
+        images = (key for key in targets if is_image(self.plans[key].spec))
         return max(images, key=lambda image: shared_depth(image, follower), default=None)
 
     def canvas(self, key: Key) -> Key | None:
         """The key whose last two sides are the height and width that a key's coordinates count in."""
-        grids = (other for other, track in self.tracks.items() if track.spec.meaning in ("image", "video"))
+        grids = (other for other, plan in self.plans.items() if plan.spec.meaning in ("image", "video"))
         nearest = max(grids, key=lambda other: shared_depth(other, key), default=None)
-        return self.leader(key, list(self.tracks)) or nearest
+        return self.leader(key, self.plans) or nearest
 
-    def settle(self, label: str) -> list[Step]:
+    def settle(self, placed: Placed[Stage]) -> list[Step]:
+        """Hands over the steps of all keys, for a stage that needs their values as they are at this point."""
         steps = []
-        for track in leaders_first(self.tracks.values()):
-            with about(label, track.key):
-                steps += track.settle()
+        for plan in leaders_first(self.plans.values()):
+            with about(placed.label, plan.key):
+                steps += plan.settle()
         return steps

@@ -1,5 +1,6 @@
 """A chunk of samples, what a step is, and a stage in its place in a pipeline."""
 
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,7 +10,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from batchwire.data.source import Source
-from batchwire.errors import BatchwireError, SchemaError, stage_failure
+from batchwire.errors import BatchwireError, PlanError, SchemaError, stage_failure
 from batchwire.native.jit import Ints, Records
 from batchwire.native.refs import Refs
 from batchwire.rng import rng_key_of, uniforms
@@ -54,7 +55,7 @@ class Chunk:
 
 
 class Step(Protocol):
-    """Its `str` names it in the plan and in errors."""
+    """One piece of the work on a chunk. Its `str` names it in the plan and in errors."""
 
     @property
     def result(self) -> object:
@@ -64,7 +65,7 @@ class Step(Protocol):
 
 
 def run_steps(steps: Iterable[tuple[str, Step]], chunk: Chunk, source: Source) -> BatchwireError | None:
-    """Returns the error that stopped them, if any. Each step comes with the name that its time goes under."""
+    """Runs steps, each with the name that its time is counted under. Returns the error that stopped them, if any."""
     for title, step in steps:
         began, decoded = time.perf_counter(), chunk.seconds[DECODING]
         try:
@@ -76,14 +77,23 @@ def run_steps(steps: Iterable[tuple[str, Step]], chunk: Chunk, source: Source) -
 
 
 def failure_in(step: Step, cause: Exception, chunk: Chunk, source: Source) -> BatchwireError:
+    """The error for an exception in a step, with the sample if the chunk has only one."""
     row, others = int(chunk.rows[0]), len(chunk.rows) - 1
-    if others:
-        return stage_failure(cause, f"{source.name(row)} or one of the {others} after it", str(step))
-    return stage_failure(cause, source.name(row), str(step), row)
+    place = f"{source.name(row)} or one of the {others} after it" if others else source.name(row)
+    error = stage_failure(cause, place, str(step), None if others else row)
+    error.key = error.key or getattr(step, "key", None)  # The step's name says it in the message already.
+    return error
+
+
+def misfit(key: Key, reason: str) -> SchemaError:
+    """The error for a value that does not suit a step. The reason follows the key's name."""
+    error = SchemaError(f"{key_name(key)} {reason}")
+    error.key = key
+    return error
 
 
 class Condition(NamedTuple):
-    """Holds for the samples whose first draw from a stream is at least `low` and under `high`."""
+    """Holds for the samples whose first draw for `purpose` is at least `low` and under `high`."""
 
     purpose: str
     low: float
@@ -95,19 +105,33 @@ class Placed(Generic[_Stage]):
     """A stage in its place in a pipeline."""
 
     stage: _Stage
-    label: str
+    place: str
+    """Where it stands in the list of stages, such as "stage 2.0"."""
     purpose: str
-    """Names its stream."""
+    """The name that its `rng_key` is made from."""
     conditions: tuple[Condition, ...] = ()
     """One for each `RandomApply` or `RandomChoice` that it is in."""
     leader: Key | None = None
     """The image that this mask or boxes key follows. An image that is followed is its own leader."""
 
+    @functools.cached_property
+    def label(self) -> str:
+        """What messages call it."""
+        return f"{self.place}, {self.stage.name}"
+
+    def refusal(self, reason: str, key: Key | None = None) -> PlanError:
+        """The error for a stage that cannot stand here. With `key`, the reason follows that key's name."""
+        return PlanError(reason).at(stage=self.label, key=key)
+
+    def check_unconditional(self) -> None:
+        if self.conditions:
+            raise self.refusal("it must apply to every sample. Move it out of RandomApply or RandomChoice")
+
     def rng_key(self, seed: int, epoch: int) -> int:
         return rng_key_of(seed, epoch, self.purpose)
 
     def active(self, seed: int, epoch: int, positions: Ints) -> np.ndarray:
-        """Whether it applies, for each position."""
+        """For each position, whether the stage applies to the sample there."""
         active = np.ones(len(positions), bool)
         for purpose, low, high in self.conditions:
             draws = uniforms(rng_key_of(seed, epoch, purpose), positions, 1)[:, 0]
@@ -119,7 +143,10 @@ class Placed(Generic[_Stage]):
         assert self.leader is not None
         if key == self.leader:
             chunk.sizes[self.label, key] = sizes.copy()
-        elif len(odd := np.flatnonzero((sizes != (wanted := chunk.sizes[self.label, self.leader])).any(1))):
+            return
+        wanted = chunk.sizes[self.label, self.leader]
+        odd = np.flatnonzero((sizes != wanted).any(1))
+        if len(odd):
             raise SchemaError(
                 "it is {}x{} but {} is {}x{}, so they cannot move together. Put Resize((height, width)) first".format(
                     *sizes[odd[0]], key_name(self.leader), *wanted[odd[0]]
@@ -144,4 +171,5 @@ class Fill(NamedTuple):
 
 
 def names_of(stages: Sequence[Placed[Stage]]) -> list[str]:
+    """The names that the plan shows. A "?" marks a stage that applies to only some samples."""
     return [placed.stage.name + "?" * bool(placed.conditions) for placed in stages]

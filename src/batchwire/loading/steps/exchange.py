@@ -1,4 +1,4 @@
-"""Between refs and the values that a user's Python function takes and returns."""
+"""The values that a user's Python function takes and returns, and the specs that they must fit."""
 
 import sys
 from collections.abc import Sequence
@@ -9,30 +9,57 @@ import numpy as np
 import PIL.Image
 import torch
 
-from batchwire.data.source import value_at
-from batchwire.dtypes import as_dtype, carrier, fits_storage, has_data, to_numpy, to_torch
+from batchwire.dtypes import as_dtype, carrier, fits_storage, has_data, to_numpy
 from batchwire.errors import SchemaError
-from batchwire.fields.meaning import (
-    COORDINATES,
-    CORNER_BOXES,
-    TORCHVISION_TYPES,
-    common_meaning,
-    family_of,
-    meaning_of,
-)
-from batchwire.native.memory import address_of
-from batchwire.native.refs import RAGGED_REF, Refs, StoredImage, image_refs, object_refs
+from batchwire.fields.array import Array
+from batchwire.fields.base import Field
+from batchwire.fields.image import Image
+from batchwire.fields.meaning import COORDINATES, TORCHVISION_TYPES, common_meaning, family_of, meaning_of
+from batchwire.fields.table import FIELDS, field_of, layout_of
+from batchwire.loading.steps.base import Cast, misfit
+from batchwire.native.refs import Refs
 from batchwire.schema import Key, Kind, Spec, key_name
 
-_OBJECTS: dict[Kind, type] = {"text": str, "bytes": bytes, "json": object}
 
+class Argument:
+    """One key of the sample that a function is given.
 
-def value_of(refs: Refs, i: int, spec: Spec) -> Any:
-    """A copy of one row's value. The pixels of an image or a mask are raw."""
-    value = value_at(refs, spec, i)
-    if spec.kind != "image":
+    Args:
+        stored: What its refs hold. A picture's pixels are raw.
+        casts: The conversions that it has yet to go through.
+        canvas: The image or clip that it lies in.
+    """
+
+    def __init__(self, key: Key, stored: Spec, casts: Sequence[Cast], canvas: Key | None) -> None:
+        self.key, self.canvas, self._casts = key, canvas, casts
+        self._field, self._layout = field_of(stored), layout_of(stored)
+        self._meaning = stored.meaning or self._field.implied_meaning or ""
+
+    def value(self, refs: Refs, at: int) -> Any:
+        """A copy of one row's value, as a tensor or a Python value."""
+        value = self._layout.decoded(refs, at)
+        for cast in self._casts:
+            value = cast.affine(value)
         return value
-    return to_torch(np.ascontiguousarray(value.raw_pixels().transpose(2, 0, 1)), spec.dtype)
+
+    def for_numpy(self, value: Any) -> Any:
+        if self._field is Image:
+            value = value.movedim(0, -1).contiguous()
+        return value.numpy() if self._layout.is_tensor else value
+
+    def for_torchvision(self, value: Any, canvas: Any) -> Any:
+        """Gives the value one of torchvision's types, since its transforms move nothing else."""
+        types, family = sys.modules.get("torchvision.tv_tensors"), family_of(self._meaning)
+        if types is None or family not in TORCHVISION_TYPES:
+            return value
+        # Its constructors would add a dimension to a lone point or box.
+        typed = value.as_subclass(getattr(types, TORCHVISION_TYPES[family]))
+        if family in COORDINATES:
+            typed.canvas_size = _UnknownCanvas(self.key) if canvas is None else canvas.shape[-2:]
+        if family == "boxes":
+            typed.format = types.BoundingBoxFormat[self._meaning.removeprefix("boxes[")[:-1]]
+            typed.clamping_mode = "soft"
+        return typed
 
 
 class _UnknownCanvas:
@@ -42,109 +69,90 @@ class _UnknownCanvas:
         self._key = key
 
     def __getitem__(self, index: object) -> NoReturn:
-        raise SchemaError(
-            f"{key_name(self._key)} cannot move, since the function was given no image to take its canvas from. "
-            "Set its canvas_size to (height, width) first"
+        raise misfit(
+            self._key,
+            "cannot move, since the function was given no image to take its canvas from. "
+            "Set its canvas_size to (height, width) first",
         )
 
 
-def for_torchvision(key: Key, value: Any, spec: Spec, canvas: Any) -> Any:
-    """Its transforms move only what has its own types. `canvas` is the image or clip that coordinates lie in."""
-    types = sys.modules.get("torchvision.tv_tensors")
-    meaning = spec.meaning or (CORNER_BOXES if spec.kind == "boxes" else spec.kind)
-    family = family_of(meaning)
-    if types is None or family not in TORCHVISION_TYPES:
-        return value
-    # Not its constructors, which add a dimension to a lone point or box.
-    typed = value.as_subclass(getattr(types, TORCHVISION_TYPES[family]))
-    if family in COORDINATES:
-        typed.canvas_size = _UnknownCanvas(key) if canvas is None else canvas.shape[-2:]
-    if family == "boxes":
-        typed.format, typed.clamping_mode = types.BoundingBoxFormat[meaning.removeprefix("boxes[")[:-1]], "soft"
-    return typed
+class Result:
+    """One key of the sample that a function returns. With `interleaved`, an image is an `[H, W, C]` NumPy array."""
+
+    def __init__(self, key: Key, spec: Spec, interleaved: bool) -> None:
+        self._key, self._spec, self._interleaved = key, spec, interleaved
+        self.field, self.layout = field_of(spec), layout_of(spec)
+        self._shape = spec.sized(None).shape if self.layout.has_size else spec.shape
+
+    def checked(self, value: object) -> Any:
+        """A copy of the value for the layout's `refs_of_values`, if it fits the spec that sample 0 gave."""
+        key, spec, field, layout = self._key, self._spec, self.field, self.layout
+        if field.python_type:
+            if not isinstance(value, field.python_type):
+                raise misfit(key, f"is {type(value).__name__}, but was {spec} for sample 0")
+            return value
+        array, found = _as_array(key, value, field, self._interleaved)
+        if layout.has_lengths and not len(array):
+            return array
+        if not layout.has_size:
+            first = spec.meaning or field.implied_meaning
+            common_meaning(key, {"for sample 0": first, "for this one": meaning_of(value)})
+        shape = array.shape if layout.has_lengths else found.shape
+        fits = len(shape) == len(self._shape) and all(
+            wanted in (side, None) for side, wanted in zip(shape, self._shape, strict=True)
+        )
+        if found.dtype != spec.dtype or not fits:
+            may_vary = layout.is_fixed and found.dtype == spec.dtype
+            fix = f'If its length varies, give kinds={{{key_name(key)}: "ragged"}}' if may_vary else "Keep it the same"
+            raise misfit(key, f"is {replace(found, shape=shape)}, but was {spec} for sample 0. {fix}")
+        return array
 
 
 def spec_of(key: Key, value: object, kind: Kind | None, before: Spec | None, interleaved: bool) -> Spec:
-    """What a key holds, going by one value. The size of an image or a mask is that value's.
+    """What a key holds, going by one value. The size of a picture is that value's.
 
     Arithmetic makes torchvision's tensors plain. So a key keeps its meaning, unless it has a new shape or a `kind`.
     """
-    spec, meaning = _bare_spec(key, value, kind, before, interleaved), meaning_of(value)
-    if meaning is None and kind is None and before and (before.kind, before.shape) == (spec.kind, spec.shape):
+    field = FIELDS[kind] if kind else _undeclared_field(value, before)
+    if field.python_type:
+        return Spec(field.kind, torch.uint8, ())
+    array, spec = _as_array(key, value, field, interleaved)
+    layout, meaning = layout_of(spec), meaning_of(value)
+    if layout.has_lengths and before and field_of(before) is field:  # It keeps its padding.
+        spec = replace(before, dtype=spec.dtype, shape=spec.shape) if len(array) else before
+    if meaning is None and kind is None and before and (field_of(before), before.shape) == (field, spec.shape):
         meaning = before.meaning
-    kind_tells = spec.is_picture or spec.is_object or (spec.kind, meaning) == ("boxes", CORNER_BOXES)
-    return replace(spec, meaning=None if kind_tells else meaning)
+    return replace(spec, meaning=None if layout.has_size or meaning == field.implied_meaning else meaning)
 
 
-def _bare_spec(key: Key, value: object, kind: Kind | None, before: Spec | None, interleaved: bool) -> Spec:
-    held = next((name for name, cls in _OBJECTS.items() if name != "json" and isinstance(value, cls)), None)
-    kept = before.kind if before and (before.kind == "json" or not (before.is_object or held)) else None
-    kind = kind or kept or held or ("image" if isinstance(value, PIL.Image.Image) else "array")
-    if kind in _OBJECTS:
-        return Spec(kind, torch.uint8, ())
-    array, dtype = _as_array(key, value, kind, interleaved)
-    if kind in ("ragged", "boxes"):
-        shape = (None, 4) if kind == "boxes" else (None, *array.shape[1:])
-        if before and before.kind == kind:
-            return replace(before, dtype=dtype, shape=shape) if len(array) else before
-        return Spec(kind, dtype, shape)
-    return Spec(kind, dtype, (array.shape[2], *array.shape[:2]) if kind == "image" else array.shape)
+def _undeclared_field(value: object, before: Spec | None) -> type[Field]:
+    """A key keeps its field if that can hold the value. Otherwise the value's type decides."""
+    typed = (field for field in FIELDS.values() if field.python_type and field.python_type is not object)
+    by_type = next((field for field in typed if isinstance(value, field.python_type or ())), None)
+    if before:
+        former = field_of(before)
+        if former.python_type is object or not (former.python_type or by_type):
+            return former
+    return by_type or (Image if isinstance(value, PIL.Image.Image) else Array)
 
 
-def checked(key: Key, value: object, spec: Spec, interleaved: bool) -> Any:
-    """A copy of the value for `as_refs`, if it fits the spec."""
-    if spec.is_object:
-        if not isinstance(value, _OBJECTS[spec.kind]):
-            raise SchemaError(f"{key_name(key)} is {type(value).__name__}, but was {spec} for sample 0")
-        return value
-    array, dtype = _as_array(key, value, spec.kind, interleaved)
-    if spec.is_padded and not len(array):
-        return array
-    if not spec.is_picture:
-        first = spec.meaning or (CORNER_BOXES if spec.kind == "boxes" else None)
-        common_meaning(key, {"for sample 0": first, "for this one": meaning_of(value)})
-    shape = (array.shape[2], *array.shape[:2]) if spec.kind == "image" else array.shape
-    loose = spec.sized(None).shape if spec.is_picture else spec.shape
-    fits = len(shape) == len(loose) and all(side in (own, None) for own, side in zip(shape, loose, strict=True))
-    if dtype != spec.dtype or not fits:
-        varying = spec.kind == "array" and dtype == spec.dtype
-        fix = f'If its length varies, give kinds={{{key_name(key)}: "ragged"}}' if varying else "Keep it the same"
-        raise SchemaError(f"{key_name(key)} is {Spec(spec.kind, dtype, shape)}, but was {spec} for sample 0. {fix}")
-    return array
-
-
-def as_refs(values: Sequence[Any], spec: Spec) -> Refs:
-    if spec.is_object:
-        return object_refs(values)
-    if spec.is_picture:
-        return image_refs([StoredImage.of_pixels(pixels.reshape(*pixels.shape[:2], -1)) for pixels in values])
-    if spec.is_padded:
-        return Refs(np.array([(address_of(array), len(array)) for array in values], RAGGED_REF), values)
-    return Refs(np.array([address_of(array) for array in values], np.int64), values)
-
-
-def _as_array(key: Key, value: object, kind: Kind, interleaved: bool) -> tuple[np.ndarray, torch.dtype]:
-    """A contiguous copy in its carrier dtype, `[H, W, C]` for an image."""
+def _as_array(key: Key, value: object, field: type[Field], interleaved: bool) -> tuple[np.ndarray, Spec]:
+    """A contiguous copy of a value in its carrier dtype, with any channels last, and the spec of that one value."""
     if isinstance(value, torch.Tensor) and not (has_data(value) and fits_storage(value)):
-        raise SchemaError(f"{key_name(key)} is not a dense tensor with data")
+        raise misfit(key, "is not a dense tensor with data")
     try:
         array = to_numpy(value) if isinstance(value, torch.Tensor) else np.asarray(value)
         dtype = value.dtype if isinstance(value, torch.Tensor) else as_dtype(array.dtype)
     except (TypeError, ValueError) as error:
-        raise SchemaError(f"{key_name(key)} is a {type(value).__name__} that is no array: {error}") from None
-    if kind == "image" and array.ndim == 3 and not isinstance(value, PIL.Image.Image):
+        raise misfit(key, f"is a {type(value).__name__} that is no array: {error}") from None
+    if field is Image and array.ndim == 2:
+        array = array[..., None]
+    elif field is Image and array.ndim == 3 and not isinstance(value, PIL.Image.Image):
         if interleaved == isinstance(value, torch.Tensor):
             wanted = "an [H, W, C] NumPy array" if interleaved else "a [C, H, W] tensor"
             raise SchemaError(f"with numpy={interleaved}, return {key_name(key)} as {wanted}, so its layout is known")
         array = array if interleaved else array.transpose(1, 2, 0)
-    elif kind == "image":
-        array = array[..., None] if array.ndim == 2 else array
-    fits = {
-        "image": array.ndim == 3 and array.size,
-        "mask": array.ndim == 2 and array.size,
-        "boxes": array.shape[1:] == (4,) or array.shape == (0,),
-        "ragged": array.ndim,
-    }
-    if not fits.get(kind, True):
-        raise SchemaError(f"{key_name(key)} has shape {list(array.shape)}, unlike {kind}. Say what it is in kinds=")
-    return np.array(array, carrier(dtype), order="C"), dtype
+    spec = field.spec_of_array(array, dtype)
+    if spec is None:
+        raise misfit(key, f"has shape {list(array.shape)}, unlike {field.kind}. Say what it is in kinds=")
+    return np.array(array, carrier(dtype), order="C"), spec

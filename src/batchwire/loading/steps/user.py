@@ -1,17 +1,18 @@
 """Steps that run the user's code on each sample."""
 
-import itertools
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from batchwire.batch import nest
 from batchwire.data.samples import flatten
 from batchwire.errors import SchemaError
-from batchwire.loading.steps import exchange
-from batchwire.loading.steps.base import Cast, Chunk, Placed
+from batchwire.fields.table import FIELDS, layout_of
+from batchwire.loading.steps.base import Chunk, Placed
+from batchwire.loading.steps.exchange import Argument, Result, spec_of
 from batchwire.loading.steps.values import private_copy
 from batchwire.native.refs import Refs
 from batchwire.rng import generator
@@ -22,41 +23,32 @@ from batchwire.stages.user_kernel import Kernel
 
 @dataclass(frozen=True)
 class RunKernel:
-    """The pixels of an image or a mask are raw, and this key's own, already."""
+    """Runs a `Kernel` on a private copy of each value. For a picture, an earlier step has made that copy."""
 
     key: Key
     placed: Placed[Kernel]
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        spec = self.result
-        if not spec.is_picture:
+        spec, layout = self.result, layout_of(self.result)
+        if not layout.has_size:
             chunk.refs[self.key] = private_copy(chunk.refs[self.key], spec)
         table = chunk.refs[self.key].table
         sides = np.empty((len(table), 2), np.int64)
-        if spec.is_picture:
+        if layout.has_size:
             sides[:, 0], sides[:, 1] = table["height"], table["width"]
         else:
             first, second, *_ = *(side or 0 for side in spec.shape), 1, 1
-            sides[:, 0], sides[:, 1] = table["count"] if spec.is_padded else first, second
-        addresses = table if spec.kind == "array" else table["address"]
+            sides[:, 0], sides[:, 1] = table["count"] if layout.has_lengths else first, second
+        addresses = table if layout.is_fixed else table["address"]
         active = self.placed.active(chunk.seed, chunk.epoch, chunk.positions)
-        stream = self.placed.rng_key(chunk.seed, chunk.epoch)
+        rng_key = self.placed.rng_key(chunk.seed, chunk.epoch)
         self.placed.stage.run(
-            spec, addresses[active], sides[active], stream, chunk.positions[active], chunk.rows[active]
+            spec, addresses[active], sides[active], rng_key, chunk.positions[active], chunk.rows[active]
         )
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: {self.placed.stage.name}"
-
-
-class Argument(NamedTuple):
-    """One value of a sample: how it is stored, and the conversions that it has yet to go through."""
-
-    stored: Spec
-    casts: Sequence[Cast]
-    canvas: Key | None
-    """The image or clip that it lies in."""
 
 
 @dataclass(frozen=True)
@@ -65,33 +57,45 @@ class Call:
 
     placed: Placed[PerSample]
     prefix: Key
-    given: Mapping[Key, Argument]
+    arguments: Sequence[Argument]
 
-    def sample(self, refs: Mapping[Key, Refs], i: int) -> dict[str, Any]:
-        values = {}
-        for key, (stored, casts, _) in self.given.items():
-            value = exchange.value_of(refs[self.prefix + key], i, stored)
-            for cast in casts:
-                value = cast.affine(value)
-            values[key] = value
-        for key, (stored, _, canvas) in self.given.items():
-            if not self.placed.stage.numpy:
-                values[key] = exchange.for_torchvision(key, values[key], stored, canvas and values[canvas])
-            elif stored.kind == "image":
-                values[key] = values[key].movedim(0, -1).contiguous().numpy()
-            elif not stored.is_object:
-                values[key] = values[key].numpy()
+    def sample(self, refs: Mapping[Key, Refs], at: int) -> dict[str, Any]:
+        """One row, in the form that the function takes."""
+        values = {argument.key: argument.value(refs[self.prefix + argument.key], at) for argument in self.arguments}
+        for argument in self.arguments:
+            key, canvas = argument.key, argument.canvas
+            if self.placed.stage.numpy:
+                values[key] = argument.for_numpy(values[key])
+            else:
+                values[key] = argument.for_torchvision(values[key], canvas and values[canvas])
         return nest(values)
 
-    def __call__(self, sample: dict[str, Any], stream: int, position: int) -> object:
-        result = self.placed.stage.function(sample, generator(stream, position))
+    def __call__(self, sample: dict[str, Any], rng_key: int, position: int) -> object:
+        result = self.placed.stage.function(sample, generator(rng_key, position))
         if not isinstance(result, Mapping):
             raise SchemaError(f"the function must return the sample, a dict, but returned {type(result).__name__}")
         return result
 
+    def result_specs(self, refs: Mapping[Key, Refs], before: Mapping[Key, Spec]) -> dict[Key, Spec]:
+        """Calls the function on the first sample of `refs`, to learn what it makes of keys with these specs."""
+        stage = self.placed.stage
+        kinds = {key: spec.kind for key, spec in before.items()} | stage.kinds
+        result = flatten(
+            self(self.sample(refs, 0), 0, 0), whole={key for key in kinds if FIELDS[kinds[key]].takes_dicts}
+        )
+        unknown = [key for key in stage.kinds if key not in result]
+        if unknown:
+            raise SchemaError(f"kinds= names {key_names(unknown)}, which it did not return")
+        return {
+            key: spec_of(key, value, stage.kinds.get(key), before.get(key), stage.numpy)
+            for key, value in result.items()
+        }
+
 
 @dataclass(frozen=True)
 class RunPerSample:
+    """Replaces each sample's values by those that the user's function returns."""
+
     call: Call
     specs: Mapping[Key, Spec]
 
@@ -99,21 +103,25 @@ class RunPerSample:
     def result(self) -> Schema:
         return Schema(self.specs)
 
+    @functools.cached_property
+    def _results(self) -> dict[Key, Result]:
+        return {key: Result(key, spec, self.call.placed.stage.numpy) for key, spec in self.specs.items()}
+
     def run(self, chunk: Chunk) -> None:
-        placed, whole = self.call.placed, {key for key, spec in self.specs.items() if spec.kind == "json"}
-        stream, active = (
-            placed.rng_key(chunk.seed, chunk.epoch),
-            placed.active(chunk.seed, chunk.epoch, chunk.positions),
-        )
-        columns: dict[Key, list[Any]] = {key: [] for key in self.specs}
-        for i, position, applies in zip(itertools.count(), chunk.positions.tolist(), active.tolist(), strict=False):
-            sample = self.call.sample(chunk.refs, i)
-            result = flatten(self.call(sample, stream, position) if applies else sample, whole=whole)
-            if result.keys() != self.specs.keys():
-                raise SchemaError(f"it returned the keys {key_names(result)}, but for sample 0 {key_names(self.specs)}")
-            for key, spec in self.specs.items():
-                columns[key].append(exchange.checked(key, result[key], spec, placed.stage.numpy))
-        chunk.refs |= {self.call.prefix + key: exchange.as_refs(columns[key], spec) for key, spec in self.specs.items()}
+        placed, results = self.call.placed, self._results
+        whole = {key for key, result in results.items() if result.field.takes_dicts}
+        rng_key = placed.rng_key(chunk.seed, chunk.epoch)
+        active = placed.active(chunk.seed, chunk.epoch, chunk.positions)
+        columns: dict[Key, list[Any]] = {key: [] for key in results}
+        for at, (position, applies) in enumerate(zip(chunk.positions.tolist(), active.tolist(), strict=True)):
+            sample = self.call.sample(chunk.refs, at)
+            values = flatten(self.call(sample, rng_key, position) if applies else sample, whole=whole)
+            if values.keys() != results.keys():
+                raise SchemaError(f"it returned the keys {key_names(values)}, but for sample 0 {key_names(results)}")
+            for key, result in results.items():
+                columns[key].append(result.checked(values[key]))
+        for key, result in results.items():
+            chunk.refs[self.call.prefix + key] = result.layout.refs_of_values(columns[key])
 
     def __str__(self) -> str:
         return self.call.placed.stage.name

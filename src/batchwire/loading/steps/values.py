@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from batchwire.data.source import Source, gather
+from batchwire.data.source import Source
 from batchwire.errors import SchemaError
+from batchwire.fields.layouts.fixed import FixedLayout
+from batchwire.fields.layouts.ragged import RaggedLayout
+from batchwire.fields.table import layout_of
 from batchwire.loading.steps.base import Cast, Chunk
-from batchwire.native.memory import copy_of
 from batchwire.native.refs import Refs, array_refs
 from batchwire.native.targets import copy_rows
 from batchwire.schema import Key, Spec, key_name, key_names, length_key
@@ -19,16 +20,16 @@ INDEX = ("index",)
 
 
 def private_copy(refs: Refs, spec: Spec) -> Refs:
-    """Of an array, a ragged key or boxes, to be changed in place."""
-    if not spec.is_padded:
-        return Refs(*copy_of(refs.table, np.full(len(refs.table), spec.nbytes)))
-    table = refs.table.copy()
-    table["address"], buffer = copy_of(table["address"].copy(), table["count"] * spec.nbytes)
-    return Refs(table, buffer)
+    """The refs of a copy of fixed or ragged values, which a step may change in place."""
+    layout = layout_of(spec)
+    assert isinstance(layout, FixedLayout | RaggedLayout)
+    return layout.copied(refs)
 
 
 @dataclass(frozen=True)
 class Read:
+    """Finds the values of a chunk's rows in the source."""
+
     source: Source
     specs: dict[Key, Spec]
     with_index: bool
@@ -95,7 +96,7 @@ class Count:
 
 @dataclass(frozen=True)
 class OneHot:
-    """On the host, where a label out of range can be named without waiting for a device."""
+    """Makes labels one-hot. That is done on the host, where a wrong label is found without waiting for a device."""
 
     key: Key
     stored: Spec
@@ -103,7 +104,7 @@ class OneHot:
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        labels = gather(chunk.refs[self.key], self.stored)
+        labels = layout_of(self.stored).gather(chunk.refs[self.key])
         for cast in self.casts:
             labels = cast.affine(labels)
         chunk.refs[self.key] = array_refs(one_hot(labels, self.result.dims[0]).numpy())

@@ -1,27 +1,28 @@
-"""The stages of one image or mask key, and how they fuse into passes over its pixels."""
+"""The plan of an image or a mask, whose stages fuse into a few passes over its pixels."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from batchwire.dtypes import dtype_name, holds
 from batchwire.errors import PlanError
+from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.planning import fusion
-from batchwire.loading.planning.track import Track
+from batchwire.loading.planning.key_plan import KeyPlan
 from batchwire.loading.steps.base import Cast, Fill, Placed, Step, names_of
 from batchwire.loading.steps.pictures import Render, RenderNearest, RenderWide, RenderWithNoise, Retouch
 from batchwire.pixels.render import MOST_CHANNELS
 from batchwire.schema import Key, Spec
-from batchwire.stages.images import Geometry, ImageStage, Retouching, per_channel
-from batchwire.stages.user_kernel import Kernel
+from batchwire.stages.images import Geometry, ImageStage, Retouching, is_image, per_channel
 
 _RESIZABLE = (torch.uint8, torch.uint16, torch.float32)
 
 
 @dataclass
 class _Pass:
-    """Geometry that fits in one view."""
+    """Geometric stages that fit in one viewport, so that one kernel applies them all."""
 
     edits: list[Placed[Geometry]] = field(default_factory=list)
     padding: Fill | None = None
@@ -33,6 +34,7 @@ class _Pass:
         return any(placed.stage.resizes for placed in self.edits)
 
     def accepts(self, stage: Geometry, padding: Fill | None, alone: bool) -> bool:
+        """Whether a stage can join. With `alone`, it can only be the first."""
         if self.edits and (alone or self.border != "constant"):
             return False
         if stage.resizes and (self.padding or self.hole or self.resizes):
@@ -43,46 +45,54 @@ class _Pass:
 
 
 def as_image(spec: Spec) -> Spec:
-    """Of a plain array."""
+    """The spec of a plain `[H, W]` or `[H, W, C]` array that is taken for an image."""
     return Spec("image", spec.dtype, (*(spec.dims[2:] or (1,)), *spec.dims[:2]))
 
 
-class PictureTrack(Track):
+class PicturePlan(KeyPlan):
     """Conversions commute with geometry, to within rounding, so they run after it whatever their place."""
 
-    def __init__(self, key: Key, stored: Spec, raw: bool = False) -> None:
-        super().__init__(key, stored if stored.is_picture else as_image(stored))
+    def __init__(self, key: Key, stored: Spec, decoded: bool = False) -> None:
+        super().__init__(key, stored if layout_of(stored).has_size else as_image(stored))
         self._input = stored
         """What the open pass reads."""
-        self._raw = raw or stored.kind == "mask"
-        self._owned = False
-        """Whether that is raw pixels which no other key shares."""
+        self._decoded = decoded or field_of(stored).follows_image
+        """Whether that is raw pixels, as a mask's always are."""
+        self._private = False
+        """Whether those pixels are a copy that no other key shares."""
         self._pass = _Pass()
 
     @classmethod
-    def of_array(cls, track: Track) -> "PictureTrack":
-        stored = track.unconverted
-        plain = stored.kind == "array" and stored.dtype == torch.uint8 and len(stored.dims) in (2, 3)
+    def of_array(cls, array: KeyPlan) -> "PicturePlan":
+        """Carries on the plan of a plain array as that of an image."""
+        stored = array.unconverted
+        plain = layout_of(stored).is_fixed and stored.dtype == torch.uint8 and len(stored.dims) in (2, 3)
         if not plain or 0 in stored.dims or as_image(stored).channels > MOST_CHANNELS:
             raise PlanError(
                 f"is {stored}, which is not an image. Only a uint8 [H, W] or [H, W, C] array with up to "
                 f"{MOST_CHANNELS} channels can be treated as one"
             )
-        image = cls(track.key, stored)
-        image.spec, image.casts, image.steps = as_image(track.spec), track.casts, track.steps
-        image.last_stage = track.last_stage
+        image = cls(array.key, stored)
+        image.spec, image.casts, image.steps = as_image(array.spec), array.casts, array.steps
+        image.last_stage, image.was_array = array.last_stage, True
         return image
 
     @property
-    def _is_usual(self) -> bool:
-        """Whether it suits `render`, the one kernel that converts."""
-        return self.spec.kind == "image" and self._stored_dtype == torch.uint8 and self.spec.channels <= MOST_CHANNELS
+    def _can_convert(self) -> bool:
+        """Whether its pixels suit `render`, the only kernel that converts while it draws."""
+        return is_image(self.spec) and self._stored_dtype == torch.uint8 and self.spec.channels <= MOST_CHANNELS
 
-    def edit(self, placed: Placed[Geometry]) -> None:
-        stage, is_mask = placed.stage, self.spec.kind == "mask"
+    def transform(self, placed: Placed[Any]) -> None:
+        if isinstance(placed.stage, Geometry):
+            self._edit(placed)
+        else:
+            self._retouch(placed)
+
+    def _edit(self, placed: Placed[Geometry]) -> None:
+        stage, is_mask = placed.stage, field_of(self.spec).follows_image
         if stage.resizes and not is_mask and self._stored_dtype not in _RESIZABLE:
             raise PlanError(f"is {self.unconverted}, but only uint8, uint16 and float32 images can be resized")
-        if stage.noise and not (self._is_usual and self.spec.dtype.is_floating_point):
+        if stage.noise and not (self._can_convert and self.spec.dtype.is_floating_point):
             raise PlanError(f'is {self.spec}, but "random" is noise for a normalised uint8 image. Put Normalize first')
         pads = stage.pads(self.spec)
         mirrors = pads and stage.border != "constant"
@@ -99,43 +109,44 @@ class PictureTrack(Track):
         elif stage.erases:
             self._pass.hole = fill
 
-    def retouch(self, placed: Placed[Retouching]) -> None:
+    def _retouch(self, placed: Placed[Retouching]) -> None:
         stage, spec = placed.stage, self.spec
         self._check_unconverted()
-        if spec.kind == "image" and stage.recolours and (spec.dtype != torch.uint8 or spec.channels not in (1, 3)):
+        if is_image(spec) and stage.recolours and (spec.dtype != torch.uint8 or spec.channels not in (1, 3)):
             raise PlanError(
                 f"is {spec}, but this stage is for uint8 images of 1 or 3 channels. Leave it out with keys="
             )
-        if spec.kind == "image" and spec.dtype not in (torch.uint8, torch.uint16):
+        if is_image(spec) and spec.dtype not in (torch.uint8, torch.uint16):
             raise PlanError(f"is {spec}, but this stage is for uint8 and uint16 images")
         if placed.conditions and stage.output(spec).channels != spec.channels:
             raise PlanError("cannot have other channels in only some samples. Use RandomGrayscale")
         fills = np.tile(fusion.pixel_of(self._fill(stage, placed.label).colour, spec, as_bits=True), (stage.slots, 1))
         stages = [placed]
-        self._own_pixels()
-        if self.steps and isinstance(last := self.steps[-1], Retouch) and last.fills.shape[1] == spec.channels:
+        self.make_writable()
+        last = self.steps[-1] if self.steps else None
+        if isinstance(last, Retouch) and last.fills.shape[1] == spec.channels:
             self.steps.pop()
             stages, fills = [*last.stages, placed], np.concatenate([last.fills, fills])
         self._input = self.spec = stage.output(spec)
         self.steps.append(Retouch(self.key, stages, fills, self.spec))
 
-    def run_kernel(self, placed: Placed[Kernel]) -> None:
-        self._check_unconverted()
-        self._own_pixels()
-        super().run_kernel(placed)
+    def make_writable(self) -> None:
+        super().make_writable()
+        if self._pass.edits or not self._private:
+            self._close_pass()
 
     def settle(self) -> list[Step]:
-        """The pixels are then raw."""
-        if self._pass.edits or not self._raw:
+        """The steps also decode the pixels."""
+        if self._pass.edits or not self._decoded:
             self._close_pass()
-        self._owned = False
+        self._private = False
         return super().settle()
 
     def finish(self, on_cpu: bool, planar: bool) -> tuple[list[Step], Spec, list[Cast]]:
-        if self._is_usual and self._pass.border != "constant":
+        if self._can_convert and self._pass.border != "constant":
             self._close_pass()
-        fused = fusion.fusable(self.casts) if self._is_usual else 0
-        if not on_cpu:  # Only what must be, so that uint8 crosses the bus.
+        fused = fusion.fusable(self.casts) if self._can_convert else 0
+        if not on_cpu:  # Fuse only the conversions that need it, so that uint8 crosses the bus.
             needed = [fill.casts_before for fill in (self._pass.padding, self._pass.hole) if fill]
             needed += [count for count, cast in enumerate(self.casts, 1) if cast.on_host]
             fused = min(fused, max(needed, default=0))
@@ -143,9 +154,9 @@ class PictureTrack(Track):
         return [*self.steps, last], last.result, self.casts[fused:]
 
     def _fill(self, stage: ImageStage, label: str) -> Fill:
-        is_mask, dtype = self.spec.kind == "mask", self.spec.dtype
+        is_mask, dtype = field_of(self.spec).follows_image, self.spec.dtype
         colour = (stage.mask_fill,) if is_mask else per_channel("fill", stage.fill, self.spec)
-        if self.casts and not (self._is_usual and fusion.fusable(self.casts) == len(self.casts)):
+        if self.casts and not (self._can_convert and fusion.fusable(self.casts) == len(self.casts)):
             raise PlanError(f"is {self.spec}, which kernels do not write. Move {self.casts[-1].name} after this stage")
         if not dtype.is_floating_point and not all(holds(dtype, value) for value in colour):
             low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
@@ -153,38 +164,32 @@ class PictureTrack(Track):
             raise PlanError(f"is {dtype_name(dtype)}, but {given}. Give whole numbers from {low} to {high}")
         return Fill(colour, len(self.casts), label)
 
-    def _own_pixels(self) -> None:
-        if self._pass.edits or not self._owned:
-            self._close_pass()
-
     def _close_pass(self) -> None:
-        if late := next((fill for fill in (self._pass.padding, self._pass.hole) if fill and fill.casts_before), None):
+        """Ends the open pass with a step that leaves raw, unconverted pixels for the next."""
+        late = next((fill for fill in (self._pass.padding, self._pass.hole) if fill and fill.casts_before), None)
+        if late:
             raise PlanError(
                 f"was converted by {self.casts[0].name} and then filled by {late.label}, which only the last pass "
                 f"over the pixels can do. Move {self.casts[0].name} to the end, with the stages that fill after it"
             )
         self.steps.append(self._render([], final=False, planar=False))
-        self._input, self._pass, self._raw, self._owned = self.unconverted, _Pass(), True, True
+        self._input, self._pass, self._decoded, self._private = self.unconverted, _Pass(), True, True
 
     def _render(self, casts: list[Cast], final: bool, planar: bool) -> Render:
-        own, spec = self._pass, self.unconverted
-        padding, hole = own.padding or Fill(), own.hole or Fill()
-        names = ["decode"] if self._input.kind == "image" and not self._raw else []
-        names = [*names, *names_of(own.edits), *(cast.name for cast in casts)] or ["copy"]
-        if not self._is_usual or own.border != "constant":
-            blends = own.resizes and spec.kind == "image"
+        current, spec = self._pass, self.unconverted
+        padding, hole = current.padding or Fill(), current.hole or Fill()
+        names = ["decode"] if is_image(self._input) and not self._decoded else []
+        names = [*names, *names_of(current.edits), *(cast.name for cast in casts)] or ["copy"]
+        if not self._can_convert or current.border != "constant":
+            blends = current.resizes and is_image(spec)
             finish = fusion.plain_finish(padding, hole, spec, planar, as_bits=not blends)
-            arguments = self.key, self._input, own.edits, finish, spec, final, names, (padding, hole)
-            return RenderWide(*arguments) if blends else RenderNearest(*arguments, own.border)
+            arguments = self.key, self._input, current.edits, finish, spec, final, names, (padding, hole)
+            return RenderWide(*arguments) if blends else RenderNearest(*arguments, current.border)
         finish = fusion.converting_finish(padding, hole, casts, spec.channels, planar)
         result = replace(spec, dtype=fusion.compose(casts).dtype)
-        arguments = self.key, self._input, own.edits, finish, result, final, names, (padding, hole)
-        if any(placed.stage.noise for placed in own.edits):
+        arguments = self.key, self._input, current.edits, finish, result, final, names, (padding, hole)
+        if any(placed.stage.noise for placed in current.edits):
             return RenderWithNoise(
                 *arguments, *fusion.by_channel(fusion.compose(casts[hole.casts_before :]), spec.channels)
             )
         return Render(*arguments)
-
-
-def track_of(key: Key, stored: Spec, raw: bool = False) -> Track:
-    return PictureTrack(key, stored, raw) if stored.is_picture else Track(key, stored)

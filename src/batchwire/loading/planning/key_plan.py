@@ -1,0 +1,85 @@
+"""The plan of one key: what the stages so far do to it."""
+
+from dataclasses import replace
+from typing import Any
+
+from batchwire.errors import PlanError
+from batchwire.fields.table import layout_of
+from batchwire.loading.steps.base import Cast, Placed, Step
+from batchwire.loading.steps.pictures import Follow
+from batchwire.loading.steps.values import Copy
+from batchwire.schema import Key, Spec, quote
+from batchwire.stages.conversion import Conversion
+
+
+class KeyPlan:
+    """Collects the steps of one key. Conversions wait until the end, where they can be fused or left to the device.
+
+    The message of a `PlanError` from here follows the key's name, which the caller adds.
+    """
+
+    def __init__(self, key: Key, stored: Spec) -> None:
+        self.key = key
+        self.spec = stored
+        """What the stages so far make of the key."""
+        self.casts: list[Cast] = []
+        self.steps: list[Step] = []
+        self.last_stage = ""
+        """The label of the last stage that applied to it."""
+        self.was_array = False
+        """Whether it is an image only because a stage's `keys=` named it."""
+        self._stored_dtype = stored.dtype
+
+    @property
+    def unconverted(self) -> Spec:
+        """What its steps yield, before the conversions."""
+        return replace(self.spec, dtype=self._stored_dtype)
+
+    def convert(self, stage: Conversion, name: str) -> None:
+        if not layout_of(self.spec).is_tensor:
+            raise PlanError(f"is {self.spec}, which has no dtype. Leave it out")
+        self.casts.append(Cast(name, stage.affine(self.spec), stage.on_host))
+        self.spec = stage.output(self.spec)
+
+    def transform(self, placed: Placed[Any]) -> None:
+        """Adds a stage that changes an image: this key, or the one that it follows."""
+        raise PlanError(f"is {self.spec}, which cannot move with an image. Leave it out with keys=")
+
+    def make_writable(self) -> None:
+        """Prepares for a step that changes the stored values in place."""
+        self._check_unconverted()
+
+    def settle(self) -> list[Step]:
+        """Hands over the steps that leave the `unconverted` value in a chunk's refs."""
+        steps, self.steps = self.steps, []
+        return steps
+
+    def finish(self, on_cpu: bool, planar: bool) -> tuple[list[Step], Spec, list[Cast]]:
+        """The remaining steps for the threads, what they yield, and the conversions that are left to torch."""
+        copies = [Copy(self.key, self.unconverted)] if layout_of(self.spec).is_fixed else []
+        return [*self.settle(), *copies], self.unconverted, self.casts
+
+    def _check_unconverted(self) -> None:
+        if self.casts:
+            name = self.casts[0].name
+            raise PlanError(f"was converted by {name}, but this stage works on stored values. Move {name} after it")
+
+
+class CoordinatesPlan(KeyPlan):
+    """The plan of coordinates on an image, which are moved as its pixels were."""
+
+    def transform(self, placed: Placed[Any]) -> None:
+        if placed.leader is None:
+            raise PlanError("has no image to follow. Name that in keys= too")
+        self._check_unconverted()
+        if self.spec.meaning:
+            raise PlanError(
+                f"is {quote(self.spec.meaning)}, but only XYXY boxes can move. Convert them after this stage"
+            )
+        if not (self.spec.dtype.is_floating_point and self.spec.dtype.itemsize >= 4):
+            raise PlanError(f"is {self.spec}. Boxes must be float32 or float64")
+        last = self.steps[-1] if self.steps else None
+        if isinstance(last, Follow):
+            self.steps[-1] = Follow(self.key, [*last.stages, placed], self.spec)
+        else:
+            self.steps.append(Follow(self.key, [placed], self.spec))
