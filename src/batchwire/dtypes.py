@@ -48,7 +48,7 @@ def carrier(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def holds(dtype: torch.dtype, value: float) -> bool:
-    """A floating dtype may round the value, but not past its range."""
+    """Whether the dtype can hold the value. A floating dtype may round it, but not past its range."""
     try:
         held = torch.tensor(value, dtype=dtype, device="cpu").item()
         if dtype.is_floating_point or dtype.is_complex:

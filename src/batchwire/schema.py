@@ -39,23 +39,28 @@ def as_key(key: KeyLike) -> Key:
 
 
 def as_keys(keys: KeyLike | Iterable[KeyLike]) -> list[Key]:
-    """One key or a list of keys, each once. As in TensorDict, a tuple of strings is one nested key."""
+    """Reads one key or a list of keys, and drops repeats. As in TensorDict, a tuple of strings is one nested key."""
     one = isinstance(keys, str) or (isinstance(keys, tuple) and all(isinstance(key, str) for key in keys))
     return list(dict.fromkeys(map(as_key, [keys] if one else keys)))  # type: ignore[arg-type]
 
 
 def is_under(key: Key, outer: Key) -> bool:
-    """Or is it."""
+    """Whether `key` is `outer` or is nested under it."""
     return key[: len(outer)] == outer
 
 
 def clash(key: Key, others: Iterable[Key]) -> Key | None:
-    """One of `others` that cannot be in the same TensorDict."""
+    """Finds one of `others` that cannot be in the same TensorDict as `key`."""
     return next((other for other in others if is_under(key, other) or is_under(other, key)), None)
 
 
+def nested_in_value(keys: Collection[Key]) -> tuple[Key, Key] | None:
+    """Finds a key that holds a value although another is nested under it. Returns the outer and the inner one."""
+    return next(((key[:n], key) for key in keys for n in range(1, len(key)) if key[:n] in keys), None)
+
+
 def shared_depth(key: Key, other: Key) -> int:
-    """How near two keys are in the tree."""
+    """The number of leading parts that two keys share, which tells how near they are in the tree."""
     return len(list(itertools.takewhile(bool, map(str.__eq__, key, other))))
 
 
@@ -100,7 +105,7 @@ class Spec:
     It is no part of the spec's text, which the fingerprints in saved loader states are made from."""
 
     def _compared(self) -> tuple[object, ...]:
-        """Not the extent, nor the meaning. Padding with NaN equals padding with NaN."""
+        """Equality ignores the extent and the meaning. Padding with NaN equals padding with NaN."""
         return self.kind, self.dtype, self.shape, self.pad_to, None if math.isnan(self.pad_value) else self.pad_value
 
     def __eq__(self, other: object) -> bool:
@@ -111,7 +116,7 @@ class Spec:
 
     @classmethod
     def of_images(cls, channels: int, dtype: torch.dtype = torch.uint8) -> "Spec":
-        """Images whose sizes are not known."""
+        """The spec of images whose sizes are not known."""
         return cls("image", dtype, (channels, None, None))
 
     def sized(self, size: Size | None) -> "Spec":
@@ -149,12 +154,12 @@ class Spec:
 
     @property
     def size(self) -> Size:
-        """Of an image or a mask that does not vary."""
+        """The height and width of an image or a mask that does not vary."""
         return self.dims[-2], self.dims[-1]
 
     @property
     def channels(self) -> int:
-        """Of an image or a mask."""
+        """The number of channels of an image. A mask has one."""
         return self.dims[0] if self.kind == "image" else 1
 
     @functools.cached_property

@@ -49,7 +49,7 @@ def _attempt(argv: Sequence[str] | None) -> int:
 
 
 def run() -> NoReturn:
-    """Is the whole process."""
+    """Runs the command that the process was started with, and ends the process."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     code = main()

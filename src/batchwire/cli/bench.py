@@ -80,14 +80,15 @@ def _recipe(data: Dataset, name: str | None, size: int | None) -> list[Stage]:
 
 def _measure(loader: Loader, seconds: float, device: torch.device, progress: bool) -> tuple[int, float, Stats]:
     """Runs over as many epochs as it takes. The last is cut short, so its statistics may be of one batch."""
-    layout = "Loading: {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s"
+    bar_format = "Loading: {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s"
     samples, passed, longest, start = 0, 0.0, loader.stats(), time.perf_counter()
-    with tqdm(total=seconds, bar_format=layout, leave=False, disable=not progress) as bar:
+    with tqdm(total=seconds, bar_format=bar_format, leave=False, disable=not progress) as bar:
         while passed < seconds:
             with contextlib.closing(iter(loader)) as batches:
                 for batch in batches:
                     samples += len(batch)
-                    if (passed := time.perf_counter() - start) >= seconds:
+                    passed = time.perf_counter() - start
+                    if passed >= seconds:
                         _wait_for(device)
                         passed = time.perf_counter() - start
                         break

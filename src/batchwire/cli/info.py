@@ -12,6 +12,7 @@ from batchwire.data.remote.location import is_url
 from batchwire.data.source import Source
 from batchwire.data.store.manifest import MANIFEST, Manifest
 from batchwire.dtypes import dtype_name
+from batchwire.fields.table import layout_of
 from batchwire.schema import Key, Spec, key_name, quote
 
 _CLASSES_SHOWN = 8
@@ -40,7 +41,8 @@ def run(arguments: Namespace) -> None:
         terminal.print_table(
             (key_name(key), str(spec), _details(spec, settings.get(key, {}))) for key, spec in source.specs.items()
         )
-    if len(faults := source.known_faults()):
+    faults = source.known_faults()
+    if len(faults):
         terminal.tell(
             f"warning: {terminal.counted(len(faults), 'row')} cannot be read, such as {source.name(faults[0])}"
         )
@@ -54,11 +56,12 @@ def _manifest(arguments: Namespace) -> Manifest | None:
 
 
 def _entry(key: Key, spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
+    is_tensor = layout_of(spec).is_tensor
     return {
         "key": key,
         "kind": spec.kind,
-        "dtype": None if spec.is_object else dtype_name(spec.dtype),
-        "shape": None if spec.is_object else spec.shape,
+        "dtype": dtype_name(spec.dtype) if is_tensor else None,
+        "shape": spec.shape if is_tensor else None,
         "settings": settings,
     }
 
@@ -80,6 +83,6 @@ def _details(spec: Spec, settings: dict[str, Any]) -> str:
     details = [f"{name} {value}" for name, value in settings.items()]
     if spec.extent:
         details.insert(0, "from {}x{} to {}x{}".format(*spec.extent[0], *spec.extent[1]))
-    if spec.is_padded:
+    if layout_of(spec).has_lengths:
         details.append(spec.padding)
     return ", ".join(details)

@@ -14,6 +14,7 @@ from batchwire.data.writing.writer import write
 from batchwire.errors import BatchwireError, SchemaError
 from batchwire.fields.base import Field
 from batchwire.fields.image import Image
+from batchwire.fields.table import field_of
 from batchwire.schema import KeyLike, Spec, key_name, quote
 
 _MOST_NAMED = 20
@@ -49,7 +50,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _image_field(arguments: Namespace) -> Image | None:
-    """With no flag there is none, so that an append keeps the dataset's own settings."""
+    """The image field that the flags ask for. With no flag there is none, so that an append keeps its settings."""
     settings = {"max_side": arguments.max_side, "quality": arguments.quality, "mode": arguments.image_mode}
     if not any(settings.values()):
         return None
@@ -63,18 +64,17 @@ def _image_field(arguments: Namespace) -> Image | None:
 
 def _fields(data: Dataset, image: Image) -> dict[KeyLike, Field]:
     specs = source_of(data).specs
-    kept = {key: why for key, spec in specs.items() if spec.kind == "image" and (why := _unfit(spec, image))}
-    fields: dict[KeyLike, Field] = {
-        key: image for key, spec in specs.items() if spec.kind == "image" and key not in kept
-    }
-    notes = [f"{key_name(key)} {why}" for key, why in kept.items()]
+    faults = {key: _unfit(spec, image) for key, spec in specs.items() if spec.kind == "image"}
+    fields: dict[KeyLike, Field] = {key: image for key, fault in faults.items() if fault is None}
+    notes = [f"{key_name(key)} {fault}" for key, fault in faults.items() if fault is not None]
     if not fields:
         reason = "; ".join(notes) or f"the keys are {data.schema}. Name an array or bytes with --field KEY=image"
         raise UsageError(f"there is no image to re-encode or convert: {reason}")
-    if image.max_side and (moved := [key for key, spec in specs.items() if spec.kind in ("mask", "boxes")]):
+    followers = [key for key, spec in specs.items() if field_of(spec).follows_image]
+    if image.max_side and followers:
         raise UsageError(
-            f"--max-side would shrink the images but not {key_name(moved[0])}, which would then no longer fit them. "
-            "Give --quality alone"
+            f"--max-side would shrink the images but not {key_name(followers[0])}, which would then no longer fit "
+            "them. Give --quality alone"
         )
     for note in notes:
         terminal.tell(f"warning: {note}, so it is stored as it is")
@@ -82,6 +82,7 @@ def _fields(data: Dataset, image: Image) -> dict[KeyLike, Field]:
 
 
 def _unfit(spec: Spec, image: Image) -> str | None:
+    """Why the images of a spec cannot be re-encoded or converted, if they cannot."""
     if spec.dtype != torch.uint8:
         return "has 16 bits a channel"
     if spec.channels not in ((1, 2, 3, 4) if image.mode else (1, 3)):

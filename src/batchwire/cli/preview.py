@@ -13,7 +13,8 @@ def run(arguments: Namespace) -> None:
     if output.suffix.lower() != ".png":
         raise UsageError(f"--output must end in .png, unlike {quote(output)}")
     data = sources.open_sources(arguments)
-    if outside := [row for row in arguments.rows or () if not -len(data) <= row < len(data)]:
+    outside = [row for row in arguments.rows or () if not -len(data) <= row < len(data)]
+    if outside:
         raise UsageError(f"--rows has {outside[0]}, which is outside the dataset's {len(data):,} rows")
     preview(data, output, count=arguments.count, rows=arguments.rows, size=arguments.size, columns=arguments.columns)
     print(f"Wrote {quote(output)}")

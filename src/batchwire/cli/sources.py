@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from batchwire import fields
 from batchwire.cli import values
 from batchwire.cli.terminal import UsageError
 from batchwire.data import opening
@@ -18,11 +17,12 @@ from batchwire.data.sources.options import Options
 from batchwire.data.views.relabelled import ClassesLike
 from batchwire.errors import BatchwireError
 from batchwire.fields.base import Field
+from batchwire.fields.table import FIELDS
 from batchwire.schema import KeyLike, quote
 
 
 def open_sources(arguments: Namespace, *others: str) -> Dataset:
-    """A row that cannot be read fails only when it is read. `others` are the command's other paths or URLs."""
+    """Opens the sources, in which a bad row fails only when it is read. `others` are the command's other paths."""
     check_storage_options(arguments, [*arguments.sources, *others, arguments.classes or ""])
     if not any(map(is_url, arguments.sources)) and (arguments.cache_dir or arguments.cache_limit):
         raise UsageError("--cache-dir and --cache-limit are for a SOURCE that is a URL")
@@ -62,7 +62,7 @@ def _classes(path: str, remote: tuple[Any, Any, Any]) -> ClassesLike:
 
 @contextlib.contextmanager
 def reaching(paths: Sequence[str]) -> Iterator[None]:
-    """fsspec refuses an unknown protocol or option with a plain `ValueError`."""
+    """Reports an unknown protocol or option, which fsspec refuses with a plain `ValueError`."""
     try:
         yield
     except ValueError as error:
@@ -81,7 +81,7 @@ def storage_options_for(path: str, arguments: Namespace) -> dict[str, Any] | Non
 
 
 def shown(path: str) -> str:
-    """For the terminal, without the credentials that a URL may hold."""
+    """A path or URL for the terminal, without the credentials that a URL may hold."""
     return quote(Location(path, None) if is_url(path) else path)
 
 
@@ -92,8 +92,8 @@ def local_file(flag: str, path: str) -> Path:
 
 
 def _field(kind: str, exif: bool) -> Field:
-    field: Field = getattr(fields, kind.title())(**({"exif": exif} if kind in ("image", "mask") else {}))
-    return field
+    field = FIELDS[kind]()
+    return field if exif else field.without_exif()
 
 
 def _data(sources: list[str]) -> Any:
@@ -106,7 +106,7 @@ def _data(sources: list[str]) -> Any:
 
 
 def _is_keyed(source: str) -> bool:
-    """A path may have "=" in it too, as in `split=train/*.npy`."""
+    """Whether a source is KEY=FILE. A path may have "=" in it too, as in `split=train/*.npy`."""
     name, _, path = source.partition("=")
     plain = Path(source).exists() or Path(f"{name}={path.partition('/')[0]}").is_dir() or name.startswith("[")
     return bool(name) and path.lower().endswith(".npy") and not plain

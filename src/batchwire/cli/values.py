@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 KINDS = ("array", "boxes", "bytes", "image", "json", "mask", "ragged", "text")
+"""The kinds that --field offers. They are not read from the table of fields, whose imports would slow --help down."""
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
 
@@ -23,7 +24,8 @@ def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
 
 def seconds(text: str) -> float:
     try:
-        if 0 < (value := float(text)) < math.inf:
+        value = float(text)
+        if 0 < value < math.inf:
             return value
     except ValueError:
         pass
@@ -32,10 +34,12 @@ def seconds(text: str) -> float:
 
 def size(text: str) -> int:
     """As in GNU's tools, M and MiB are powers of 1024, and MB is a power of 1000."""
-    if found := _SIZE.fullmatch(text):
+    found = _SIZE.fullmatch(text)
+    if found:
         number, unit, suffix = found.groups("")
         base, power = 1000 if suffix.lower() == "b" else 1024, "kmgt".index(unit.lower()) + 1 if unit else 0
-        if value := int(float(number) * base**power):
+        value = int(float(number) * base**power)
+        if value:
             return value
     raise ArgumentTypeError(f"{text!r} is not a size such as 4096, 64M, 500MB or 1.5GiB")
 
@@ -63,7 +67,8 @@ def field(text: str) -> tuple[tuple[str, ...], str]:
 
 
 def options(text: str) -> dict[str, Any]:
-    if not isinstance(parsed := _json(text), dict):  # The text is not repeated, since it may hold a secret.
+    parsed = _json(text)
+    if not isinstance(parsed, dict):  # The text is not repeated, since it may hold a secret.
         raise ArgumentTypeError("""it must be a JSON object, such as '{"anon": true}'""")
     return parsed
 

@@ -11,7 +11,7 @@ from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec
 
 PORTION_BYTES = 24 << 20
-"""What one step may leave for the next, give or take a row. Above 32 MiB, malloc maps fresh pages each time."""
+"""The most bytes of rows that are made at once, give or take a row. Above 32 MiB, malloc maps fresh pages each time."""
 
 # A call for each row would slow small rows down. If large rows follow those, so many of them are held at once.
 _PICTURES_AT_ONCE, _VALUES_AT_ONCE = 8, 32

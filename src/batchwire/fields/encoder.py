@@ -13,7 +13,17 @@ from batchwire.fields.meaning import COORDINATES, common_meaning, family_of, mea
 from batchwire.fields.padded import PaddedField
 from batchwire.fields.table import inferred_field
 from batchwire.native.refs import Refs, Typed
-from batchwire.schema import Key, KeyLike, Spec, as_key, check_length_keys, key_name, key_names, shared_depth
+from batchwire.schema import (
+    Key,
+    KeyLike,
+    Spec,
+    as_key,
+    check_length_keys,
+    key_name,
+    key_names,
+    nested_in_value,
+    shared_depth,
+)
 
 
 def declared(fields: Mapping[KeyLike, Field] | None) -> dict[Key, Field]:
@@ -66,10 +76,9 @@ class SampleEncoder:
                 f"fields= names {key_names(unknown)}, but the samples' keys are {key_names(first)}. "
                 "Tuples get their keys from names="
             )
-        for key in first:
-            outer = next((key[:n] for n in range(1, len(key)) if key[:n] in first), None)
-            if outer:
-                raise SchemaError(f"{key_name(outer)} holds a value, so it cannot also hold {key_name(key)}")
+        nested = nested_in_value(first)
+        if nested is not None:
+            raise SchemaError(f"{key_name(nested[0])} holds a value, so it cannot also hold {key_name(nested[1])}")
         self.encoders = {
             key: Encoder(fields.get(key) or inferred_field(value), _meaning(value)) for key, value in first.items()
         }

@@ -77,7 +77,7 @@ def common_meaning(key: Key, meanings: Mapping[str, str | None]) -> str | None:
 
 
 def with_common_meanings(specs: Mapping[Key, Spec], schemas: Mapping[str, Mapping[Key, Spec]]) -> dict[Key, Spec]:
-    """`specs`, for rows that come from all of `schemas`. Each of those goes by its place, and has the same keys."""
+    """Gives `specs` the meanings that `schemas` agree on. Each of those is under its place, and has the same keys."""
     return {
         key: replace(spec, meaning=common_meaning(key, {place: one[key].meaning for place, one in schemas.items()}))
         for key, spec in specs.items()

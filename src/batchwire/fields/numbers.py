@@ -45,9 +45,10 @@ def with_dtype(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, t
 
 
 def _python_numbers(value: object, wanted: torch.dtype | None) -> tuple[np.ndarray, torch.dtype]:
-    if type(value) is int and wanted == torch.int64 and -(2**63) <= value < 2**63:  # most labels
+    if type(value) is int and wanted == torch.int64 and -(2**63) <= value < 2**63:  # Most labels go this way.
         return np.array(value, np.int64), wanted
-    if isinstance(value, list | tuple) and (quick := _plain_list(value, wanted)) is not None:
+    quick = _plain_list(value, wanted) if isinstance(value, list | tuple) else None
+    if quick is not None:
         return quick
     _check_items(value)
     grid = np.array(value, dtype=object)
@@ -71,7 +72,7 @@ def _python_numbers(value: object, wanted: torch.dtype | None) -> tuple[np.ndarr
 
 
 def _plain_list(value: Sequence[object], wanted: torch.dtype | None) -> tuple[np.ndarray, torch.dtype] | None:
-    """The quick way for tokens and audio. `None` leaves the list to the thorough one."""
+    """Converts a flat list of ints or floats quickly, as for tokens and audio. `None` leaves it to the thorough way."""
     kinds = set(map(type, value))
     if kinds not in ({int}, {float}):
         return None

@@ -16,8 +16,10 @@ from batchwire.fields.text import Bytes, Json, Text
 from batchwire.native.refs import Typed
 from batchwire.schema import MAX_DEPTH, Key, Kind, Spec, quote
 
-_CLASSES: tuple[type[Field], ...] = (Array, Ragged, Boxes, Image, Mask, Text, Bytes, Json)
-FIELDS: Mapping[Kind, type[Field]] = {field.kind: field for field in _CLASSES}
+FIELDS: dict[Kind, type[Field]] = {
+    field.kind: field for field in (Array, Ragged, Boxes, Image, Mask, Text, Bytes, Json)
+}
+"""The class of each kind. Messages list the kinds in this order, and the first class to infer a value gets it."""
 
 
 def field_of(spec: Spec) -> type[Field]:
@@ -36,7 +38,7 @@ def inferred_field(value: object) -> Field:
     """The field of an undeclared key. A value that no other field claims is left to `Array`, to store or to refuse."""
     if isinstance(value, Typed):
         return field_of(value.spec).of_spec(value.spec)
-    return next(filter(None, (field.inferred(value) for field in _CLASSES)), Array())
+    return next(filter(None, (field.inferred(value) for field in FIELDS.values())), Array())
 
 
 def entry_of(key: Key, spec: Spec) -> dict[str, Any]:

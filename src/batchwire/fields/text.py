@@ -145,14 +145,14 @@ def _parse_json(stored: Stored) -> object:
 
 
 def is_nested_past(data: bytes, limit: int) -> bool:
-    """Ask before parsing JSON: the parser overflows the stack in a program that has raised the recursion limit."""
+    """Whether JSON nests deeper than `limit`. Ask first: under a raised recursion limit, the parser would crash."""
     if data.count(b"[") + data.count(b"{") <= limit:
         return False
     marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
     brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    steps = (brackets & 2).view(np.int8) - 1  # That bit is set in "[" and "{", and clear in "]" and "}".
-    return bool(np.cumsum(steps, dtype=np.int8).max(initial=0) > limit)  # It passes the limit before it wraps.
+    changes = (brackets & 2).view(np.int8) - 1  # That bit is set in "[" and "{", and clear in "]" and "}".
+    return bool(np.cumsum(changes, dtype=np.int8).max(initial=0) > limit)  # It passes the limit before it wraps.
 
 
 def _check_json(value: object, depth: int) -> None:

@@ -21,7 +21,7 @@ UPRIGHT = 1
 """The EXIF orientation that needs no turning."""
 
 MAX_PIXELS = 2**28
-"""Of an image or a mask. A file of a few bytes can declare any size."""
+"""The most pixels in an image or a mask. A file of a few bytes can declare any size."""
 MAX_CHANNELS = 4096
 
 IMAGE_REF = np.dtype(
@@ -37,8 +37,8 @@ class Refs(NamedTuple):
     """Where one key's value lies, for each of some rows."""
 
     table: np.ndarray
-    """For each row: of an array, its address; of an image or a mask, an `IMAGE_REF`; of a ragged key or boxes, a
-    `RAGGED_REF`; of text, bytes or JSON, the Python value. Only uint8 images are ever other than `RAW`."""
+    """A ref for each row, as the key's layout has it: an address, a `RAGGED_REF`, an `IMAGE_REF` or a Python value.
+    Only uint8 images are ever other than `RAW`."""
     owner: object
     """Whatever keeps that memory alive."""
 
@@ -56,19 +56,19 @@ class StoredImage(NamedTuple):
 
     @classmethod
     def of_pixels(cls, pixels: np.ndarray) -> "StoredImage":
-        """Of `[H, W, C]` pixels in this machine's byte order, which are copied only if they are not contiguous."""
+        """Wraps `[H, W, C]` pixels in this machine's byte order, which are copied only if they are not contiguous."""
         height, width, channels = pixels.shape
         data = np.ascontiguousarray(pixels).reshape(-1).view(np.uint8)
         return cls(data, height, width, channels, RAW, UPRIGHT, as_dtype(pixels.dtype))
 
     @classmethod
     def of_ref(cls, ref: np.void, channels: int, dtype: torch.dtype = torch.uint8) -> "StoredImage":
-        """A view, valid while the ref's owner lives."""
+        """The image that a ref leads to. Its bytes are not copied, so it is valid only while the ref's owner lives."""
         address, length, height, width, encoding, orientation, _ = ref.item()
         return cls(bytes_at(address, length), height, width, channels, encoding, orientation, dtype)
 
     def raw_pixels(self) -> np.ndarray:
-        """A `[H, W, C]` view of a `RAW` image."""
+        """The pixels of a `RAW` image as `[H, W, C]`, without a copy."""
         if self.encoding != RAW or len(self.data) != self.height * self.width * self.channels * self.dtype.itemsize:
             raise FormatError("the stored image is damaged: its bytes do not fit its size and encoding")
         return self.data.view(carrier(self.dtype)).reshape(self.height, self.width, self.channels)
@@ -93,7 +93,7 @@ def check_pixels(height: int, width: int) -> None:
 
 
 def array_refs(array: np.ndarray) -> Refs:
-    """The rows of a contiguous array."""
+    """The refs of the rows of a contiguous array."""
     return Refs(address_of(array) + array[:1].nbytes * np.arange(len(array)), array)
 
 
@@ -114,7 +114,7 @@ def object_refs(values: Iterable[object]) -> Refs:
 
 @brief_kernel
 def raw_refs(addresses: Ints, height: int, width: int, channels: int) -> Records:
-    """Plain uint8 arrays of one shape, seen as images."""
+    """Makes image refs of plain uint8 arrays of one shape."""
     refs = np.empty(len(addresses), IMAGE_REF)
     for i in range(len(addresses)):
         ref = refs[i]

@@ -56,9 +56,9 @@ def cards_of(samples: list[Sample], kinds: Mapping[Key, Kind], names: Names, und
         for key in (key for key, kind in kinds.items() if kind == "mask"):
             _add_mask(panels, key, values[key])
         for key, label_key in labels.items():
-            own = [None] * len(values[key]) if label_key is None else values[label_key].tolist()
+            numbers = [None] * len(values[key]) if label_key is None else values[label_key].tolist()
             called = names.get(label_key or (), ())
-            boxes = (Box(box, label, _short(label, called)) for box, label in zip(values[key], own, strict=True))
+            boxes = (Box(box, label, _short(label, called)) for box, label in zip(values[key], numbers, strict=True))
             _nearest(panels, key).boxes.extend(boxes)
         head = f"#{row}   {'x'.join(map(str, panels[0].size))}"
         lines = [f"{title(key)}: {_described(values[key], names.get(key, ()), key)}" for key in told[:_MOST_LINES]]
@@ -75,7 +75,7 @@ def _plain(text: object) -> str:
 
 
 def _nearest(panels: Iterable[Panel], key: Key) -> Panel:
-    """In the tree of keys, as the loader pairs them."""
+    """The panel that is nearest in the tree of keys, which is how the loader pairs a key with an image."""
     return max(panels, key=lambda panel: shared_depth(panel.key, key))
 
 
@@ -109,8 +109,8 @@ def _described(value: Any, names: Sequence[str], key: Key) -> str:
         return f"{len(value):,} bytes"
     if not isinstance(value, np.ndarray):
         return _plain(value)
-    if value.shape in ((), (1,)) and value.dtype.kind in "iu" and 0 <= (label := value.item()) < len(names):
-        return f"{_plain(names[label])} ({label})"
+    if value.shape in ((), (1,)) and value.dtype.kind in "iu" and 0 <= value.item() < len(names):
+        return f"{_plain(names[value.item()])} ({value.item()})"
     if value.ndim == 1 and value.dtype.kind == "f" and (len(names) or key == ("label",)) and _is_mixture(value):
         likeliest = [int(label) for label in np.argsort(-value, kind="stable")[:2] if value[label] > 0]
         return ", ".join(f"{_short(label, names)} {value[label]:.0%}" for label in likeliest)

@@ -46,7 +46,7 @@ def sheet_of(cards: list[Card], size: int, columns: int | None) -> Image.Image:
 
 @functools.cache
 def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    """Pillow's own has few letters beyond ASCII."""
+    """Prefers a font of the system, since Pillow's own has few letters beyond ASCII."""
     for name in ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf"):
         try:
             return ImageFont.truetype(name, _FONT_SIZE)
@@ -65,7 +65,7 @@ def _cut(text: str, width: int) -> str:
 
 
 def _fitted(panel: Panel, size: int) -> tuple[int, int]:
-    """Width and height."""
+    """The width and height of a panel whose longer side is scaled to `size`."""
     height, width = (max(1, round(side * size / max(panel.size))) for side in panel.size)
     return width, height
 
@@ -88,12 +88,12 @@ def _painted(panel: Panel, size: int) -> Image.Image:
 
 
 def _colour(label: int) -> tuple[int, ...]:
-    """Steps of the golden ratio keep the hues of near numbers apart."""
+    """A label's colour. Multiples of the golden ratio keep the hues of near numbers apart."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((label - 1) * 0.618034 % 1, 0.75, 1))
 
 
 def _tint(mask: np.ndarray, fitted: tuple[int, int], opacity: int) -> Image.Image:
-    """0 is clear, and each region has an opaque edge."""
+    """Colours a mask. Label 0 is clear, and each region has an opaque edge."""
     across, down = (
         (np.arange(new) * 2 + 1) * old // (2 * new) for new, old in zip(fitted, mask.shape[::-1], strict=True)
     )

@@ -12,8 +12,8 @@ from batchwire.loading.steps.pictures import Render
 from batchwire.schema import Key
 from batchwire.stages.conversion import Affine
 
-_SLACK = 0.02
-"""For the rounding of half precision."""
+_TOLERANCE = 0.02
+"""How far outside the range of colours a value may be, for the rounding of half precision."""
 _LEAST_IN_RANGE = 0.8
 """The noise of `RandomErasing` is partly outside the range of colours."""
 
@@ -46,8 +46,8 @@ def as_colours(images: Sequence[np.ndarray], conversion: Affine | None) -> list[
     if images[0].dtype != np.uint8:
         values = [_undone(image, conversion) for image in images]
         low, high = _range(values, conversion is not None)
-        scaled = (np.nan_to_num((own - low) * (255 / (high - low or 1))) for own in values)
-        images = [own.clip(0, 255).round().astype(np.uint8) for own in scaled]
+        scaled = (np.nan_to_num((image - low) * (255 / (high - low or 1))) for image in values)
+        images = [image.clip(0, 255).round().astype(np.uint8) for image in scaled]
     return [np.ascontiguousarray(image[_shown(len(image))].transpose(1, 2, 0)) for image in images]
 
 
@@ -59,7 +59,7 @@ def _undone(image: np.ndarray, conversion: Affine | None) -> np.ndarray:
     values = image.astype(np.float32)
     if conversion is None or not {len(conversion.scale), len(conversion.shift)} <= {1, len(image)}:
         return values
-    scale, shift = (np.array(own, np.float32)[:, None, None] for own in (conversion.scale, conversion.shift))
+    scale, shift = (np.array(terms, np.float32)[:, None, None] for terms in (conversion.scale, conversion.shift))
     return np.asarray((values - shift) / scale)
 
 
@@ -69,7 +69,7 @@ def _range(images: Sequence[np.ndarray], undone: bool) -> tuple[float, float]:
         return 0, 1
 
     def share_under(white: int) -> float:
-        return float(np.mean((values >= -_SLACK * white) & (values <= (1 + _SLACK) * white)))
+        return float(np.mean((values >= -_TOLERANCE * white) & (values <= (1 + _TOLERANCE) * white)))
 
     if share_under(1) == 1:
         return 0, 1

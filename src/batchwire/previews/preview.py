@@ -14,7 +14,7 @@ from batchwire.data import opening
 from batchwire.data.dataset import Dataset, as_rows, source_of
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
-from batchwire.fields.table import FIELDS
+from batchwire.fields.table import FIELDS, layout_of
 from batchwire.loading.planning.plan import Plan
 from batchwire.loading.planning.report import PlanReport
 from batchwire.previews.cards import Names, cards_of
@@ -81,21 +81,24 @@ def preview(
 
 
 def _plan_of(data: Any) -> Plan | None:
-    """Fabric's wrapper is no `Loader`, but has a loader's attributes."""
+    """The plan, if `data` is a loader. Fabric's wrapper is no `Loader`, but has a loader's attributes."""
     report = getattr(data, "__dict__", {}).get("plan")
     return report._plan if isinstance(report, PlanReport) else None
 
 
 def _spread(source: Source, count: int) -> list[int]:
-    """Data is often sorted by class. At a URL, the rows stay in the first parts, since each is a download."""
+    """Picks rows from all over the data, which is often sorted by class.
+
+    At a URL, the rows stay in the first parts, since each part is a download.
+    """
     end, parts = len(source), source.read_ahead.parts()
     if parts is not None:
         end = next((int(total) for total in np.cumsum(parts[:, 0]) if total >= count), end)
     if end <= count:
         return list(range(end))
     # Each is at another place in its stretch, or labels that take turns would all be alike.
-    stretches = itertools.pairwise(step * end // count for step in range(count + 1))
-    return [low + int(step * 0.618034 % 1 * (high - low)) for step, (low, high) in enumerate(stretches)]
+    stretches = itertools.pairwise(at * end // count for at in range(count + 1))
+    return [low + int(at * 0.618034 % 1 * (high - low)) for at, (low, high) in enumerate(stretches)]
 
 
 def _chosen(rows: Sequence[int] | None, default: list[int], length: int) -> list[int]:
@@ -124,7 +127,7 @@ def _names(source: Source, classes: Sequence[str] | Mapping[KeyLike, Sequence[st
     if classes is None and source.label_names:
         return source.label_names
     # The labels of tuples, and of WebDataset, have other keys.
-    integers = [key for key, spec in source.specs.items() if spec.kind == "array" and not spec.shape]
+    integers = [key for key, spec in source.specs.items() if layout_of(spec).is_fixed and not spec.shape]
     key = integers[0] if len(integers) == 1 else _LABEL
     names = source.classes if classes is None else classes
     return {**source.label_names, **({} if names is None else {key: names})}

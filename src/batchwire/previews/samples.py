@@ -8,6 +8,8 @@ import torch
 from tensordict import TensorDictBase, is_non_tensor, is_tensor_collection
 
 from batchwire.errors import SchemaError
+from batchwire.fields.padded import PaddedField
+from batchwire.fields.table import FIELDS
 from batchwire.schema import Key, Kind, Spec, key_name, key_names, length_key
 
 _SHAPES: dict[Kind, str] = {
@@ -48,8 +50,9 @@ def samples_of(batch: TensorDictBase, rows: Sequence[int]) -> list[Sample]:
 
 
 def settled_kinds(samples: list[Sample], specs: Mapping[Key, Spec], given: Mapping[Key, Kind]) -> dict[Key, Kind]:
-    """Also cuts padded values to their lengths, and makes images `[C, H, W]` and masks `[H, W]`.
+    """Decides the kind of each key, and tidies the samples to suit.
 
+    Padded values are cut to their lengths, images become `[C, H, W]`, and masks `[H, W]`.
     A `PerBatch` may have added keys or changed their shapes, so a spec holds only where the value fits it.
     """
     first, known = samples[0].values, {key: spec.kind for key, spec in specs.items()}
@@ -100,7 +103,7 @@ def _is_length(value: Any) -> bool:
 
 
 def _looks_like_image(value: Any) -> bool:
-    """Planes of uint8, and arrays with a usual number of channels at either end."""
+    """Whether this is a plane of uint8, or an array with a usual number of channels at either end."""
     if not _fits(value, "image") or not (value.dtype == np.uint8 or value.dtype.kind == "f"):
         return False
     if value.ndim == 2:
@@ -110,7 +113,7 @@ def _looks_like_image(value: Any) -> bool:
 
 
 def _planes(image: np.ndarray, channels: int | None = None) -> np.ndarray:
-    """`channels` is what the plan has. An FFCV pipeline, or a `PerBatch`, may then have put them last."""
+    """The image as `[C, H, W]`. The plan has `channels`, but FFCV or a `PerBatch` may have put them last."""
     if image.ndim == 2:
         return image[None]
     outer, _, inner = image.shape
@@ -124,5 +127,5 @@ def _tidy(values: dict[Key, Any], kinds: Mapping[Key, Kind], channels: Mapping[K
             values[key] = _planes(values[key], channels.get(key))
         elif kind == "mask":
             values[key] = values[key].reshape(values[key].shape[-2:])
-        elif kind in ("boxes", "ragged") and _is_length(values.get(length_key(key))):
+        elif issubclass(FIELDS[kind], PaddedField) and _is_length(values.get(length_key(key))):
             values[key] = values[key][: int(values.pop(length_key(key)))]

@@ -6,11 +6,12 @@ from batchwire.data.class_names import Names, longest_names, names_in
 from batchwire.data.store.manifest import Manifest
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import common_meaning, with_common_meanings
+from batchwire.fields.table import layout_of
 from batchwire.schema import Key, Spec, key_name
 
 
 def joined(manifests: Mapping[str, Manifest]) -> Manifest:
-    """Their parts, in order. Each goes by its place, such as "on rank 1". The first one's settings are kept."""
+    """Joins manifests in order, with the first one's settings. Each is under its place, such as "on rank 1"."""
     (here, first), *others = manifests.items()
     specs = dict(first.specs)
     for there, other in others:
@@ -18,7 +19,7 @@ def joined(manifests: Mapping[str, Manifest]) -> Manifest:
         if list(first.specs) != list(other.specs):
             raise SchemaError(f"the keys have one order {here} but another {there}. Write the samples again")
         for key, spec in other.specs.items():
-            if spec.is_picture:
+            if layout_of(spec).has_size:
                 specs[key] = specs[key].covering(spec.extent or [spec.size])
     specs = with_common_meanings(specs, {place: manifest.specs for place, manifest in manifests.items()})
     names = appended_names({place: names_in(manifest) for place, manifest in manifests.items()})
@@ -27,7 +28,7 @@ def joined(manifests: Mapping[str, Manifest]) -> Manifest:
 
 
 def appended_names(parts: Mapping[str, Names]) -> Names:
-    """Names that the first part lacks are dropped, since they say nothing of the labels that are there."""
+    """The class names after an append. Those that the first part lacks say nothing of its labels, and are dropped."""
     first, longest = next(iter(parts.values())), longest_names(parts)
     classes = None if first.classes is None else longest.classes
     return Names(
@@ -37,7 +38,7 @@ def appended_names(parts: Mapping[str, Names]) -> Names:
 
 def check_specs(here: str, specs: Mapping[Key, Spec], there: str, others: Mapping[Key, Spec]) -> None:
     for key in {**specs, **others}:
-        one, other = (own[key].outline if key in own else "missing" for own in (specs, others))
+        one, other = (layout_of(side[key]).outline if key in side else "missing" for side in (specs, others))
         if one != other:
             raise SchemaError(
                 f"{key_name(key)} is {one} {here} but {other} {there}. "

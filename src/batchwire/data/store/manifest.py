@@ -15,14 +15,14 @@ from batchwire.data.store.blocks import arrow_schema
 from batchwire.errors import FormatError
 from batchwire.fields.table import entry_of, spec_of_entry
 from batchwire.fields.text import is_nested_past
-from batchwire.schema import MAX_DEPTH, Key, Spec, as_key, key_name, quote
+from batchwire.schema import MAX_DEPTH, Key, Spec, as_key, key_name, nested_in_value, quote
 
 MANIFEST = "manifest.json"
 PART_NAME = re.compile(r"part-[0-9]{1,20}-[0-9a-f]{1,64}\.arrow")
 MAX_BYTES = 256 << 20
-"""Room for 1.5 million parts."""
+"""The largest manifest that is read or written. It has room for 1.5 million parts."""
 MAX_NESTING = 16
-"""Of JSON. A nested key is a flat list of names."""
+"""How deep a manifest's JSON may nest. A nested key adds nothing, since it is a flat list of names."""
 
 _FORMAT, _VERSION = "batchwire", 1
 _MEMBERS = {"format", "version", "fields", "classes", "parts", "sha256"}
@@ -40,7 +40,7 @@ class Part:
     sha256: str
 
     def path_in(self, folder: Path) -> Path:
-        """Where to read it. Links may lead only to the folder, or to where a linked manifest lies, as in a cache."""
+        """The part's path. A link may lead only into the folder, or to where a linked manifest lies, as in a cache."""
         path = folder / self.file
         try:
             if path.is_symlink():
@@ -57,9 +57,11 @@ class Part:
     def check(self, file: BinaryIO, name: str) -> None:
         """Reads the file to its end, and raises unless it is this part."""
         digest, size = hashlib.sha256(), 0
-        while size <= self.bytes and (chunk := file.read(1 << 20)):
+        for chunk in iter(lambda: file.read(1 << 20), b""):
             digest.update(chunk)
             size += len(chunk)
+            if size > self.bytes:
+                break
         if size != self.bytes:
             found = size if size < self.bytes else "more"
             raise FormatError(f"{quote(name)} is damaged: it should have {self.bytes} bytes, but has {found}")
@@ -80,7 +82,7 @@ class Manifest:
     """Whether a JSON tool has rewritten it, after which its checksum tells nothing."""
 
     def to_bytes(self) -> bytes:
-        """A line for each field and part, and a last one with the checksum of all that is before it."""
+        """The JSON has a line for each field and part, and a last one with the checksum of all that is before it."""
         implied = {label_key(self.specs, Names(self.classes)): self.classes}
         label_names = {} if self.label_names == implied else self.label_names
         fields = [
@@ -109,7 +111,7 @@ class Manifest:
 
     @classmethod
     def parse(cls, data: bytes, name: str) -> "Manifest":
-        """`name` says in errors where the bytes came from."""
+        """Checks and reads a manifest. `name` says in errors where the bytes came from."""
         check_size(len(data), name)
         try:
             if is_nested_past(data, MAX_NESTING):
@@ -124,11 +126,13 @@ class Manifest:
     def _of(cls, document: Any, data: bytes) -> "Manifest":
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise FormatError("not the manifest of a batchwire dataset")
-        if type(version := document["version"]) is not int or version != _VERSION:
+        version = document["version"]
+        if type(version) is not int or version != _VERSION:
             raise FormatError(
                 f"format version {version!r:.40} is not one that this release reads ({_VERSION}). Upgrade batchwire"
             )
-        if unknown := document.keys() - _MEMBERS:  # Such as "sha256" with a flipped bit.
+        unknown = document.keys() - _MEMBERS
+        if unknown:  # Such as "sha256" with a flipped bit.
             raise FormatError(f"it is damaged: no manifest has {quote(min(unknown)[:40])}")
         sealed = data.endswith(b"\n" + _SEAL % str(document.get("sha256")).encode())
         if sealed and hashlib.sha256(data[:-_SEAL_BYTES]).hexdigest() != document["sha256"]:
@@ -167,8 +171,9 @@ def _fields(entries: Any) -> tuple[dict[Key, Spec], dict[Key, dict[str, Any]], d
         specs[key] = spec_of_entry(entry)
     if not specs or len(specs) < len(entries):
         raise FormatError("it is damaged: it has no fields, or one twice")
-    if outer := next((key[:n] for key in specs for n in range(1, len(key)) if key[:n] in specs), None):
-        raise FormatError(f"it is damaged: {key_name(outer)} holds both a value and other keys")
+    nested = nested_in_value(specs)
+    if nested is not None:
+        raise FormatError(f"it is damaged: {key_name(nested[0])} holds both a value and other keys")
     arrow_schema(specs)  # JSON can spell sides and names that Arrow cannot, such as a lone surrogate.
     return specs, settings, label_names
 

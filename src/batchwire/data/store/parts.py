@@ -1,4 +1,4 @@
-"""Cuts a stream of rows into record batches, and those into parts."""
+"""Cuts rows into record batches, and those into parts."""
 
 import contextlib
 import hashlib
@@ -16,12 +16,12 @@ PART_BYTES = 256 << 20
 
 
 class PartWriter:
-    """A part ends with the row that brings its values to `part_size` bytes."""
+    """Writes rows to the parts of a target. A part ends with the row that brings its values to `part_size` bytes."""
 
     def __init__(self, target: Target, token: str, part_size: int) -> None:
         self._target, self._token, self._part_size = target, token, part_size
         self.files: list[str] = []
-        """Of every part that was begun."""
+        """The file of every part that was begun."""
         self._parts: list[Part] = []
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = self._part_bytes = self._part_rows = 0
@@ -71,7 +71,7 @@ class PartWriter:
 
 
 def _rows_to_fill(rows: pa.RecordBatch, room: int) -> int:
-    """The fewest that have `room` bytes, or all."""
+    """The fewest first rows that take `room` bytes, or all the rows if they take less."""
     low, high = (len(rows) if rows.nbytes < room else 1), len(rows)
     while low < high:
         middle = (low + high) // 2

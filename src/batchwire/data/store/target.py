@@ -11,22 +11,22 @@ from typing import BinaryIO, TypeAlias
 from batchwire.data.store.manifest import Manifest, Part
 
 Change: TypeAlias = Callable[[Manifest | None], Manifest]
-"""From the manifest that is there, if any, to the next. It may refuse by raising, and may be called again."""
+"""Makes the next manifest from the one that is there, if any. It may refuse by raising, and may be called again."""
 
 
 class Target(ABC):
-    """Parts get names of their own, and mean nothing until a manifest that lists them is published."""
+    """A folder or a URL. Its parts have unique names, and mean nothing until a published manifest lists them."""
 
     name: str
     """The path or URL, for messages."""
 
     @abstractmethod
     def manifest(self) -> Manifest | None:
-        """The one that is published now."""
+        """Reads the manifest that is published now, if there is one."""
 
     @abstractmethod
     def open(self, part: Part) -> AbstractContextManager[BinaryIO]:
-        """For reading from start to end."""
+        """Opens a part, to be read from start to end."""
 
     @abstractmethod
     def writing(self, token: str) -> AbstractContextManager[object]:
@@ -41,7 +41,7 @@ class Target(ABC):
 
     @abstractmethod
     def publish(self, change: Change) -> None:
-        """Replaces the manifest in one step, such that no other writer's comes between the reading and the writing."""
+        """Replaces the manifest atomically: no other writer's comes between the reading and the writing."""
 
     @abstractmethod
     def delete(self, files: list[str]) -> None:

@@ -16,6 +16,7 @@ Mode: TypeAlias = Literal["create", "append", "overwrite"]
 
 @contextlib.contextmanager
 def begin(target: Target, mode: Mode, part_size: int) -> Iterator["Transaction"]:
+    """Starts a write. Its parts are removed when the block ends, unless they were offered for a commit."""
     found = target.manifest()  # This raises for a manifest of someone else's, which must not be replaced.
     if found is not None and mode == "create":
         raise _exists(target)
@@ -42,6 +43,7 @@ class Transaction:
         self._replaced: list[Part] = []
 
     def commit(self, written: Manifest) -> None:
+        """Publishes the written parts, after those that are there or in their place, as the mode says."""
         refusals = []
 
         def change(current: Manifest | None) -> Manifest:

@@ -25,13 +25,13 @@ from batchwire.schema import Key, Spec
 
 Sample: TypeAlias = dict[Key, object]
 Numbered: TypeAlias = tuple[int, Sample | SchemaError | FormatError]
-"""A row, and its sample or the reason, which names it, why there is none."""
+"""A row with its sample, or with the error that says why there is none. The error names the row."""
 
 _ROWS_AT_ONCE = 4096
 
 
 class Feed:
-    """Stands for all of the samples in their order, until `select` is called."""
+    """The samples of a write. It gives all of them, in their order, unless `select` is called."""
 
     def __init__(self, samples: Any, names: Sequence[Key] | None, fields: Mapping[Key, Field]) -> None:
         self._samples, self._names, self._declared, self._named = samples, names, list(fields), False
@@ -60,7 +60,7 @@ class Feed:
         self.positions = range(self.length or 0)
         self.whole = whole_keys(fields)
         """The keys under which a dict is one value."""
-        self._stream: int | None = None
+        self._rng_key: int | None = None
 
     def expect_arrays(self, keys: Iterable[Key]) -> None:
         """These keys are not to be stored as images. A wrapper's images are then taken as the tensors that it gives."""
@@ -69,21 +69,21 @@ class Feed:
             self.source, self.doubts = None, []
 
     def select(self, rank: int, size: int, seed: int | None) -> None:
-        """One of `size` consecutive shares of an indexed feed, after a shuffle if there is a seed."""
+        """Keeps one of `size` consecutive shares of an indexed feed, after a shuffle if there is a seed."""
         length = len(self.positions)
         self.positions = range(length * rank // size, length * (rank + 1) // size)
-        self._stream = None if seed is None else rng_key_of(seed, 0, "write")
+        self._rng_key = None if seed is None else rng_key_of(seed, 0, "write")
 
     def rows(self, at_once: int) -> Iterator[Ints]:
-        """Of an indexed feed."""
+        """The selected rows of an indexed feed, in order and `at_once` at a time."""
         for start in self.positions[::at_once]:
             positions = np.arange(start, min(start + at_once, self.positions.stop), dtype=np.int64)
-            yield positions if self._stream is None else permuted(self._stream, positions, self.length or 0)
+            yield positions if self._rng_key is None else permuted(self._rng_key, positions, self.length or 0)
 
     def __iter__(self) -> Iterator[Numbered]:
         if self.indexed:  # Iterating over a map-style dataset would take any IndexError inside it for the end.
             return (self.fetch(row) for rows in self.rows(_ROWS_AT_ONCE) for row in rows.tolist())
-        return self._streamed(iter(self._samples))
+        return self._iterated(iter(self._samples))
 
     def fetch(self, row: int) -> Numbered:
         try:
@@ -102,12 +102,12 @@ class Feed:
         return f"sample {row}" if self.source is None else self.source.name(row)
 
     def reading(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self.source is None else self.source.looping(self._stream is not None)
+        return contextlib.nullcontext() if self.source is None else self.source.looping(self._rng_key is not None)
 
-    def _streamed(self, stream: Iterator[Any]) -> Iterator[Numbered]:
+    def _iterated(self, samples: Iterator[Any]) -> Iterator[Numbered]:
         for row in itertools.count():
             try:
-                sample = next(stream)
+                sample = next(samples)
             except StopIteration:
                 return
             except Exception as error:  # A generator ends with its error, so to go on would drop all the rest.
@@ -119,7 +119,7 @@ class Feed:
         try:
             flat = flatten(sample, names, self.whole)
         except SchemaError as error:
-            return row, SchemaError(f"sample {row}: {error}")
+            return row, SchemaError(str(error)).at(sample=row)
         if not self._named:
             self._kept, self.names, self.doubts = examined(flat, self._samples, self._declared)
         self._names, self._named = names, True

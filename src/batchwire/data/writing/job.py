@@ -35,6 +35,8 @@ _CALLER = 3
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """The settings of a write that hold for all of its passes."""
+
     team: Team
     skipped: Skipped
     part_size: int
@@ -42,8 +44,8 @@ class Job:
     progress: bool
 
     def run(self, target: Target, mode: Mode, feed: Feed, fields: dict[Key, Field], seed: int | None) -> None:
-        """With a seed, the rows are shuffled in a second pass."""
-        transaction, own = None, None
+        """Writes this rank's samples, and commits with the others. With a seed, a second pass shuffles the rows."""
+        transaction, written = None, None
         try:
             with begin(target, mode, self.part_size) as transaction:
                 model, found = None, transaction.found if mode == "append" else None
@@ -52,17 +54,17 @@ class Job:
                     fields = {**_image_fields(found, target), **fields}
                     feed.expect_arrays(key for key, spec in found.specs.items() if spec.kind != "image")
                 if seed is None:
-                    own = self._pack(transaction, feed, fields, model, "Packing", found)
+                    written = self._pack(transaction, feed, fields, model, "Packing", found)
                 else:
-                    own = self._pack_twice(transaction, feed, fields, model, seed, found)
+                    written = self._pack_twice(transaction, feed, fields, model, seed, found)
                 self.skipped.report(_CALLER)
-                if not self.team.decide(bool(own.parts), any):
+                if not self.team.decide(bool(written.parts), any):
                     first = "".join(f". All were left out, the first as {why}" for why in self.skipped.reasons[:1])
                     raise SchemaError(f"there are no samples to write{first}")
-                commit_together(self.team, transaction, own)
+                commit_together(self.team, transaction, written)
         except Exception:
             # A rank that is lost after the commit has not undone it.
-            if not (self.team.stopped and transaction and transaction.offered and own and _lists(target, own)):
+            if not (self.team.stopped and transaction and transaction.offered and written and _lists(target, written)):
                 raise
 
     def _pack(
@@ -74,7 +76,7 @@ class Job:
         title: str,
         found: Manifest | None = None,
     ) -> Manifest:
-        """`found` is the dataset that is appended to."""
+        """Writes the parts, and returns a manifest of them. `found` is the dataset that is appended to."""
 
         def refuse(error: Refusal) -> None:
             self.skipped.add(error)
@@ -109,6 +111,7 @@ class Job:
         seed: int,
         found: Manifest | None,
     ) -> Manifest:
+        """Shuffles samples that come only in order, by packing them into a scratch folder first."""
         with transaction.target.scratch() as folder:
             with begin(LocalTarget(folder), "create", PART_BYTES) as draft:
                 first = self._pack(draft, feed, fields, model, "Packing", found)
@@ -137,6 +140,7 @@ def _plain(value: Any) -> Any:
 
 
 def _image_fields(found: Manifest, target: Target) -> dict[Key, Field]:
+    """The image fields that a dataset was written with, so that an append encodes its images alike."""
     fields: dict[Key, Field] = {}
     for key, arguments in found.settings.items():
         try:
@@ -179,6 +183,7 @@ def _doubts(
     return messages
 
 
-def _lists(target: Target, own: Manifest) -> bool:
+def _lists(target: Target, written: Manifest) -> bool:
+    """Whether the published manifest lists the parts that this rank wrote."""
     current = target.manifest()
-    return bool(own.parts) and current is not None and own.parts[0] in current.parts
+    return bool(written.parts) and current is not None and written.parts[0] in current.parts

@@ -18,13 +18,14 @@ from batchwire.schema import Key, Spec
 
 
 def require_same_samples(team: Team, feed: Feed, fields: dict[Key, Field]) -> None:
-    """Ranks that each took a share of different samples would lose the rest without a word."""
+    """Refuses ranks whose samples differ. Each takes only a share of its samples, so the rest would be lost."""
     fix = "If each rank has samples of its own, pass sharded=True"
     if not feed.indexed:
         raise TypeError(f"with group=, samples need a length and an index, so that each rank can take its share. {fix}")
 
     def compare(digests: list[str]) -> None:
-        if (rank := next((rank for rank, one in enumerate(digests) if one != digests[0]), None)) is not None:
+        rank = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+        if rank is not None:
             raise MismatchError(f"write: the samples on {team.name(rank)} are not those on {team.name(0)}. {fix}")
 
     team.decide(_digest(feed, fields), compare)
@@ -36,25 +37,27 @@ def common_model(team: Team, specs: dict[Key, Spec]) -> Model | None:
     def first(ranks: list[Any]) -> Any:
         return next(([rank, entries] for rank, entries in enumerate(ranks) if entries), None)
 
-    own = [entry_of(key, spec.sized((1, 1)) if layout_of(spec).has_size else spec) for key, spec in specs.items()]
-    if (chosen := team.decide(own, first)) is None:
+    # No picture has been measured yet, and an entry must have a size.
+    entries = [entry_of(key, spec.sized((1, 1)) if layout_of(spec).has_size else spec) for key, spec in specs.items()]
+    chosen = team.decide(entries, first)
+    if chosen is None:
         return None
     return Model(f"on {team.name(chosen[0])}", {tuple(entry["key"]): spec_of_entry(entry) for entry in chosen[1]})
 
 
-def commit_together(team: Team, transaction: Transaction, own: Manifest) -> None:
-    """For when all ranks are known to have finished: from here on, none may remove its parts after a failure."""
+def commit_together(team: Team, transaction: Transaction, written: Manifest) -> None:
+    """Commits the parts of all ranks, which must have finished. After this call, no failure removes a rank's parts."""
 
     def commit(texts: list[str | None]) -> None:
         shares = {f"on {team.name(rank)}": text for rank, text in enumerate(texts)}
         transaction.commit(joined({at: Manifest.parse(text.encode(), at) for at, text in shares.items() if text}))
 
     transaction.offered = True
-    team.decide(own.to_bytes().decode() if own.parts else None, commit)
+    team.decide(written.to_bytes().decode() if written.parts else None, commit)
 
 
 def _digest(feed: Feed, fields: dict[Key, Field]) -> str:
-    """Of the length, a source's fingerprint, and the first, middle and last sample unless those must be downloaded."""
+    """Hashes the length, a source's fingerprint, and the first, middle and last sample if they need no download."""
     length = feed.length or 0
     digest = hashlib.sha256(str(length).encode())
     if feed.source is not None and not feed.source.runs_python:

@@ -35,7 +35,7 @@ _RELAYED = {
 
 
 class Team:
-    """One process, alone."""
+    """The processes of a write. This base class is a team of one, which has nobody to wait for."""
 
     rank, size = 0, 1
     stopped = False
@@ -48,7 +48,7 @@ class Team:
         """Waits for every rank to state its facts, and raises a `MismatchError` that ends in `fix` if they differ."""
 
     def decide(self, value: Any, choose: Callable[[list[Any]], Any]) -> Any:
-        """Once every rank has called this, what `choose` makes of their values on rank 0. Both travel as JSON."""
+        """Waits for every rank's value, and returns what `choose` makes of them on rank 0. All travel as JSON."""
         return choose([value])
 
     def watch(self) -> None:
@@ -57,8 +57,9 @@ class Team:
 
 @contextlib.contextmanager
 def team_of(group: GroupLike) -> Iterator[Team]:
-    """An exception that leaves the block on one rank stops the others."""
-    if group is None or (channel := Channel.of(group)).size == 1:
+    """The team of a group, for the length of the block. An exception that leaves it on one rank stops the others."""
+    channel = None if group is None else Channel.of(group)
+    if channel is None or channel.size == 1:
         yield Team()
         return
     ranks = _Ranks(channel)

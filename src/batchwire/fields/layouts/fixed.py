@@ -47,6 +47,10 @@ class FixedLayout(Layout):
         lists = pa.Array.from_buffers(arrow_type.storage_type, rows, [None], children=[elements])
         return pa.ExtensionArray.from_storage(arrow_type, lists)
 
+    def column_of_refs(self, refs: Refs) -> pa.Array:
+        """Builds a column from a copy of the values that some refs lead to."""
+        return self.column_over(self._gathered(refs).reshape(-1), len(refs.table))
+
     def locate(self, column: pa.Array) -> list[int]:
         """The address of the values."""
         if isinstance(column, pa.FixedShapeTensorArray):
@@ -70,9 +74,12 @@ class FixedLayout(Layout):
         return tensor_from(int(refs.table[at]), self.spec.dims, self.spec.dtype)
 
     def gather(self, refs: Refs) -> torch.Tensor:
+        return to_torch(self._gathered(refs), self.spec.dtype)
+
+    def _gathered(self, refs: Refs) -> np.ndarray:
         out = np.empty((len(refs.table), *self.spec.dims), carrier(self.spec.dtype))
         copy_rows(array_targets(out), refs.table, self.spec.nbytes)
-        return to_torch(out, self.spec.dtype)
+        return out
 
     @property
     def is_measured(self) -> bool:
