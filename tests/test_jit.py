@@ -126,7 +126,7 @@ def _doubled(value):
 def test_a_routine_has_no_machine_code_of_its_own_but_runs_and_raises_in_a_kernel(monkeypatch):
     finalised, finalise = [], codegen.JITCodeLibrary._finalize_specific
     monkeypatch.setattr(
-        codegen.JITCodeLibrary, "_finalize_specific", lambda own: finalised.append(own) or finalise(own)
+        codegen.JITCodeLibrary, "_finalize_specific", lambda library: finalised.append(library) or finalise(library)
     )
     caller = numba.njit(lambda value: _doubled(value) + 1)
     assert caller(3) == 7

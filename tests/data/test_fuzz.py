@@ -154,7 +154,7 @@ class Fenced:
         return self._inside.ctypes.data + start
 
 
-def window_in(height, width, rng):
+def region_in(height, width, rng):
     top, left = rng.randrange(height), rng.randrange(width)
     return top, left, rng.randint(1, height - top), rng.randint(1, width - left), 0
 
@@ -169,7 +169,7 @@ def test_damaged_tiles_give_pixels_inside_their_buffer_or_a_format_error():
         for q in (9, 90)
     ]
     for _ in range(rounds := 3000 * LENGTH):
-        refs, windows, channels = [], [], rng.choice([1, 3])
+        refs, regions, channels = [], [], rng.choice([1, 3])
         for fence in fences[: rng.randint(1, 3)]:
             data, size = rng.choice(jpegs)
             if rng.random() < 0.2:  # Another size, which the header agrees with.
@@ -181,14 +181,14 @@ def test_damaged_tiles_give_pixels_inside_their_buffer_or_a_format_error():
             if rng.random() < 0.15:
                 data = data[: rng.randrange(len(data))]
             refs.append((fence.place(data, rng.random() < 0.8), len(data), *size, TILED, 1, 0))
-            windows.append(window_in(*size, rng))
-        windows = np.array(windows, REGION)
+            regions.append(region_in(*size, rng))
+        regions = np.array(regions, REGION)
         try:
-            lines = decode(np.array(refs, IMAGE_REF), windows, channels)
+            lines = decode(np.array(refs, IMAGE_REF), regions, channels)
         except bw.FormatError:
             continue
         decoded += 1
-        ends = lines.addresses + np.repeat(windows["width"], windows["height"]) * channels
+        ends = lines.addresses + np.repeat(regions["width"], regions["height"]) * channels
         inside = [(own.ctypes.data <= lines.addresses) & (ends <= own.ctypes.data + own.size) for own in lines.owner]
         assert np.any(inside, axis=0).all()
     assert rounds / 10 < decoded < rounds * 0.9

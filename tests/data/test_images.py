@@ -168,10 +168,10 @@ def tiled_image(height, width, quality=90, seed=0):
     return StoredImage(data, height, width, 3, TILED)
 
 
-def decoded_windows(images, boxes):
-    windows = np.array([(*box, 0) for box in boxes], REGION)
-    lines = decode(np.array([image.ref() for image in images], IMAGE_REF), windows, 3)
-    for _, _, height, width, line in windows.tolist():
+def decoded_regions(images, boxes):
+    regions = np.array([(*box, 0) for box in boxes], REGION)
+    lines = decode(np.array([image.ref() for image in images], IMAGE_REF), regions, 3)
+    for _, _, height, width, line in regions.tolist():
         yield np.stack([bytes_at(at, 3 * width).reshape(width, 3) for at in lines.addresses[line : line + height]])
 
 
@@ -186,7 +186,7 @@ def crops(draw):
 @settings(max_examples=60)
 @given(st.lists(crops(), min_size=1, max_size=12))
 def test_spliced_tiles_give_the_pixels_of_a_whole_decode(cases):
-    for (image, (top, left, height, width)), got in zip(cases, decoded_windows(*zip(*cases, strict=True)), strict=True):
+    for (image, (top, left, height, width)), got in zip(cases, decoded_regions(*zip(*cases, strict=True)), strict=True):
         whole = simplejpeg.decode_jpeg(image.data, fastupsample=True)
         np.testing.assert_array_equal(got, whole[top : top + height, left : left + width])
 
@@ -197,7 +197,7 @@ def test_damaged_tiles_raise_or_decode_but_stay_in_bounds():
         data = image.data[: rng.integers(len(image.data))].copy() if trial % 5 == 0 else image.data.copy()
         data[rng.integers(len(data), size=2 if len(data) else 0)] = rng.choice([0, 0xFF, 0xD3, rng.integers(256)])
         try:
-            _, got = decoded_windows([image, image._replace(data=data)], [(0, 0, 50, 70), (20, 20, 30, 50)])
+            _, got = decoded_regions([image, image._replace(data=data)], [(0, 0, 50, 70), (20, 20, 30, 50)])
             assert got.shape == (30, 50, 3)
         except bw.FormatError:
             refused += 1

@@ -11,7 +11,7 @@ import torch
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.codecs import decode
+from batchwire.codecs import jpeg_plain
 from batchwire.fields import Image, Mask
 from tests import outside
 from tests.helpers import chw, encoded, pack, photo
@@ -173,8 +173,8 @@ def test_damage_that_is_packed_already_reads_as_pillow_reads_it_but_is_not_packe
 
 
 def test_a_jpeg_in_ffcvs_file_is_decoded_whole_only_the_first_time(tmp_path, monkeypatch):
-    partial, decode_upper = [], decode.decode_upper
-    monkeypatch.setattr(decode, "decode_upper", lambda *arguments: partial.append(1) or decode_upper(*arguments))
+    partial, decode_top = [], jpeg_plain.decode_top
+    monkeypatch.setattr(jpeg_plain, "decode_top", lambda *arguments: partial.append(1) or decode_top(*arguments))
     loader = bw.Loader(outside.ffcv_file(tmp_path, [BASELINE] * 3), 2, stages=[S.CenterCrop(16)])
     for expected in (0, 2):
         assert torch.equal(loader.peek()["image"][1], pillows(BASELINE)[:, 72:88, 56:72])

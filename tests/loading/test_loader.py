@@ -82,7 +82,7 @@ def test_changing_a_batch_does_not_change_the_data(tmp_path):
 
 
 class Faulty(S.RandomHorizontalFlip):
-    def edit(self, views, stream, positions):
+    def edit(self, viewports, rng_key, positions):
         if 57 in positions:
             raise ZeroDivisionError("boom")
 

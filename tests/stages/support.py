@@ -7,8 +7,7 @@ from tensordict import TensorDict
 from torchvision.transforms.v2 import functional as F
 
 import batchwire as bw
-from batchwire.native.refs import raw_refs
-from batchwire.pixels import programs as ops
+from batchwire.pixels import programs
 from batchwire.pixels.viewport import whole_viewports
 from batchwire.rng import rng_key_of, uniforms
 
@@ -27,17 +26,17 @@ def repeated(pixels, count):
     return TensorDict({"image": torch.from_numpy(pixels).expand(count, *pixels.shape)}, [count])
 
 
-def drawn(stage, height, width, positions, stream=0):
+def drawn(stage, height, width, positions, stage_number=0):
     """The viewports that a stage makes, at epoch 0, as the random stage with that number."""
-    viewports = whole_viewports(raw_refs(np.zeros(len(positions), np.int64), height, width, 3))
-    stage.edit(viewports, rng_key_of(0, 0, f"stage {stream}"), np.array(positions))
+    viewports = whole_viewports(np.tile([height, width], (len(positions), 1)))
+    stage.edit(viewports, rng_key_of(0, 0, f"stage {stage_number}"), np.array(positions))
     return viewports[:, 0], viewports[:, 1]
 
 
-def programs(stage, height, width, positions, stream=0):
+def programs_of(stage, height, width, positions, stage_number=0):
     """Likewise, the programs that it writes."""
-    written = np.zeros((len(positions), stage.slots), ops.OP)
-    draws = uniforms(rng_key_of(0, 0, f"stage {stream}"), np.array(positions), stage.draws)
+    written = np.zeros((len(positions), stage.slots), programs.OP)
+    draws = uniforms(rng_key_of(0, 0, f"stage {stage_number}"), np.array(positions), stage.draws)
     stage.write(written, draws, np.tile([height, width], (len(positions), 1)))
     return written
 
@@ -45,23 +44,23 @@ def programs(stage, height, width, positions, stream=0):
 def replay(op, value, fill=0):
     """What torchvision makes of an image, a mask or boxes, given one op's parameters."""
     amount = float(op["amount"])
-    if op["code"] == ops.WARP:
+    if op["code"] == programs.WARP:
         shift, shear, centre = (
             [float(op[f"{name}_x"]), float(op[f"{name}_y"])] for name in ("shift", "shear", "centre")
         )
         mode = F.InterpolationMode("bilinear" if op["bilinear"] else "nearest")
         return F.affine(value, float(op["angle"]), shift, float(op["scale"]), shear, mode, fill, centre)
     return {
-        ops.NOTHING: lambda: value,
-        ops.BRIGHTNESS: lambda: F.adjust_brightness(value, amount),
-        ops.CONTRAST: lambda: F.adjust_contrast(value, amount),
-        ops.SATURATION: lambda: F.adjust_saturation(value, amount),
-        ops.HUE: lambda: F.adjust_hue(value, amount),
-        ops.SHARPNESS: lambda: F.adjust_sharpness(value, amount),
-        ops.POSTERIZE: lambda: F.posterize(value, int(amount)),
-        ops.SOLARIZE: lambda: F.solarize(value, amount),
-        ops.STRETCH: lambda: F.autocontrast(value),
-        ops.EQUALIZE: lambda: F.equalize(value),
+        programs.NOTHING: lambda: value,
+        programs.BRIGHTNESS: lambda: F.adjust_brightness(value, amount),
+        programs.CONTRAST: lambda: F.adjust_contrast(value, amount),
+        programs.SATURATION: lambda: F.adjust_saturation(value, amount),
+        programs.HUE: lambda: F.adjust_hue(value, amount),
+        programs.SHARPNESS: lambda: F.adjust_sharpness(value, amount),
+        programs.POSTERIZE: lambda: F.posterize(value, int(amount)),
+        programs.SOLARIZE: lambda: F.solarize(value, amount),
+        programs.STRETCH: lambda: F.autocontrast(value),
+        programs.EQUALIZE: lambda: F.equalize(value),
     }[op["code"]]()
 
 

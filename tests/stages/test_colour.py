@@ -5,14 +5,14 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 from batchwire import stages as S
-from batchwire.pixels import programs as ops
+from batchwire.pixels import programs
 from tests.helpers import MEAN, STD, chw, photo
 from tests.stages.support import (
     DRAWS,
     assert_same_distribution,
     assert_within_rounding,
     load,
-    programs,
+    programs_of,
     repeated,
     replay,
     torchvision_draws,
@@ -48,7 +48,7 @@ def test_each_stage_agrees_with_torchvision_at_fixed_parameters(name, arguments,
 
 def test_jitter_applies_its_ops_in_the_order_drawn():
     pixels, stage = photo(40, 50, 1), S.ColorJitter(0.4, 0.4, 0.4, 0.1, keys="image")
-    for got, program in zip(load(repeated(pixels, 12), stage), programs(stage, 40, 50, range(12)), strict=True):
+    for got, program in zip(load(repeated(pixels, 12), stage), programs_of(stage, 40, 50, range(12)), strict=True):
         expected = chw(pixels)
         for op in program:
             expected = replay(op, expected)
@@ -58,21 +58,26 @@ def test_jitter_applies_its_ops_in_the_order_drawn():
 def test_jitter_draws_as_torchvision_does():
     arguments = (0.4, (0.5, 0.7), 1.5, 0.1)
     ours, theirs = (
-        programs(S.ColorJitter(*arguments), 8, 8, range(DRAWS)),
+        programs_of(S.ColorJitter(*arguments), 8, 8, range(DRAWS)),
         torchvision_draws(v2.ColorJitter(*arguments), 8, 8),
     )
-    codes = {"brightness": ops.BRIGHTNESS, "contrast": ops.CONTRAST, "saturation": ops.SATURATION, "hue": ops.HUE}
+    codes = {
+        "brightness": programs.BRIGHTNESS,
+        "contrast": programs.CONTRAST,
+        "saturation": programs.SATURATION,
+        "hue": programs.HUE,
+    }
     for number, (name, code) in enumerate(codes.items()):
-        assert_same_distribution(ours["amount"][ours["code"] == code], [own[f"{name}_factor"] for own in theirs])
+        assert_same_distribution(ours["amount"][ours["code"] == code], [params[f"{name}_factor"] for params in theirs])
         assert_same_distribution(
-            (ours["code"] == code).argmax(1), [own["fn_idx"].tolist().index(number) for own in theirs]
+            (ours["code"] == code).argmax(1), [params["fn_idx"].tolist().index(number) for params in theirs]
         )
     assert len(np.unique(ours["code"], axis=0)) == 24
 
 
 def test_blur_draws_as_torchvision_does():
-    theirs = [own["sigma"][0] for own in torchvision_draws(v2.GaussianBlur(5), 8, 8)]
-    assert_same_distribution(programs(S.GaussianBlur(5), 8, 8, range(DRAWS))["amount"][:, 0], theirs)
+    theirs = [params["sigma"][0] for params in torchvision_draws(v2.GaussianBlur(5), 8, 8)]
+    assert_same_distribution(programs_of(S.GaussianBlur(5), 8, 8, range(DRAWS))["amount"][:, 0], theirs)
 
 
 @pytest.mark.parametrize("stage", [S.RandomGrayscale(0.3), S.RandomSolarize(0, 0.3)], ids=str)

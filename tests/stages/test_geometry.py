@@ -111,10 +111,10 @@ def test_cutout_is_an_erase_anywhere_inside():
 
 def apply_slowly(image, stages, position):
     """Each stage on its own, by torchvision, with the parameters that the stage draws."""
-    stream = 0
+    stage_number = 0
     for stage in stages:
-        (down,), (across,) = drawn(stage, *image.shape[1:], [position], stream)
-        stream += stage.random
+        (down,), (across,) = drawn(stage, *image.shape[1:], [position], stage_number)
+        stage_number += stage.random
         size = [int(down["size"]), int(across["size"])]
         fill = torch.tensor(stage.fill).view(-1, 1, 1)
         if stage.resizes:

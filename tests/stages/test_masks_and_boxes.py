@@ -12,7 +12,7 @@ from batchwire import stages as S
 from batchwire.fields import Boxes, Image, Mask
 from batchwire.pixels.programs import WARP
 from tests.helpers import MEAN, STD, assert_same_batches, chw, pack, photo
-from tests.stages.support import assert_within_rounding, drawn, first_batch, programs, replay
+from tests.stages.support import assert_within_rounding, drawn, first_batch, programs_of, replay
 
 SIZES = [(48, 64), (61, 37), (40, 40)]
 VOID = 255
@@ -33,11 +33,11 @@ def scenes(tmp_path_factory):
     )
 
 
-def moved(stage, stream, position, size):
+def moved(stage, stage_number, position, size):
     """torchvision's function for what the stage does to one sample."""
     if isinstance(stage, S.RandomAffine):
-        return lambda value, fill: replay(programs(stage, *size, [position], stream)[0, 0], value, fill)
-    (down,), (across,) = drawn(stage, *size, [position], stream)
+        return lambda value, fill: replay(programs_of(stage, *size, [position], stage_number)[0, 0], value, fill)
+    (down,), (across,) = drawn(stage, *size, [position], stage_number)
     if isinstance(stage, S.RandomResizedCrop | S.Resize):
         window = [int(axis[name]) for name in ("start", "span") for axis in (down, across)]
         return lambda value, fill: F.resized_crop(value, *window, [int(down["size"]), int(across["size"])])
@@ -91,7 +91,7 @@ def test_image_mask_and_boxes_move_together_as_in_torchvision(scenes, stages):
             image, mask, boxes = move(image, 0), move(mask, VOID), move(boxes, 0)
             inside &= has_area(boxes)
         assert (got["image"].float() - image).abs().mean() < 0.7
-        assert (got["mask"] != mask).float().mean() <= 0.01 * any(isinstance(own, S.RandomAffine) for own in stages)
+        assert (got["mask"] != mask).float().mean() <= 0.01 * any(isinstance(stage, S.RandomAffine) for stage in stages)
         assert_same_boxes(got["boxes"][: got["boxes_length"]], boxes, inside)
 
 
@@ -99,7 +99,7 @@ def test_image_mask_and_boxes_move_together_as_in_torchvision(scenes, stages):
 def test_masks_and_boxes_follow_a_policys_warps_and_ignore_its_colours(stage):
     sample = labelled(40, 50, 3, np.int64)
     ds = bw.open([sample] * 30, fields={"image": Image(), "mask": Mask(), "boxes": Boxes()})
-    for got, program in zip(first_batch(ds, stage), programs(stage, 40, 50, range(30)), strict=True):
+    for got, program in zip(first_batch(ds, stage), programs_of(stage, 40, 50, range(30)), strict=True):
         mask = tv_tensors.Mask(sample["mask"])
         boxes = tv_tensors.BoundingBoxes(sample["boxes"], format="xyxy", canvas_size=(40, 50))
         inside = has_area(boxes)

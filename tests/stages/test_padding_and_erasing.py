@@ -46,8 +46,8 @@ def test_random_crop_draws_as_torchvision_does():
     arguments = ((50, 20), (1, 2, 3, 4), True)
     theirs = torchvision_draws(v2.RandomCrop(*arguments), 30, 60)
     down, across = drawn(S.RandomCrop(*arguments), 30, 60, range(DRAWS))
-    assert_same_distribution(down["offset"], [own["top"] - own["padding"][1] for own in theirs])
-    assert_same_distribution(across["offset"], [own["left"] - own["padding"][0] for own in theirs])
+    assert_same_distribution(down["offset"], [params["top"] - params["padding"][1] for params in theirs])
+    assert_same_distribution(across["offset"], [params["left"] - params["padding"][0] for params in theirs])
 
 
 def test_an_image_smaller_than_the_crop_is_named(lossless):
@@ -59,8 +59,8 @@ def test_erasing_draws_as_torchvision_does():
     down, across = drawn(S.RandomErasing(1), 40, 70, range(DRAWS))
     theirs = torchvision_draws(v2.RandomErasing(1), 40, 70)
     for axis, begin, side in ((down, "i", "h"), (across, "j", "w")):
-        assert_same_distribution(axis["hole_begin"], [own[begin] for own in theirs])
-        assert_same_distribution(axis["hole_end"] - axis["hole_begin"], [own[side] for own in theirs])
+        assert_same_distribution(axis["hole_begin"], [params[begin] for params in theirs])
+        assert_same_distribution(axis["hole_end"] - axis["hole_begin"], [params[side] for params in theirs])
     assert (drawn(S.RandomErasing(0.2), 40, 70, range(DRAWS))[0]["hole_end"] > 0).mean() == pytest.approx(0.2, abs=0.03)
 
 
@@ -72,7 +72,8 @@ def test_erasing_paints_its_rectangle_and_nothing_else(value, layout):
     normalised, painted = F.normalize(chw(pixels) / 255, MEAN, STD), []
     for got, down, across in zip(images, *drawn(stage, 40, 70, range(20)), strict=True):
         (top, bottom), (left, right) = (axis[["hole_begin", "hole_end"]].tolist() for axis in (down, across))
-        painted.append(hole := got[:, top:bottom, left:right])
+        hole = got[:, top:bottom, left:right]
+        painted.append(hole)
         colour = hole if value == "random" else torch.tensor(value)[:, None, None]
         torch.testing.assert_close(got, F.erase(normalised, top, left, bottom - top, right - left, colour))
     if value == "random":

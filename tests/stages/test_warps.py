@@ -7,14 +7,14 @@ from scipy.stats import chi2_contingency
 from torchvision.transforms import InterpolationMode, v2
 
 from batchwire import stages as S
-from batchwire.pixels import programs as ops
+from batchwire.pixels import programs
 from tests.helpers import chw, photo
 from tests.stages.support import (
     DRAWS,
     assert_same_distribution,
     assert_within_rounding,
     load,
-    programs,
+    programs_of,
     repeated,
     replay,
     torchvision_draws,
@@ -53,15 +53,17 @@ def test_the_edge_of_a_bilinear_warp_blends_with_the_fill():
 
 def test_affine_draws_as_torchvision_does():
     arguments = (20, (0.1, 0.3), (0.8, 1.5), (-5, 10, 3, 4))
-    ours = programs(S.RandomAffine(*arguments), 40, 90, range(DRAWS))[:, 0]
+    ours = programs_of(S.RandomAffine(*arguments), 40, 90, range(DRAWS))[:, 0]
     theirs = torchvision_draws(v2.RandomAffine(*arguments), 40, 90)
     for name in ("angle", "scale"):
-        assert_same_distribution(ours[name], [own[name] for own in theirs])
+        assert_same_distribution(ours[name], [params[name] for params in theirs])
     for axis, name in enumerate("xy"):
-        assert_same_distribution(ours[f"shift_{name}"], [own["translate"][axis] for own in theirs])
-        assert_same_distribution(ours[f"shear_{name}"], [own["shear"][axis] for own in theirs])
-    turned = -programs(S.RandomRotation((5, 60)), 8, 8, range(DRAWS))["angle"][:, 0]
-    assert_same_distribution(turned, [own["angle"] for own in torchvision_draws(v2.RandomRotation((5, 60)), 8, 8)])
+        assert_same_distribution(ours[f"shift_{name}"], [params["translate"][axis] for params in theirs])
+        assert_same_distribution(ours[f"shear_{name}"], [params["shear"][axis] for params in theirs])
+    turned = -programs_of(S.RandomRotation((5, 60)), 8, 8, range(DRAWS))["angle"][:, 0]
+    assert_same_distribution(
+        turned, [params["angle"] for params in torchvision_draws(v2.RandomRotation((5, 60)), 8, 8)]
+    )
 
 
 POLICIES = [
@@ -93,8 +95,8 @@ def test_a_policy_gives_torchvisions_images_as_often_as_torchvision(name, argume
 @pytest.mark.parametrize("channels", [1, 3])
 def test_randaugment_runs_its_ops_one_after_another(channels):
     pixels, stage = photo(70, 90)[..., :channels].copy(), S.RandAugment(3, fill=128, keys="image")
-    written = programs(stage, 70, 90, range(40))
-    assert set(written["code"].flat) == set(range(12)) - {ops.HUE, ops.BLUR}
+    written = programs_of(stage, 70, 90, range(40))
+    assert set(written["code"].flat) == set(range(12)) - {programs.HUE, programs.BLUR}
     for got, program in zip(load(repeated(pixels, 40), stage), written, strict=True):
         expected = chw(pixels)
         for op in program:

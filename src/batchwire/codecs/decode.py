@@ -1,48 +1,60 @@
-"""From image refs, however encoded, to the pixels inside a region on each."""
+"""From the refs of images, however encoded, to the pixels inside a region of each."""
 
-from typing import NamedTuple
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from batchwire.codecs import image_files, jpeg_tiles
-from batchwire.codecs.jpeg_partial import decode_upper
+from batchwire.codecs import jpeg_plain, jpeg_tiles, raw
 from batchwire.errors import FormatError
-from batchwire.native.jit import Bytes, Ints, Records, brief_kernel
-from batchwire.native.memory import address_of, bytes_at
+from batchwire.native.jit import Bytes, Ints, Records, brief_kernel, routine
 from batchwire.native.refs import IMAGE_REF, JPEG, RAW, TILED, UNCHECKED_JPEG, StoredImage
 from batchwire.native.targets import array_targets, copy_rows
+from batchwire.schema import Spec
 
 REGION = np.dtype([(name, np.int64) for name in ("top", "left", "height", "width", "line")])
-"""A rectangle inside an image. `decode` sets `line`, the index of its top line in `Lines.addresses`."""
+"""A rectangle inside an image. `line` is set here, to the index of its top line in `Lines.addresses`."""
+
+
+class Codec(Protocol):
+    """A module that decodes regions of images in one encoding, and says what they cost.
+
+    Its functions handle the images whose indices are in `chosen`. Their regions are inside them, and not empty.
+    """
+
+    BYTES_AT_ONCE: int
+    """The most that one call should decode, unless a single region takes more."""
+
+    def weigh(self, refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, costs: Ints) -> None:
+        """Sets `costs[i]` to the bytes of pixels that must be decoded to get region `i`."""
+
+    def decode(self, refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, lines: Ints) -> list[Bytes]:
+        """Writes the address of each of the regions' lines into `lines`. Returns the buffers that they point into."""
+
+
+_CODECS: dict[int, Codec] = {RAW: raw, TILED: jpeg_tiles, JPEG: jpeg_plain, UNCHECKED_JPEG: jpeg_plain}
+_ENCODINGS = np.array(list(_CODECS))
+_LIMITS = np.array([codec.BYTES_AT_ONCE for codec in _CODECS.values()])
+_USUAL_PHOTO_BYTES = 500 * 375 * 3
 
 
 class Lines(NamedTuple):
-    """Decoded regions, as the address of each line of interleaved uint8 pixels."""
+    """Decoded regions, as the address of each line of interleaved pixels."""
 
     addresses: Ints
     owner: object
+    """Whatever keeps the decoded pixels alive."""
 
 
-def decode(refs: Records, regions: Records, channels: int) -> Lines:
-    """Raw pixels are not copied, so the refs' owner must outlive the result."""
-    lines, whole, pending = _sort_out(refs, regions, channels)
-    owners = []
-    for i in whole:
-        image, (top, left, height, _, line) = StoredImage.of_ref(refs[i], channels), regions[i].item()
-        # A gap shifts all that follows it, and shows only at the end, so an unchecked JPEG is decoded whole.
-        pixels = decode_upper(image, top + height) if image.encoding == JPEG else None
-        if pixels is None:
-            pixels = image_files.decode_jpeg(image).data
-        if image.encoding == UNCHECKED_JPEG and refs[i]["origin"]:
-            bytes_at(int(refs[i]["origin"]), 8).view(np.int64)[0] = JPEG
-        stride = image.width * channels
-        corner = address_of(pixels) + top * stride + left * channels
-        lines[line : line + height] = np.arange(corner, corner + height * stride, stride)
-        owners.append(pixels)
-    while len(pending):
-        pixels, pending = jpeg_tiles.decode_tiles(refs, regions, channels, pending, lines)
-        owners.append(pixels)
-    return Lines(lines, owners)
+def decode(refs: Records, regions: Records, pixel_bytes: int) -> Lines:
+    """Decodes a region of each image. Raw pixels are not copied, so the refs' owner must outlive the result."""
+    work = _by_codec(refs, regions)
+    lines, buffers = _number_lines(regions), []
+    for codec, chosen in work:
+        buffers += codec.decode(refs, regions, pixel_bytes, chosen, lines)
+    return Lines(lines, buffers)
 
 
 def decode_image(image: StoredImage) -> Bytes:
@@ -54,35 +66,73 @@ def decode_image(image: StoredImage) -> Bytes:
     return pixels
 
 
+def parts_to_decode(refs: Records, regions: Records, pixel_bytes: int) -> Iterator[slice]:
+    """Cuts the images into runs to decode together, by what their regions cost and their codecs want to hold."""
+    costs = np.zeros(len(refs), np.int64)
+    for codec, chosen in _by_codec(refs, regions):
+        codec.weigh(refs, regions, pixel_bytes, chosen, costs)
+    return itertools.starmap(slice, itertools.pairwise(_cuts(refs, costs, _ENCODINGS, _LIMITS).tolist()))
+
+
+def expected_cost(spec: Spec) -> int:
+    """The bytes of pixels to reckon with for a picture of varying size, before any has been read."""
+    return min(spec.nbytes * math.prod(spec.extent[1]), _USUAL_PHOTO_BYTES) if spec.extent else _USUAL_PHOTO_BYTES
+
+
+def _by_codec(refs: Records, regions: Records) -> list[tuple[Codec, Ints]]:
+    """Each codec that has work, with the indices of its images."""
+    indices, counts = _sort_out(refs, regions, _ENCODINGS)
+    work = enumerate(zip(_CODECS.values(), counts.tolist(), strict=True))
+    return [(codec, indices[number, :count]) for number, (codec, count) in work if count]
+
+
+@routine
+def _codec_number(encoding: int, encodings: Ints) -> int:
+    for number in range(len(encodings)):
+        if encodings[number] == encoding:
+            return number
+    raise FormatError(raw.MISFIT)
+
+
 @brief_kernel
-def _sort_out(refs: Records, regions: Records, channels: int) -> tuple[Ints, Ints, Ints]:
-    """The lines, filled in for raw images; then the images to decode whole, and those to decode by tile."""
-    total = 0
-    for i in range(len(refs)):
-        regions[i]["line"] = total
-        total += regions[i]["height"]
-    lines = np.empty(total, np.int64)
-    whole, tiled = np.empty(len(refs), np.int64), np.empty(len(refs), np.int64)
-    n_whole = n_tiled = 0
+def _sort_out(refs: Records, regions: Records, encodings: Ints) -> tuple[Ints, Ints]:
+    """Checks the regions. For each encoding, it returns a row of indices of images, and how many of those count."""
+    indices, counts = np.empty((len(encodings), len(refs)), np.int64), np.empty(len(encodings), np.int64)
+    for number in range(len(encodings)):
+        counts[number] = 0
     for i in range(len(refs)):
         ref, region = refs[i], regions[i]
-        stride = ref["width"] * channels
         if region["height"] == 0:
             continue
         bottom, right = region["top"] + region["height"], region["left"] + region["width"]
         if min(region["top"], region["left"]) < 0 or bottom > ref["height"] or right > ref["width"]:
             raise FormatError("the image is smaller than its dataset's schema says")
-        if ref["encoding"] == RAW and ref["length"] == ref["height"] * stride:
-            corner = ref["address"] + region["top"] * stride + region["left"] * channels
-            own = lines[region["line"] :]
-            for y in range(region["height"]):
-                own[y] = corner + y * stride
-        elif ref["encoding"] == JPEG or ref["encoding"] == UNCHECKED_JPEG:
-            whole[n_whole] = i
-            n_whole += 1
-        elif ref["encoding"] == TILED and (channels == 1 or channels == 3):
-            tiled[n_tiled] = i
-            n_tiled += 1
-        else:
-            raise FormatError("the stored image is damaged: its bytes do not fit its size and encoding")
-    return lines, whole[:n_whole], tiled[:n_tiled]
+        number = _codec_number(ref["encoding"], encodings)
+        indices[number, counts[number]] = i
+        counts[number] += 1
+    return indices, counts
+
+
+@brief_kernel
+def _number_lines(regions: Records) -> Ints:
+    """Sets each region's `line`, and returns room for the addresses of all their lines."""
+    total = 0
+    for i in range(len(regions)):
+        regions[i]["line"] = total
+        total += regions[i]["height"]
+    return np.empty(total, np.int64)
+
+
+@brief_kernel
+def _cuts(refs: Records, costs: Ints, encodings: Ints, limits: Ints) -> Ints:
+    cuts, count, held = np.empty(len(refs) + 1, np.int64), 1, 0.0
+    cuts[0] = 0
+    for i in range(len(refs)):
+        if not costs[i]:
+            continue
+        share = costs[i] / limits[_codec_number(refs[i]["encoding"], encodings)]
+        if held and held + share > 1:
+            cuts[count], count, held = i, count + 1, 0.0
+        held += share
+    cuts[count] = len(refs)
+    return cuts[: count + 1]

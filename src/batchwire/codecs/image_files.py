@@ -62,13 +62,15 @@ def reader_of(start: bytes) -> type[ImageFile] | None:
 @contextlib.contextmanager
 def _opened(file: Path | bytes | memoryview) -> Iterator[ImageFile]:
     try:
-        stream: IO[bytes]
-        with file.open("rb") if isinstance(file, Path) else io.BytesIO(file) as stream:
-            reader = reader_of(stream.read(4))
+        source: IO[bytes]
+        with file.open("rb") if isinstance(file, Path) else io.BytesIO(file) as source:
+            reader = reader_of(source.read(4))
             if reader is None:
-                raise FormatError(f"not a readable image ({', '.join(str(own.format) for own in _READERS.values())})")
-            stream.seek(0)
-            image = reader(stream)
+                raise FormatError(
+                    f"not a readable image ({', '.join(str(known.format) for known in _READERS.values())})"
+                )
+            source.seek(0)
+            image = reader(source)
             check_pixels(image.height, image.width)
             yield image
     except FormatError:
@@ -125,7 +127,7 @@ def _reading_to_the_end(image: Any) -> Iterator[None]:
 
 
 def _orientation(image: PIL.Image.Image, exif: bool) -> int:
-    """How to turn what Pillow loads. Ask before loading a TIFF."""
+    """The EXIF orientation by which to turn what Pillow loads. A TIFF must not have been loaded yet."""
     tagged = UPRIGHT
     if exif and image.format == "PNG":
         _load(image)  # Its EXIF may follow its pixels, and damage to those must not be overlooked below.
@@ -164,7 +166,7 @@ def read_header(data: bytes) -> Header:
 
 
 def channels_of(image: PIL.Image.Image) -> int:
-    """The channels that hold this image's look."""
+    """How many channels it takes to hold this image's colours and transparency."""
     if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
         raise FormatError(f"mode {image.mode} has more than 16 bits a channel; store it as an Array, or as a Mask")
     colours = 1 if image.mode in ("1", "L", "LA", "La") or image.mode.startswith("I") else 3
@@ -177,11 +179,11 @@ def _has_clear_palette(image: PIL.Image.Image) -> bool:
 
 def to_pixels(image: PIL.Image.Image, channels: int) -> Bytes:
     """An 8-bit copy, as `[H, W, channels]`."""
-    own = channels_of(image)
+    given_channels = channels_of(image)
     _load(image)
     if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255.
         image = PIL.Image.fromarray(high_bytes(np.asarray(image)))
-    for mode in (MODES[own], MODES[channels]):
+    for mode in (MODES[given_channels], MODES[channels]):
         image = image if image.mode == mode else image.convert(mode)
     return np.asarray(image).reshape(image.height, image.width, channels)
 
@@ -207,7 +209,7 @@ def _raw_mode(image: ImageFile) -> object:
 
 
 def _is_deep(image: Any) -> bool:
-    """Pillow opens deep colour files as 8-bit RGB, and says nothing."""
+    """Whether the file has over 8 bits a channel. Its mode does not tell: Pillow opens deep colour as 8-bit RGB."""
     raw = _raw_mode(image)
     if image.format == "TIFF":
         return bool(np.max(image.tag_v2.get(Tag.BitsPerSample, 1)) > 8)

@@ -4,19 +4,16 @@ import io
 import re
 import struct
 import zlib
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import simplejpeg
 from PIL.JpegImagePlugin import JpegImageFile
 
+from batchwire.codecs.jpeg_header import COMMENT, END, FIRST_APPLICATION, FIRST_RESTART, SCAN, coded_data, segments
+
 END_OF_JPEG = b"\xff\xd9"
 
-_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")  # Restart markers are part of a scan's data.
 _RESTART = re.compile(rb"\xff([\xd0-\xd7])")
-_SCAN, _END, _COMMENT = 0xDA, 0xD9, 0xFE
-_APPLICATIONS = range(0xE0, 0xF0)
-_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_SIZE_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE, _SEQUENTIAL = (0xC2, 0xCA), (0xC0, 0xC1, 0xC9)
 _ALL_COEFFICIENTS = bytes([0, 63, 0])
 _FILLER = b"\x5a\xc3" * 32
@@ -25,36 +22,15 @@ _HARMLESS = re.compile("extraneous bytes before marker|subsampling|Unsupported c
 _INFLATED_AT_ONCE = 1 << 14  # These can become a thousand times as many.
 
 
-class _Segment(NamedTuple):
-    marker: int
-    start: int
-    """Where its marker is in the file."""
-    body: memoryview
-
-    @property
-    def end(self) -> int:
-        return self.start + 4 + len(self.body)
-
-
-def _segments(data: memoryview) -> Iterator[_Segment]:
-    """The segments before the end marker, as far as they are whole. Stray bytes and coded data lie between them."""
-    at = 2
-    while (found := _MARKER.search(data, at)) is not None:
-        start = found.start()
-        at = start + 2 + max(int.from_bytes(data[start + 2 : start + 4]), 2)
-        if data[start + 1] == _END or at > len(data):
-            return
-        yield _Segment(data[start + 1], start, data[start + 4 : at])
-
-
 def last_scan(data: memoryview) -> int | None:
     """Where the scan starts that brings the last bit of the picture. libjpeg does not complain if it never comes."""
     missing: dict[int, int] = {}  # For each component, a bit for each coefficient.
     progressive = False
-    for marker, start, body in _segments(data):
-        if marker in _FRAMES:
+    for marker, start, end in segments(data):
+        body = data[start + 4 : end]
+        if marker in _SIZE_MARKERS:
             missing, progressive = dict.fromkeys(body[6::3], 2**64 - 1), marker in _PROGRESSIVE
-        elif marker == _SCAN and len(body) >= 6:
+        elif marker == SCAN and len(body) >= 6:
             first, last, bits = body[-3:] if progressive else _ALL_COEFFICIENTS
             if not progressive and body[0] == len(missing):
                 return start
@@ -79,7 +55,7 @@ def jpeg_loss(data: memoryview) -> str | None:
         if not _HARMLESS.search(complaint):
             return f"it is truncated or damaged: {complaint}"
         # libjpeg tells only its first complaint, so a harmless one that is not at the very end may hide a loss.
-        if not complaint.endswith(f"0x{_END:02x}") and (any(map(_skips_a_restart, scans)) or _wants_more(bare)):
+        if not complaint.endswith(f"0x{END:02x}") and (any(map(_skips_a_restart, scans)) or _wants_more(bare)):
             return "it is truncated or damaged: its coded data has a gap"
     return None
 
@@ -88,28 +64,26 @@ def _bare(data: memoryview, last: int) -> tuple[bytes, list[memoryview]]:
     """The file without its end marker and the harmless things that libjpeg warns of, and each scan's coded data."""
     parts: list[bytes | memoryview] = [data[:2]]
     scans, sequential = [], False
-    for segment in _segments(data):
-        sequential |= segment.marker in _SEQUENTIAL
-        whole = data[segment.start : segment.end]
-        if segment.marker == _SCAN:
-            following = _MARKER.search(data, segment.end)
-            scans.append(data[segment.end : following.start() if following else len(data)])
+    for marker, start, end in segments(data):
+        sequential |= marker in _SEQUENTIAL
+        whole = data[start:end]
+        if marker == SCAN:
+            scans.append(coded_data(data, end))
             header = bytes(whole[:-3]) + _ALL_COEFFICIENTS if sequential else whole  # Some cameras leave these zero.
             parts += [header, scans[-1]]
-        elif segment.marker != _COMMENT and segment.marker not in _APPLICATIONS:
+        elif marker != COMMENT and marker & 0xF0 != FIRST_APPLICATION:
             parts.append(whole)
-        if segment.start == last:
+        if start == last:
             break  # What follows the picture cannot harm it.
     return b"".join(parts).rstrip(b"\xff"), scans
 
 
 def _skips_a_restart(scan: memoryview) -> bool:
-    return any(code[0] != 0xD0 + number % 8 for number, code in enumerate(_RESTART.findall(scan)))
+    return any(code[0] != FIRST_RESTART + number % 8 for number, code in enumerate(_RESTART.findall(scan)))
 
 
 def _wants_more(bare: bytes) -> bool:
     """Whether bytes that are added to the end change the picture, which they cannot do to a complete one."""
-
     plain, filled = (JpegImageFile(io.BytesIO(bare + added + END_OF_JPEG)).tobytes() for added in (b"", _FILLER))
     return plain != filled
 

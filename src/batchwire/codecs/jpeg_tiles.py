@@ -1,4 +1,4 @@
-"""JPEGs that can be cropped before they are decoded.
+"""The codec of JPEGs that can be cropped before they are decoded.
 
 A restart marker after every 16x16 block makes a JPEG a grid of tiles that decode independently. To read
 crops, the tiles under them are spliced into one new JPEG, the mosaic, which is decoded in a single call
@@ -15,20 +15,22 @@ import simplejpeg
 from llvmlite import ir
 from numba import types
 
+from batchwire.codecs.jpeg_header import END, FIRST_RESTART, has_size, read_baseline, write_size
+from batchwire.codecs.raw import MISFIT
 from batchwire.errors import FormatError
-from batchwire.native.jit import Bytes, Ints, Records, intrinsic, kernel, routine
+from batchwire.native.jit import Bytes, Ints, Records, brief_kernel, intrinsic, kernel, routine
 from batchwire.native.memory import address_of, array_at, copy_bytes
 
 TILE = 16
 MAX_SIDE = 65500 // TILE * TILE
 """libjpeg's limit, in whole tiles."""
+BYTES_AT_ONCE = 28 << 20  # With its padding, a mosaic stays under 32 MiB, above which malloc maps fresh pages.
 
 _MOSAIC_COLUMNS = 250
 _MOSAIC_TILES = (MAX_SIDE // TILE - 1) * _MOSAIC_COLUMNS // 2
 """So many fit in a JPEG's height, even if half of the mosaic is padding."""
 _GREY_TILE = (0x28, 0xA2, 0x8A, 0x00)  # six empty blocks, in the standard Huffman codes
-_RST0, _EOI, SOF0, SOS = 0xD0, 0xD9, 0xC0, 0xDA
-_SCAN = 64
+_SEARCHED = 64  # So many bytes are searched for markers at once.
 
 
 def encode_tiled(image: PIL.Image.Image, quality: int) -> Bytes:
@@ -41,7 +43,24 @@ def encode_tiled(image: PIL.Image.Image, quality: int) -> Bytes:
         return np.frombuffer(file.read(), np.uint8)
 
 
-def decode_tiles(refs: Records, regions: Records, channels: int, pending: Ints, lines: Ints) -> tuple[Bytes, Ints]:
+@brief_kernel
+def weigh(refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, costs: Ints) -> None:
+    """A region takes the tiles under it, which reach about half a tile past it on each side."""
+    for i in chosen:
+        costs[i] = (regions[i]["height"] + TILE) * (regions[i]["width"] + TILE) * pixel_bytes
+
+
+def decode(refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, lines: Ints) -> list[Bytes]:
+    if pixel_bytes not in (1, 3):
+        raise FormatError(MISFIT)
+    mosaics = []
+    while len(chosen):
+        pixels, chosen = _decode_mosaic(refs, regions, pixel_bytes, chosen, lines)
+        mosaics.append(pixels)
+    return mosaics
+
+
+def _decode_mosaic(refs: Records, regions: Records, channels: int, pending: Ints, lines: Ints) -> tuple[Bytes, Ints]:
     """Decodes the regions of the first pending image and of those that have its tables, as far as they fit.
 
     Fills their entries in `lines`. Returns the pixels that those point into, and the images still pending.
@@ -59,18 +78,18 @@ def decode_tiles(refs: Records, regions: Records, channels: int, pending: Ints, 
 
 @intrinsic
 def _marker_bits(_: Any, address: Any) -> Any:
-    """Bit `i` is set where a marker (0xFF, then 0xD0 to 0xDF) starts at byte `i`. Reads `_SCAN + 1` bytes."""
+    """Bit `i` is set where a marker (0xFF, then 0xD0 to 0xDF) starts at byte `i`. Reads `_SEARCHED + 1` bytes."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = ir.VectorType(ir.IntType(8), _SCAN)
+        vector = ir.VectorType(ir.IntType(8), _SEARCHED)
         here, after = (
             builder.load(builder.inttoptr(at, vector.as_pointer()), align=1)
             for at in (args[0], builder.add(args[0], args[0].type(1)))
         )
-        prefixed = builder.icmp_unsigned("==", here, vector([0xFF] * _SCAN))
-        code = builder.and_(after, vector([0xF0] * _SCAN))
-        marked = builder.and_(prefixed, builder.icmp_unsigned("==", code, vector([_RST0] * _SCAN)))
-        return builder.bitcast(marked, ir.IntType(_SCAN))
+        prefixed = builder.icmp_unsigned("==", here, vector([0xFF] * _SEARCHED))
+        code = builder.and_(after, vector([0xF0] * _SEARCHED))
+        marked = builder.and_(prefixed, builder.icmp_unsigned("==", code, vector([FIRST_RESTART] * _SEARCHED)))
+        return builder.bitcast(marked, ir.IntType(_SEARCHED))
 
     return types.uint64(types.int64), generate
 
@@ -81,27 +100,6 @@ def _lowest_bit(_: Any, value: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(0))
 
     return types.int64(types.uint64), generate
-
-
-@routine
-def _read_header(data: Bytes) -> tuple[int, int]:
-    """Where the image's size is written, and where its first tile starts; zeros if there is no header."""
-    at, size_at = 2, 0
-    while at + 4 <= len(data) and data[at] == 0xFF:
-        end = at + 2 + uint16_at(data, at + 2)
-        if end > len(data):
-            break
-        if data[at + 1] == SOF0 and end >= at + 9:
-            size_at = at + 5
-        if data[at + 1] == SOS and size_at:
-            return size_at, end
-        at = end
-    return 0, 0
-
-
-@routine
-def uint16_at(data: Bytes, at: int) -> int:
-    return int(np.int64(data[at]) * 256 + np.int64(data[at + 1]))
 
 
 @routine
@@ -118,15 +116,15 @@ def _same_tables(data: Bytes, header: Bytes, size_at: int) -> bool:
 def _find_tiles(data: Bytes, count: int, starts: Ints) -> bool:
     """Given `starts[0]`, finds where each of `count` tiles ends, its marker included."""
     found, at = 0, starts[0]
-    while found < count and at + _SCAN < len(data):
+    while found < count and at + _SEARCHED < len(data):
         markers = _marker_bits(address_of(data) + at)
         while markers and found < count:
             found += 1
             starts[found] = at + _lowest_bit(markers) + 2
             markers &= markers - np.uint64(1)
-        at += _SCAN
+        at += _SEARCHED
     while found < count and at + 1 < len(data):
-        if data[at] == 0xFF and data[at + 1] & 0xF0 == _RST0:
+        if data[at] == 0xFF and data[at + 1] & 0xF0 == FIRST_RESTART:
             found += 1
             starts[found] = at + 2
         at += 1
@@ -135,7 +133,7 @@ def _find_tiles(data: Bytes, count: int, starts: Ints) -> bool:
     # Markers count from 0 to 7, which shows a lost or spurious one before it shifts the picture.
     for tile in range(count):
         code = data[starts[tile + 1] - 1]
-        if code != _RST0 + tile % 8 and not (code == _EOI and tile == count - 1):
+        if code != FIRST_RESTART + tile % 8 and not (code == END and tile == count - 1):
             return False
     return True
 
@@ -150,7 +148,7 @@ def _pad_row(jpeg: Bytes, end: int, placed: int, columns: int) -> tuple[int, int
     while placed % columns:
         for k in range(4):
             jpeg[end + k] = _GREY_TILE[k]
-        jpeg[end + 4], jpeg[end + 5] = 0xFF, _RST0 + placed % 8
+        jpeg[end + 4], jpeg[end + 5] = 0xFF, FIRST_RESTART + placed % 8
         end, placed = end + 6, placed + 1
     return end, placed
 
@@ -161,7 +159,7 @@ def _splice(
 ) -> tuple[Bytes, Bytes, int, int, Ints]:
     """Lays each region's rows of tiles side by side in the mosaic. A row that does not fit starts the next."""
     lead = array_at(refs[pending[0]]["address"], refs[pending[0]]["length"], np.uint8)
-    size_at, header_end = _read_header(lead)
+    size_at, header_end, _ = read_baseline(lead)
     if not size_at:
         raise FormatError("the stored JPEG is damaged: it has no header")
     header = lead[:header_end]
@@ -178,7 +176,7 @@ def _splice(
             others[n_others] = i
             n_others += 1
             continue
-        if uint16_at(data, size_at) != ref["height"] or uint16_at(data, size_at + 2) != ref["width"]:
+        if not has_size(data, size_at, ref["height"], ref["width"]):
             raise FormatError("the stored JPEG is damaged: its size is not the recorded one")
         chosen[n_chosen] = i
         n_chosen += 1
@@ -214,14 +212,13 @@ def _splice(
             copy_bytes(jpeg[end:], data[starts[first] : starts[last]])
             for tile in range(first, last):
                 end += starts[tile + 1] - starts[tile]
-                jpeg[end - 1] = _RST0 + placed % 8
+                jpeg[end - 1] = FIRST_RESTART + placed % 8
                 placed += 1
     end, placed = _pad_row(jpeg, end, placed, columns)
-    jpeg[end - 1] = _EOI
+    jpeg[end - 1] = END
 
     height, width = placed // columns * TILE, columns * TILE
-    jpeg[size_at], jpeg[size_at + 1] = height >> 8, height & 0xFF
-    jpeg[size_at + 2], jpeg[size_at + 3] = width >> 8, width & 0xFF
+    write_size(jpeg, size_at, height, width)
     pixels = np.empty(height * stride, np.uint8)
     for i in chosen[:n_chosen]:
         for line in range(regions[i]["line"], regions[i]["line"] + regions[i]["height"]):

@@ -68,7 +68,7 @@ def prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic
 def array_at(_: Any, address: Any, count: Any, dtype: Any) -> Any:
-    """A flat array that counts no references."""
+    """A flat array of `count` elements at an address. It does not keep that memory alive."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array = context.make_array(signature.return_type)(context, builder)
@@ -81,7 +81,7 @@ def array_at(_: Any, address: Any, count: Any, dtype: Any) -> Any:
 
 
 def address_of(array: NDArray[Any]) -> int:
-    """For Python code and kernels alike."""
+    """The address of an array's first element, for Python code and kernels alike."""
     return array.ctypes.data
 
 
@@ -112,7 +112,7 @@ def borrowed(_: Any, array: Any) -> Any:
 
 @intrinsic
 def keep_until_here(_: Any, arrays: Any) -> Any:
-    """numba frees an array after its last use, and this is one."""
+    """Keeps the arrays alive up to this call, since numba frees an array after its last use."""
     return types.void(arrays), lambda *_: None
 
 
@@ -157,7 +157,7 @@ def copy_bytes(target: Bytes, source: Bytes) -> None:
 
 @brief_kernel
 def bytes_at(address: int, count: int) -> Bytes:
-    """For Python code: a view that does not keep its memory alive."""
+    """`array_at` for Python code, as bytes."""
     return array_at(address, count, np.uint8)  # type: ignore[no-any-return]
 
 

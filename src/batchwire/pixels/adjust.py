@@ -1,4 +1,4 @@
-"""Colour ops on one flat, interleaved uint8 image. They round down where torchvision does."""
+"""Adjustments of colour and sharpness to one flat, interleaved uint8 image. They round down where torchvision does."""
 
 import math
 from typing import Any
@@ -110,13 +110,13 @@ def spread_levels(pixels: Bytes, channels: int, equalize: bool) -> None:
     """Equalises each channel's histogram, or else stretches it to span 0 to 255."""
     counts, table = np.empty(256, np.int64), np.empty(256, np.uint8)
     for channel in range(channels):
-        own = pixels[channel:]
+        levels = pixels[channel:]
         counts[:] = 0
         for j in range(len(pixels) // channels):
-            counts[own[np.uint64(j * channels)]] += 1
+            counts[levels[np.uint64(j * channels)]] += 1
         _levels(counts, equalize, table)
         for j in range(len(pixels) // channels):
-            own[np.uint64(j * channels)] = table[own[np.uint64(j * channels)]]
+            levels[np.uint64(j * channels)] = table[levels[np.uint64(j * channels)]]
 
 
 @routine
@@ -129,11 +129,11 @@ def sharpen(source: Bytes, height: int, width: int, channels: int, factor: Any, 
         above, line, under = source[(y - 1) * stride :], source[y * stride :], source[(y + 1) * stride :]
         for j in range(stride):
             columns[j] = np.float32(above[j]) + np.float32(line[j]) + np.float32(under[j])
-        centres, own = line[channels:], out[y * stride + channels :]
+        centres, out_line = line[channels:], out[y * stride + channels :]
         for j in range(stride - 2 * channels):
             centre = np.float32(centres[j])
             smooth = np.int32((left[j] + middle[j] + right[j] + _FOUR * centre) * np.float32(1 / 13) + _HALF)
-            own[j] = _level(centre + (np.float32(smooth) - centre) * (_ONE - factor))
+            out_line[j] = _level(centre + (np.float32(smooth) - centre) * (_ONE - factor))
 
 
 @routine
@@ -170,6 +170,6 @@ def blur(source: Bytes, height: int, width: int, channels: int, op: Record, out:
             shifted, weight = padded[k * channels :], across[k]
             for j in range(stride):
                 totals[j] += weight * shifted[j]
-        own = out[y * stride :]
+        out_line = out[y * stride :]
         for j in range(stride):
-            own[j] = _level(totals[j])
+            out_line[j] = _level(totals[j])

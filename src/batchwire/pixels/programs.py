@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from batchwire.native.jit import Bytes, Records, kernel
 from batchwire.native.memory import array_at, copy_bytes
+from batchwire.native.targets import elements_of
 from batchwire.pixels import adjust
 from batchwire.pixels.warp import warp
 
@@ -23,10 +24,10 @@ OP = np.dtype(
 
 @kernel
 def run_warps(refs: Records, programs: Records, fills: NDArray[Any]) -> None:
-    """Runs the warps of each program alone. `fills`, `[slots, channels]`, has the pixels' type."""
+    """Runs only the warps of each program. `fills`, `[slots, channels]`, has the pixels' type."""
     for i in range(len(refs)):
         height, width = refs[i]["height"], refs[i]["width"]
-        pixels = array_at(refs[i]["address"], height * width * fills.shape[1], fills.dtype)
+        pixels = elements_of(refs[i], fills)
         for slot in range(programs.shape[1]):
             if programs[i, slot]["code"] == WARP:
                 warp(pixels.copy(), height, width, programs[i, slot], fills[slot], pixels)
@@ -34,14 +35,14 @@ def run_warps(refs: Records, programs: Records, fills: NDArray[Any]) -> None:
 
 @kernel
 def run_programs(refs: Records, programs: Records, fills: Bytes) -> None:
-    """For uint8 images of 1 or 3 channels."""
+    """Runs each program whole, on uint8 images of 1 or 3 channels."""
     channels, largest = fills.shape[1], 0
     for i in range(len(refs)):
         largest = max(largest, refs[i]["length"])
     scratch = np.empty(largest, np.uint8)
     for i in range(len(refs)):
         height, width = refs[i]["height"], refs[i]["width"]
-        pixels = array_at(refs[i]["address"], height * width * channels, np.uint8)
+        pixels = elements_of(refs[i], fills)
         for slot in range(programs.shape[1]):
             op = programs[i, slot]
             code, amount = op["code"], np.float32(op["amount"])

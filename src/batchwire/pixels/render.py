@@ -1,5 +1,6 @@
 """The main pixel kernel: resamples, converts and pads each uint8 image straight into its place in a batch."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +20,10 @@ from batchwire.native.memory import (
     store_uncached,
 )
 from batchwire.native.targets import elements_of
+from batchwire.pixels.edits import FIRST_NOISE_DRAW
 from batchwire.pixels.resample import resample
 from batchwire.pixels.viewport import X, Y
+from batchwire.rng import uniform
 
 MOST_CHANNELS = 4
 _RUN = 192  # A multiple of any number of channels, and of a cache line.
@@ -33,10 +36,10 @@ class Finish(NamedTuple):
     scale: Floats
     shift: Floats
     padding: NDArray[Any]
-    """In the output's element type, which it thereby tells the kernel."""
+    """The colour of the padding. Its dtype tells the kernel the element type of the output."""
     hole: NDArray[Any]
     planar: bool
-    """`[C, H, W]` rather than `[H, W, C]`."""
+    """Whether the output is `[C, H, W]` rather than `[H, W, C]`."""
 
 
 @routine
@@ -86,7 +89,7 @@ def _separate(pixels: Bytes, channels: int, area: int, planes: Bytes) -> None:
 
 @routine
 def _start_if_small(region: Record, lines: Ints, channels: int) -> int:
-    """Or 0. A small image ends before the CPU's own prefetcher has caught on."""
+    """The address of a small region, to prefetch it, or else 0. It ends before the CPU's prefetcher catches on."""
     if not region["height"]:
         return 0
     first, last = lines[region["line"]], lines[region["line"] + region["height"] - 1]
@@ -104,19 +107,19 @@ def _convert(
     out, size, begin = elements_of(target, run), run.itemsize, 0
     end = -(target["address"] + at * size) % CACHE_LINE // size  # Then each run is whole cache lines.
     while begin < len(pixels):
-        own = pixels[begin:end]
+        part = pixels[begin:end]
         if ahead:
             for offset in range(0, _RUN, CACHE_LINE):
                 prefetch(ahead + begin + offset)
-        made = address_of(own)
+        made = address_of(part)
         if size > 1:
             scale, shift, made = scales[begin % _RUN :], shifts[begin % _RUN :], address_of(run)
-            for j in range(len(own)):
-                run[j] = narrow(np.float32(own[j]) * scale[j] + shift[j], run)
+            for j in range(len(part)):
+                run[j] = narrow(np.float32(part[j]) * scale[j] + shift[j], run)
         if final:
-            store_uncached(out, (at + begin) * size, made, len(own) * size)
+            store_uncached(out, (at + begin) * size, made, len(part) * size)
         else:
-            copy(out, (at + begin) * size, made, len(own) * size)
+            copy(out, (at + begin) * size, made, len(part) * size)
         begin, end = end, end + _RUN
 
 
@@ -172,8 +175,33 @@ def render(
 
 @kernel
 def repaint(viewports: Records, finish: Finish, targets: Records) -> None:
-    """For colours that were given after a conversion, and so may be those of no uint8 pixel."""
+    """Paints rendered images with fills that were given after a conversion, which no uint8 pixel may convert to."""
     for i in range(len(viewports)):
         down, across = viewports[i, Y], viewports[i, X]
         out = elements_of(targets[i], finish.padding)
         paint(down, across, finish.padding, finish.hole, finish.planar, out)
+
+
+@kernel
+def paint_noise(
+    viewports: Records, finish: Finish, scale: Floats, shift: Floats, rng_key: int, positions: Ints, targets: Records
+) -> None:
+    """Fills the hole of each rendered image with `normal * scale + shift`."""
+    channels = len(scale)
+    for i in range(len(viewports)):
+        down, across = viewports[i, Y], viewports[i, X]
+        area = down["size"] * across["size"]
+        out = elements_of(targets[i], finish.hole)
+        channel_step, pixel_step = (area, 1) if finish.planar else (1, channels)
+        draw, spare = FIRST_NOISE_DRAW, 0.0
+        for y in range(down["hole_begin"], down["hole_end"]):
+            for x in range(across["hole_begin"], across["hole_end"]):
+                for channel in range(channels):
+                    normal = spare
+                    if (draw - FIRST_NOISE_DRAW) % 2 == 0:  # Box and Muller's method gives two at a time.
+                        radius = math.sqrt(-2 * math.log(1 - uniform(rng_key, positions[i], draw)))
+                        angle = 2 * math.pi * uniform(rng_key, positions[i], draw + 1)
+                        normal, spare = radius * math.cos(angle), radius * math.sin(angle)
+                    draw += 1
+                    at = channel * channel_step + (y * across["size"] + x) * pixel_step
+                    out[at] = narrow(np.float32(normal) * scale[channel] + shift[channel], out)

@@ -70,9 +70,9 @@ def render_nearest(
         for y in range(len(rows)):
             line = array_at(lines[region["line"] + rows[y]], region["width"] * channels, dtype)
             for channel in range(channels):
-                own = out[channel * channel_step + y * len(columns) * pixel_step :]
+                out_line = out[channel * channel_step + y * len(columns) * pixel_step :]
                 for x in range(len(columns)):
-                    own[np.uint64(x * pixel_step)] = line[np.uint64(columns[x] * channels + channel)]
+                    out_line[np.uint64(x * pixel_step)] = line[np.uint64(columns[x] * channels + channel)]
         if border == _CONSTANT:
             paint(down, across, finish.padding, finish.hole, finish.planar, out)
 

@@ -11,7 +11,7 @@ from batchwire.native.memory import array_at, borrowed, copy_bytes, keep_until_h
 from batchwire.pixels.viewport import BILINEAR, X, Y, shown
 
 _RUN = 32  # values blended at once down the columns
-_PIXEL = 4  # lanes that hold one pixel
+_PIXEL = 4  # values in the vector that holds one pixel
 _ROWS = 4  # rows that share each load of a horizontal weight
 
 
@@ -39,7 +39,7 @@ def _reach(axis: Record) -> tuple[int, int]:
 
 @brief_kernel
 def regions_of(viewports: Records) -> Records:
-    """What must be decoded of each image."""
+    """The region of each image that must be decoded for its viewport."""
     regions = np.empty(len(viewports), REGION)
     for i in range(len(viewports)):
         down, across, region = viewports[i, Y], viewports[i, X], regions[i]
@@ -113,7 +113,7 @@ def _blend_lines(lines: Ints, weights: Floats, length: int, row: Floats) -> None
 
 @routine
 def _blend_pixels(rows: Floats, firsts: Ints, weights: Floats, count: int, channels: int, out: Floats) -> None:
-    """A pixel's spare lanes hold the next pixel's values, and are overwritten by the next store."""
+    """The rest of a pixel's vector holds the next pixel's values, which the next store overwrites."""
     pitch, out_pitch = len(rows) // _ROWS, len(out) // _ROWS
     for j in range(len(firsts)):
         a = b = c = d = vectors.zeros(_PIXEL)
@@ -183,11 +183,11 @@ def resample(down: Record, across: Record, region: Record, lines: Ints, channels
                 _mirror(line, channels, out[corner + y * stride :])
         return
 
-    tops, own_down = taps(down, region["top"], region["height"])
-    own_lefts, own_across = taps(across, region["left"], region["width"])
+    tops, owner_down = taps(down, region["top"], region["height"])
+    owner_lefts, owner_across = taps(across, region["left"], region["width"])
     pitch, out_pitch = length + _PIXEL, width + _PIXEL
     scratch = np.zeros(_ROWS * (pitch + out_pitch), np.float32)
-    down_weights, across_weights, lefts = borrowed(own_down), borrowed(own_across), borrowed(own_lefts)
+    down_weights, across_weights, lefts = borrowed(owner_down), borrowed(owner_across), borrowed(owner_lefts)
     rows, blended = borrowed(scratch)[: _ROWS * pitch], borrowed(scratch)[_ROWS * pitch :]
     for y in range(0, height, _ROWS):
         for r in range(min(_ROWS, height - y)):
@@ -196,4 +196,4 @@ def resample(down: Record, across: Record, region: Record, lines: Ints, channels
         for r in range(min(_ROWS, height - y)):
             at = corner + (y + r) * stride
             _round(blended[r * out_pitch :], out[at : at + width])
-    keep_until_here((own_down, own_across, own_lefts, scratch))
+    keep_until_here((owner_down, owner_across, owner_lefts, scratch))

@@ -44,11 +44,11 @@ def _nearest(
             column, row = np.rint(a * x + (b * y + c)), np.rint(d * x + (e * y + f))
             inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
             indices[x] = int((row * width + column) * channels if inside else -1.0)
-        own = out[y * width * channels :]
+        line = out[y * width * channels :]
         for x in range(width):
             at = indices[x]
             for channel in range(channels):
-                own[np.uint64(x * channels + channel)] = fill[channel] if at < 0 else source[np.uint64(at + channel)]
+                line[np.uint64(x * channels + channel)] = fill[channel] if at < 0 else source[np.uint64(at + channel)]
 
 
 @routine
@@ -76,7 +76,7 @@ def _bilinear(
 
 @routine
 def warp(source: NDArray[Any], height: int, width: int, op: Record, fill: NDArray[Any], out: NDArray[Any]) -> None:
-    """The pixels are unsigned integers."""
+    """Writes the warped `source` into `out`. The pixels must be unsigned integers."""
     matrix = _backward(op)
     if op["bilinear"]:
         _bilinear(source, height, width, matrix, fill, out)

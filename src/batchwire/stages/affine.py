@@ -1,4 +1,4 @@
-"""Stages that rotate, shear, shift and scale an image within its own frame."""
+"""Stages that rotate, shear, shift and scale an image and keep its size."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -63,7 +63,7 @@ class RandomAffine(Warping):
             raise self._check.refusal("translate", "two shares from 0 to 1", translate)
         given = self._check.numbers("shear", 0 if shear is None else shear)
         shears = (given[:2], given[2:]) if len(given) == 4 else (given[0] if len(given) == 1 else given, 0)
-        self._shears = [self._check.spread("shear", own, 0, -89.9, 89.9) for own in shears]
+        self._shears = [self._check.spread("shear", bounds, 0, -89.9, 89.9) for bounds in shears]
         self._centre = None if center is None else self._pair("center", center)
 
     def _pair(self, name: str, value: Any) -> tuple[float, ...]:

@@ -1,22 +1,18 @@
 """Stages that give images their size."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from batchwire.native.jit import Ints, Record, Records, brief_kernel, routine
-from batchwire.pixels import viewport
-from batchwire.pixels.viewport import X, Y
-from batchwire.rng import below, uniform
+from batchwire.native.jit import Ints, Records
+from batchwire.pixels import edits, viewport
 from batchwire.schema import Size, Spec
 from batchwire.stages.base import Keys
 from batchwire.stages.images import Geometry
 
 _FILTERS = {"bilinear": viewport.BILINEAR, "bicubic": viewport.BICUBIC}
-_TRIES = 10
 
 
 class _Resampling(Geometry):
@@ -66,39 +62,7 @@ class RandomResizedCrop(_Resampling):
         return spec.sized(self._target)
 
     def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
-        _random_resized_crop(viewports, rng_key, positions, self._target, self._scale, self._ratio, self._filter)
-
-
-@brief_kernel
-def _random_resized_crop(
-    viewports: Records,
-    rng_key: int,
-    positions: Ints,
-    size: Size,
-    scale: tuple[float, float],
-    ratio: tuple[float, float],
-    filter: int,
-) -> None:
-    for i in range(len(viewports)):
-        down, across, position = viewports[i, Y], viewports[i, X], positions[i]
-        full_height, full_width = down["size"], across["size"]
-        for attempt in range(_TRIES):
-            share = scale[0] + (scale[1] - scale[0]) * uniform(rng_key, position, 2 + 2 * attempt)
-            aspect = ratio[0] * (ratio[1] / ratio[0]) ** uniform(rng_key, position, 3 + 2 * attempt)
-            area = share * full_height * full_width
-            height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-            if 0 < height <= full_height and 0 < width <= full_width:
-                top = below(rng_key, position, 0, full_height - height + 1)
-                left = below(rng_key, position, 1, full_width - width + 1)
-                break
-        else:  # The middle of the image, at the nearest allowed aspect.
-            height = max(1, round(min(full_height, full_width / ratio[0])))
-            width = max(1, round(min(full_width, full_height * ratio[1])))
-            top, left = (full_height - height) // 2, (full_width - width) // 2
-        viewport.crop(down, top, height)
-        viewport.crop(across, left, width)
-        viewport.resize(down, size[0], filter)
-        viewport.resize(across, size[1], filter)
+        edits.random_resized_crop(viewports, rng_key, positions, self._target, self._scale, self._ratio, self._filter)
 
 
 class Resize(_Resampling):
@@ -134,7 +98,7 @@ class Resize(_Resampling):
         if self._target[1]:
             return spec.sized(self._target)
         if not spec.varies:
-            return spec.sized(_resized(*spec.size, self._target, self._max_size))
+            return spec.sized(edits.resized(*spec.size, self._target, self._max_size))
         return replace(spec, extent=None)
 
     def covers(self, size: Size) -> bool:
@@ -143,25 +107,7 @@ class Resize(_Resampling):
         return not self._max_size and height >= size[0] and (width or height) >= size[1]
 
     def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
-        _resize(viewports, self._target, self._max_size, self._filter)
-
-
-@routine
-def _resized(height: int, width: int, target: Size, max_size: int) -> Size:
-    if target[1]:
-        return target
-    short, long = target[0], int(target[0] * max(height, width) / min(height, width))
-    if 0 < max_size < long:
-        short, long = max(1, int(max_size * short / long)), max_size
-    return (long, short) if width <= height else (short, long)
-
-
-@brief_kernel
-def _resize(viewports: Records, target: Size, max_size: int, filter: int) -> None:
-    for i in range(len(viewports)):
-        height, width = _resized(viewports[i, Y]["size"], viewports[i, X]["size"], target, max_size)
-        viewport.resize(viewports[i, Y], height, filter)
-        viewport.resize(viewports[i, X], width, filter)
+        edits.resize(viewports, self._target, self._max_size, self._filter)
 
 
 class CenterCrop(Geometry):
@@ -198,17 +144,4 @@ class CenterCrop(Geometry):
     def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
         if self._resize is not None:
             self._resize.edit(viewports, rng_key, positions)
-        _center_crop(viewports, self._target)
-
-
-@routine
-def _center(axis: Record, size: int) -> None:
-    spare = axis["size"] - size  # torchvision rounds a crop's margin to even, and padding's down.
-    viewport.crop(axis, round(spare / 2) if spare >= 0 else -(-spare // 2), size)
-
-
-@brief_kernel
-def _center_crop(viewports: Records, size: Size) -> None:
-    for i in range(len(viewports)):
-        _center(viewports[i, Y], size[0])
-        _center(viewports[i, X], size[1])
+        edits.center_crop(viewports, self._target)

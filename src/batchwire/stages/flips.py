@@ -2,10 +2,9 @@
 
 from typing import ClassVar
 
-from batchwire.native.jit import Ints, Records, brief_kernel
-from batchwire.pixels import viewport
+from batchwire.native.jit import Ints, Records
+from batchwire.pixels import edits
 from batchwire.pixels.viewport import X, Y
-from batchwire.rng import below, uniform
 from batchwire.schema import Spec
 from batchwire.stages.base import Keys
 from batchwire.stages.images import Geometry, PerChannel
@@ -21,7 +20,7 @@ class _Flip(Geometry):
         self._p = self._check.number("p", p)
 
     def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
-        _flip(viewports, rng_key, positions, self._dimension, self._p)
+        edits.random_flip(viewports, rng_key, positions, self._dimension, self._p)
 
 
 class RandomHorizontalFlip(_Flip):
@@ -42,13 +41,6 @@ class RandomVerticalFlip(_Flip):
     """
 
     _dimension = Y
-
-
-@brief_kernel
-def _flip(viewports: Records, rng_key: int, positions: Ints, dimension: int, p: float) -> None:
-    for i in range(len(viewports)):
-        if uniform(rng_key, positions[i], 0) < p:
-            viewport.flip(viewports[i, dimension])
 
 
 class RandomTranslate(Geometry):
@@ -74,12 +66,4 @@ class RandomTranslate(Geometry):
         return True
 
     def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
-        _translate(viewports, rng_key, positions, self._padding)
-
-
-@brief_kernel
-def _translate(viewports: Records, rng_key: int, positions: Ints, padding: int) -> None:
-    for i in range(len(viewports)):
-        for dimension in range(2):
-            axis = viewports[i, dimension]
-            viewport.crop(axis, below(rng_key, positions[i], dimension, 2 * padding + 1) - padding, axis["size"])
+        edits.random_translate(viewports, rng_key, positions, self._padding)

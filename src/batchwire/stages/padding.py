@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from batchwire.errors import PlanError
-from batchwire.native.jit import Ints, Records, brief_kernel
-from batchwire.pixels import viewport
+from batchwire.native.jit import Ints, Records
+from batchwire.pixels import edits
 from batchwire.pixels.render_plain import BORDERS
-from batchwire.rng import below
 from batchwire.schema import Size, Spec
 from batchwire.stages.base import Keys
 from batchwire.stages.images import Geometry, PerChannel
@@ -61,15 +60,7 @@ class Pad(_Padding):
         return any(self._added)
 
     def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
-        _pad(viewports, self._before, self._added)
-
-
-@brief_kernel
-def _pad(viewports: Records, before: Size, added: Size) -> None:
-    for i in range(len(viewports)):
-        for dimension in range(2):
-            axis = viewports[i, dimension]
-            viewport.crop(axis, -before[dimension], axis["size"] + added[dimension])
+        edits.pad(viewports, self._before, self._added)
 
 
 class RandomCrop(_Padding):
@@ -114,18 +105,4 @@ class RandomCrop(_Padding):
         return any(self._added) or (self._if_needed and (spec.varies or self._too_small(spec.size)))
 
     def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
-        _random_crop(viewports, rng_key, positions, self._target, self._before, self._added, self._if_needed)
-
-
-@brief_kernel
-def _random_crop(
-    viewports: Records, rng_key: int, positions: Ints, size: Size, before: Size, added: Size, if_needed: bool
-) -> None:
-    for i in range(len(viewports)):
-        for dimension in range(2):
-            axis = viewports[i, dimension]
-            spare = axis["size"] + added[dimension] - size[dimension]
-            if spare < 0 and not if_needed:
-                raise ValueError("the image is smaller than the crop. Give pad_if_needed=True, or resize it first")
-            begin = min(spare, 0) + below(rng_key, positions[i], dimension, abs(spare) + 1)
-            viewport.crop(axis, begin - before[dimension], size[dimension])
+        edits.random_crop(viewports, rng_key, positions, self._target, self._before, self._added, self._if_needed)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchwire.native.jit import Ints, Records
-from batchwire.pixels import programs as codes
+from batchwire.pixels import programs
 from batchwire.pixels.viewport import X, Y
 from batchwire.stages.affine import Warping
 from batchwire.stages.base import Keys
@@ -26,27 +26,30 @@ class _Strongest(NamedTuple):
 
 def _table(strongest: _Strongest, bins: int, bilinear: bool) -> Records:
     """Every op, `[choice, sign, magnitude]`. A centre is given as a share of the image's size."""
-    table = np.zeros((_CHOICES, 2, bins), codes.OP)
+    table = np.zeros((_CHOICES, 2, bins), programs.OP)
     strength = np.linspace(0, 1, bins)
     signed = np.outer((1, -1), strength)
     shear = np.degrees(np.arctan(signed * strongest.slope))
     factor = 1 + signed * strongest.factor
     choices: list[tuple[int, dict[str, Any]]] = [
-        (codes.NOTHING, {}),
-        (codes.WARP, {"shear_x": shear}),
-        (codes.WARP, {"shear_y": shear}),
-        (codes.WARP, {"shift_x": signed * strongest.shift}),
-        (codes.WARP, {"shift_y": signed * strongest.shift}),
-        (codes.WARP, {"angle": signed * strongest.degrees, "centre_x": 0.5, "centre_y": 0.5}),
-        *((code, {"amount": factor}) for code in (codes.BRIGHTNESS, codes.SATURATION, codes.CONTRAST, codes.SHARPNESS)),
-        (codes.POSTERIZE, {"amount": np.rint(8 - strength * strongest.bits_dropped)}),
-        (codes.SOLARIZE, {"amount": 255 * (1 - strength)}),
-        (codes.STRETCH, {}),
-        (codes.EQUALIZE, {}),
+        (programs.NOTHING, {}),
+        (programs.WARP, {"shear_x": shear}),
+        (programs.WARP, {"shear_y": shear}),
+        (programs.WARP, {"shift_x": signed * strongest.shift}),
+        (programs.WARP, {"shift_y": signed * strongest.shift}),
+        (programs.WARP, {"angle": signed * strongest.degrees, "centre_x": 0.5, "centre_y": 0.5}),
+        *(
+            (code, {"amount": factor})
+            for code in (programs.BRIGHTNESS, programs.SATURATION, programs.CONTRAST, programs.SHARPNESS)
+        ),
+        (programs.POSTERIZE, {"amount": np.rint(8 - strength * strongest.bits_dropped)}),
+        (programs.SOLARIZE, {"amount": 255 * (1 - strength)}),
+        (programs.STRETCH, {}),
+        (programs.EQUALIZE, {}),
     ]
-    for own, (code, arguments) in zip(table, choices, strict=True):
+    for ops, (code, arguments) in zip(table, choices, strict=True):
         for name, value in {"code": code, "scale": 1, "bilinear": bilinear, **arguments}.items():
-            own[name] = value
+            ops[name] = value
     return table
 
 

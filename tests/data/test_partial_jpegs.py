@@ -8,7 +8,7 @@ import torch
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.codecs import image_files
-from batchwire.codecs.jpeg_partial import decode_upper
+from batchwire.codecs.jpeg_plain import decode_top
 from tests.helpers import photo
 
 
@@ -27,9 +27,9 @@ def test_any_number_of_lines_has_pillows_pixels_and_the_rest_is_not_decoded(mode
     data = jpeg(mode, subsampling=subsampling, optimize=True, comment="a photo")
     image, whole = image_files.read_file(data, 3), pillows(data)
     for lines in range(1, 58):
-        upper = decode_upper(image, lines).reshape(-1, 53, 3)
-        assert len(upper) == lines + 2
-        assert np.array_equal(upper[:lines], whole[:lines])
+        top = decode_top(image, lines).reshape(-1, 53, 3)
+        assert len(top) == lines + 2
+        assert np.array_equal(top[:lines], whole[:lines])
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"mode": "CMYK"}])
@@ -50,11 +50,12 @@ def test_a_changed_byte_gives_the_lines_of_a_whole_decode_or_none():
     for at in range(len(data)):
         image = sound._replace(data=sound.data.copy())
         image.data[at] = rng.choice([0, 0xFF, 0xD9, rng.integers(256)])
-        if (upper := decode_upper(image, 20)) is not None:
+        top = decode_top(image, 20)
+        if top is not None:
             try:
                 whole = image_files.decode_jpeg(image).data
             except bw.FormatError:
                 continue
-            assert np.array_equal(upper[: 20 * 53 * 3], whole[: 20 * 53 * 3]), at
+            assert np.array_equal(top[: 20 * 53 * 3], whole[: 20 * 53 * 3]), at
             compared += 1
     assert compared > len(data) // 4
