@@ -15,6 +15,7 @@ import torch
 from batchwire.codecs.decode import Lines, decode, parts_to_decode
 from batchwire.dtypes import carrier
 from batchwire.errors import SchemaError
+from batchwire.fields.table import layout_of
 from batchwire.loading.steps.base import DECODING, Chunk, Fill, Placed, names_of
 from batchwire.loading.steps.values import private_copy
 from batchwire.native.jit import Bytes, Floats, Ints, Records
@@ -26,7 +27,7 @@ from batchwire.pixels.resample import regions_of
 from batchwire.pixels.viewport import X, Y, all_have_size, room_for, sizes_of, whole_viewports
 from batchwire.rng import uniforms
 from batchwire.schema import Key, Spec, key_name
-from batchwire.stages.images import Geometry, Retouching
+from batchwire.stages.images import Geometry, Retouching, is_image
 
 
 def _edit(placed: Placed[Geometry], chunk: Chunk, viewports: Records) -> None:
@@ -88,10 +89,14 @@ class Render:
     def _pixel_bytes(self) -> int:
         return self.result.channels * self.source.dtype.itemsize
 
+    @functools.cached_property
+    def _reads_images(self) -> bool:
+        return layout_of(self.source).has_size
+
     def _images(self, chunk: Chunk) -> Records:
         """The key's refs, as those of images even if it is a plain array."""
         refs = chunk.refs[self.key].table
-        if self.source.is_picture:
+        if self._reads_images:
             return refs
         return raw_refs(refs, self.source.dims[0], self.source.dims[1], self._pixel_bytes)
 
@@ -203,7 +208,7 @@ class Retouch:
         for placed in self.stages:
             if placed.leader is not None:
                 placed.line_up(chunk, self.key, sizes)
-        programs, is_mask = _programs(self.stages, chunk, sizes), self.result.kind == "mask"
+        programs, is_mask = _programs(self.stages, chunk, sizes), not is_image(self.result)
         if is_mask:
             programs["bilinear"] = False
         recolours = not is_mask and any(placed.stage.recolours for placed in self.stages)
