@@ -98,7 +98,7 @@ LARGE_VALUES = {
 
 @pytest.mark.parametrize(("field", "value"), LARGE_VALUES.values(), ids=LARGE_VALUES)
 def test_only_a_few_batches_of_large_values_are_made_ahead(tmp_path, monkeypatch, field, value):
-    monkeypatch.setattr("batchwire.loading.runtime.prefetch._LOOSE_BYTES", MIB, raising=False)
+    monkeypatch.setattr("batchwire.loading.runtime.prefetch._COLLATED_BYTES", MIB)
     ds = pack(tmp_path, [{"x": value(MIB // 4)}], {"x": field})
     asked = []
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.loading.runtime import prefetch, transfer
+from batchwire.loading.runtime import chunking, transfer
 from tests.helpers import MEAN, STD, assert_same_batches, lazy_device, numbers, pack, photo, rows_of, training_stages
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -111,7 +111,7 @@ def fake_streams(monkeypatch):
 
     real_stream = torch.cuda.current_stream  # Where there is a GPU, TensorDict asks for it.
     current = SimpleNamespace(wait_event=lambda event: log.append(("wait", event)))
-    for module in (transfer, prefetch):
+    for module in (transfer, chunking):
         monkeypatch.setattr(module, "uses_cuda_streams", lambda device: True)
     monkeypatch.setattr(torch, "empty", pinned_empty)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: SimpleNamespace(device=device, record_event=record_event))

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.loading.runtime import prefetch
+from batchwire.loading.runtime import chunking
 from tests.helpers import MEAN, ROOT, STD, assert_same_batches, numbers, pack, python, rows_of, training_stages
 
 
@@ -28,7 +28,7 @@ def our_threads():
 @pytest.mark.parametrize("workers", [0, 1, 4])
 def test_batches_are_bit_identical_at_any_worker_count_and_chunk_size(tiled, monkeypatch, workers, chunk_bytes):
     expected = list(augmented(tiled, 16, num_workers=0))
-    monkeypatch.setattr(prefetch, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(chunking, "_CHUNK_BYTES", chunk_bytes)
     assert_same_batches(augmented(tiled, 16, num_workers=workers), expected)
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.data.remote.reader import Reader
-from batchwire.loading.runtime import prefetch
+from batchwire.loading.runtime import chunking
 from tests.helpers import pack
 
 
@@ -12,6 +12,6 @@ def test_large_photos_from_many_parts_are_copied_a_chunks_worth_at_a_time(store,
     pack(store.folder, photos, {"image": bw.fields.Image()}, part_size=1)
     counts, read = [], Reader.read
     monkeypatch.setattr(Reader, "read", lambda self, rows, keys: counts.append(len(rows)) or read(self, rows, keys))
-    monkeypatch.setattr(prefetch, "_CHUNK_BYTES", 12 << 20)
+    monkeypatch.setattr(chunking, "_CHUNK_BYTES", 12 << 20)
     bw.Loader(store.open(), 16, stages=[S.CenterCrop(8)], indices=[0, 1, 2, 3] * 4).peek()
     assert counts == [4] * 4

@@ -16,8 +16,8 @@ from batchwire.data.sources.beton_layout import read_layout
 from batchwire.data.sources.files import map_file
 from batchwire.data.views.view import View
 from batchwire.errors import FormatError
+from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
-from batchwire.native.memory import bytes_at
 from batchwire.native.refs import Refs, array_refs
 from batchwire.schema import Key, Spec, key_name
 
@@ -37,7 +37,7 @@ class Shaped(View):
         self.specs |= {key: Spec("array", torch.uint8, (width,)) for key, width in self._widths.items()}
 
     def fingerprint(self) -> str:
-        """That of the data as stored, so that a `batchwire.Loader` can go on from this loader's state."""
+        """Returns that of the data as stored, so that a `batchwire.Loader` can go on from this loader's state."""
         return self.inner.fingerprint()
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
@@ -54,10 +54,12 @@ class Shaped(View):
 
 
 def _payloads(refs: Refs, spec: Spec) -> list[bytes | memoryview]:
-    values = refs.table.tolist()
-    if spec.kind == "ragged":
-        return [bytes_at(address, count).data for address, count in values]
-    return [json.dumps(value).encode() + b"\0" if spec.kind == "json" else value for value in values]
+    """Returns the bytes of each value."""
+    layout = layout_of(replace(spec, pad_to=None))
+    if layout.has_lengths:
+        rows = layout.gather(refs).numpy()
+        return [row[:count].data for row, count in zip(rows, refs.table["count"].tolist(), strict=True)]
+    return [json.dumps(value).encode() + b"\0" if spec.kind == "json" else value for value in refs.table.tolist()]
 
 
 def _longest(source: Source, key: Key, path: object) -> int:
@@ -66,6 +68,6 @@ def _longest(source: Source, key: Key, path: object) -> int:
     spec, longest = source.specs[key], 0
     for some in read_through(source, np.arange(len(source)), [key]):
         refs = some[key]
-        lengths = refs.table["count"].tolist() if spec.is_padded else map(len, _payloads(refs, spec))
+        lengths = refs.table["count"].tolist() if layout_of(spec).has_lengths else map(len, _payloads(refs, spec))
         longest = max(longest, *lengths)
     return longest

@@ -11,13 +11,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from batchwire.native.jit import Ints, Record, Records, brief_kernel, kernel, routine
+from batchwire.native.jit import Bytes, Ints, Record, Records, brief_kernel, kernel, routine
 from batchwire.native.memory import CACHE_LINE, address_of, array_at, copy, prefetch
 
 TARGET = np.dtype([("address", np.int64), ("length", np.int64)])
 """`length` is in bytes. Whoever makes a target keeps its memory alive."""
 
 _ROWS_AHEAD = 8
+
+
+def aligned_bytes(count: int) -> Bytes:
+    """New memory that starts on a cache line, so that `store_uncached` can write to it past the cache."""
+    block = np.empty(count + CACHE_LINE, np.uint8)
+    return block[-address_of(block) % CACHE_LINE :][:count]
 
 
 def batch_targets(pieces: Iterable[tuple[torch.Tensor, int, int]]) -> Records:

@@ -11,6 +11,7 @@ import numpy as np
 
 from batchwire.data import costs
 from batchwire.data.source import Source
+from batchwire.fields.table import layout_of
 from batchwire.loading.steps.base import Chunk, Step, failure_in, run_steps
 from batchwire.loading.steps.pictures import Render
 from batchwire.loading.steps.user import RunPerSample
@@ -22,13 +23,15 @@ Finish = Callable[[Chunk], None]
 
 
 def made_by(step: Step) -> Mapping[Key, Spec]:
-    """The values that a step brings into a chunk, from the source or from the user's function."""
+    """Returns the values that a step brings into a chunk, from the source or from the user's function."""
     if isinstance(step, RunPerSample):
         return {step.call.prefix + key: spec for key, spec in step.specs.items()}
     return step.specs if isinstance(step, Read) else {}
 
 
 class Portions:
+    """Runs the steps of one plan. Any number of threads may use it at once."""
+
     def __init__(self, steps: Sequence[Step], source: Source) -> None:
         self._steps = [(step.drawing if isinstance(step, Render) else str(step), step) for step in steps]
         self._source = source
@@ -38,7 +41,9 @@ class Portions:
             # Other values than pictures go into the batch as they are, unless a function gets them first.
             is_last = not any(isinstance(later, RunPerSample) for later in steps[number + 1 :])
             unmeasured = costs.unmeasured(made_by(step))
-            self._unmeasured.append({key: spec for key, spec in unmeasured.items() if spec.is_picture or not is_last})
+            self._unmeasured.append(
+                {key: spec for key, spec in unmeasured.items() if layout_of(spec).has_size or not is_last}
+            )
 
     def run(self, chunk: Chunk, finish: Finish, first: int = 0) -> None:
         """Runs the steps from number `first` on, and gives each portion to `finish`, in order."""

@@ -1,4 +1,4 @@
-"""From filled host tensors to the TensorDicts that the caller gets. It all runs in the caller's thread."""
+"""Turns filled host tensors into the TensorDicts that the caller gets. It all runs in the caller's thread."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from batchwire.batch import Leaves, to_tensordict
 from batchwire.errors import BatchwireError, stage_failure
+from batchwire.fields.table import layout_of
 from batchwire.loading.planning.plan import Plan, TorchCast
 from batchwire.loading.runtime.stats import Clock
 from batchwire.loading.sampling.protocol import Work, WorkItem
@@ -22,11 +23,13 @@ def uses_cuda_streams(device: torch.device) -> bool:
 
 
 class Transfer:
+    """Moves each batch to the device, and runs the casts and batch stages that the plan leaves to torch."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._tensors = [key for key, spec in plan.staged.items() if not spec.is_object]
+        self._tensors = [key for key, spec in plan.staged.items() if layout_of(spec).is_tensor]
         self._batch_steps = [(str(step), step) for step in plan.batch_steps]
-        self._cuda_stream: torch.cuda.Stream | None = None  # Kept, since each stream has device memory of its item.
+        self._cuda_stream: torch.cuda.Stream | None = None  # Kept, since each one has device memory of its item.
 
     def deliver(self, work: Work, filled: _Batches, clock: Clock) -> Iterator[tuple[WorkItem, TensorDict]]:
         plan, device = self._plan, self._plan.device
@@ -53,7 +56,7 @@ class Transfer:
             return leaves | {key: leaves[key].to(device, non_blocking=non_blocking) for key in self._tensors}
 
     def _overlapped(self, batches: _Batches, device: torch.device) -> _Batches:
-        """Starts each copy on a side stream one step early, so that it runs during the training step."""
+        """Starts each copy on a second CUDA stream one step early, so that it runs during the training step."""
         if self._cuda_stream is None or self._cuda_stream.device != device:
             self._cuda_stream = torch.cuda.Stream(device)
         cuda_stream, sent, failure = self._cuda_stream, None, None
@@ -78,14 +81,14 @@ class Transfer:
     ) -> tuple[WorkItem, Leaves]:
         current = torch.cuda.current_stream(device)
         current.wait_event(copied)
-        for key in self._tensors:  # Or the side stream could reuse their memory while the caller's reads it.
+        for key in self._tensors:  # Or our CUDA stream could reuse their memory while the caller's reads it.
             leaves[key].record_stream(current)
         return item, leaves
 
 
-def _cast(leaves: Leaves, tails: Iterable[TorchCast], clock: Clock) -> Leaves:
-    for tail in tails:
+def _cast(leaves: Leaves, casts: Iterable[TorchCast], clock: Clock) -> Leaves:
+    for conversion in casts:
         began = time.perf_counter()
-        leaves[tail.key] = tail.cast.affine(leaves[tail.key])
-        clock.steps[tail.title] += time.perf_counter() - began
+        leaves[conversion.key] = conversion.cast.affine(leaves[conversion.key])
+        clock.steps[conversion.title] += time.perf_counter() - began
     return leaves

@@ -15,6 +15,7 @@ import numpy as np
 
 from batchwire.data.source import Source
 from batchwire.errors import PlanError
+from batchwire.fields.table import layout_of
 from batchwire.loading.sampling.cursor import Place
 from batchwire.loading.sampling.order import Order
 from batchwire.loading.sampling.protocol import Rows
@@ -145,7 +146,7 @@ def _row_bytes(source: Source) -> int:
     stored = source.stored_bytes()
     if stored is not None:
         return max(stored // max(len(source), 1), 1)
-    return max(sum(spec.nbytes if spec.kind == "array" else _GUESSED_BYTES for spec in source.specs.values()), 1)
+    return max(sum(spec.nbytes if layout_of(spec).is_fixed else _GUESSED_BYTES for spec in source.specs.values()), 1)
 
 
 def _share_bounds(split: Schedule) -> Ints:

@@ -1,0 +1,103 @@
+"""Gives each batch its memory, and cuts or joins batches into chunks of about the right amount of work."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from batchwire.batch import Leaves
+from batchwire.codecs.decode import expected_cost
+from batchwire.data.source import Source
+from batchwire.fields.layouts.base import CollatedLayout
+from batchwire.fields.table import layout_of
+from batchwire.loading.planning.plan import Plan
+from batchwire.loading.runtime.pool import PinnedPool, Pool
+from batchwire.loading.runtime.portions import made_by
+from batchwire.loading.runtime.transfer import uses_cuda_streams
+from batchwire.loading.sampling.protocol import WorkItem
+from batchwire.loading.steps.user import RunPerSample
+from batchwire.schema import Key, Spec
+
+# A chunk should be long enough that its Python, and its waits for the GIL, are lost in its kernels; and short enough
+# to share a batch out.
+_CHUNK_BYTES = 128 << 20
+_JOINED_BYTES = 16 << 20  # Small batches are joined only up to this, since all that are under way take memory.
+_CHUNK_BATCHES = 8
+_PYTHON_SAMPLES = 32
+
+
+@dataclass
+class Batch:
+    """A batch that is being filled."""
+
+    item: WorkItem
+    leaves: Leaves
+    parts: dict[Key, list[Any]]
+    """What the finished pieces hold of each collated key."""
+
+
+class Piece(NamedTuple):
+    """The samples of a batch from `begin` up to `end`."""
+
+    batch: Batch
+    begin: int
+    end: int
+
+
+class Chunker:
+    """Either cuts each batch into several chunks, or joins several batches into one."""
+
+    def __init__(self, source: Source, plan: Plan, largest_batch: int) -> None:
+        batch_size = max(largest_batch, 1)
+        layouts = {key: layout_of(spec) for key, spec in plan.staged.items()}
+        self.collated = {key: layout for key, layout in layouts.items() if isinstance(layout, CollatedLayout)}
+        """The keys that have no place in a batch until it is whole."""
+        self.is_measured = all(layout.is_measured for layout in self.collated.values())
+        """Whether the memory that a batch takes is known before it is made."""
+        pool = PinnedPool if uses_cuda_streams(plan.device) else Pool
+        placed = {key: spec for key, spec in plan.staged.items() if key not in self.collated}
+        self._pools = {key: pool(spec, batch_size, plan.channels_last) for key, spec in placed.items()}
+
+        batch_bytes, most_samples = _bytes_touched(source, plan) * batch_size, math.inf
+        if source.runs_python or any(isinstance(step, RunPerSample) for step in plan.steps):
+            most_samples = _PYTHON_SAMPLES  # A chunk cannot be stopped, and a `break` waits for it.
+        self.pieces_per_batch = math.ceil(max(batch_bytes / _CHUNK_BYTES, batch_size / most_samples))
+        joined = min(_JOINED_BYTES / batch_bytes, most_samples / (3 * batch_size), _CHUNK_BATCHES)
+        self._pieces_per_chunk = max(int(joined), 1) if self.is_measured else 1
+
+    def chunks(self, items: Iterable[WorkItem]) -> Iterator[list[Piece]]:
+        """Yields the pieces of each chunk in turn."""
+        pieces: list[Piece] = []
+        for item in items:
+            # The mode now need not be the mode when the batch is due.
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+                leaves = {key: pool.take(item.size) for key, pool in self._pools.items()}
+            batch = Batch(item, leaves, {key: [] for key in self.collated})
+            count = max(min(self.pieces_per_batch, item.size), 1)
+            for n in range(count):
+                pieces.append(Piece(batch, item.size * n // count, item.size * (n + 1) // count))
+                if len(pieces) == self._pieces_per_chunk:
+                    yield pieces
+                    pieces = []
+        if pieces:
+            yield pieces
+
+
+def _bytes_touched(source: Source, plan: Plan) -> int:
+    """Estimates the work on one sample, in bytes that are read or written. `Portions` bounds its memory apart."""
+    made = [spec for step in plan.steps for spec in made_by(step).values()]
+    touched = sum(map(_expected_bytes, [*made, *plan.staged.values()]))
+    parts = source.read_ahead.parts()
+    if parts is not None:  # Rows that lie in many parts are copied whole, with all their keys.
+        touched = max(touched, int((parts[:, 1] // np.maximum(parts[:, 0], 1)).max(initial=0)))
+    return max(touched, 1)
+
+
+def _expected_bytes(spec: Spec) -> int:
+    if spec.varies and layout_of(spec).has_size:
+        return expected_cost(spec)
+    return spec.nbytes * (spec.pad_to or 1)
