@@ -82,19 +82,20 @@ def make_plan(source: Source, request: Request) -> Plan:
     if request.return_index and clash(INDEX, chosen):
         raise PlanError('return_index=True adds "index", which the data has already. Leave that out with keys=')
     read = Read(source, {key: source.specs[key] for key in chosen}, request.return_index)
-    planner, plans = _plan_keys(read, read.specs, request.stages, trusts_sizes=False)
+    planner, scope = _plan_keys(read, read.specs, request.stages, trusts_sizes=False)
+    plans = scope.plans
     varying = [key for key, plan in plans.items() if layout_of(plan.spec).has_size and plan.spec.varies]
     if varying:
         # A measured size may come from a few samples only, so it is used just where the batch's shape checks it.
         measured = source.measured_specs()
         _, expected = _plan_keys(read, {key: measured[key] for key in chosen}, request.stages, trusts_sizes=True)
         for key in varying:
-            plans[key].spec = _batchable(expected[key])
+            plans[key].spec = _batchable(expected.plans[key])
     lengths = _length_plans(plans)
     plans |= lengths
     if request.return_index and INDEX in plans:
         plans[INDEX] = plans.pop(INDEX)  # It comes last.
-    _apply_dtypes(request, plans, planner)
+    _apply_dtypes(request, scope, planner)
 
     steps, staged = planner.steps, {}
     before: list[TorchCast] = []
@@ -115,13 +116,13 @@ def make_plan(source: Source, request: Request) -> Plan:
 
 def _plan_keys(
     read: Read, specs: Mapping[Key, Spec], stages: Sequence[Stage], trusts_sizes: bool
-) -> tuple[Planner, dict[Key, KeyPlan]]:
+) -> tuple[Planner, Scope]:
     scope = Scope({key: plan_key(key, spec) for key, spec in specs.items()})
     if read.with_index:
         scope.plans[INDEX] = KeyPlan(INDEX, Spec("array", torch.int64, ()))
     planner = Planner(read, trusts_sizes)
     planner.add(stages, scope)
-    return planner, scope.plans
+    return planner, scope
 
 
 def _batchable(plan: KeyPlan) -> Spec:
@@ -148,7 +149,7 @@ def _length_plans(plans: Mapping[Key, KeyPlan]) -> dict[Key, KeyPlan]:
     return lengths
 
 
-def _apply_dtypes(request: Request, plans: Mapping[Key, KeyPlan], planner: Planner) -> None:
+def _apply_dtypes(request: Request, scope: Scope, planner: Planner) -> None:
     """Adds the conversions that the loader's `dtype=` asks for."""
     try:
         named = {as_key(key): as_dtype(dtype) for key, dtype in request.dtype_by_key.items()}
@@ -159,9 +160,10 @@ def _apply_dtypes(request: Request, plans: Mapping[Key, KeyPlan], planner: Plann
         raise PlanError(
             f"dtype={floating} is for floating leaves, so it must be floating. For others, pass {{key: dtype}}"
         )
+    plans = scope.plans
     # Half precision would move coordinates, so only a dtype that names them applies to them.
     coordinates = [key for key, plan in plans.items() if field_of(plan.spec).holds_coordinates]
-    if not planner.knows_keys:
+    if not scope.knows_keys:
         planner.batch_steps += [] if floating is None else [LateFloats(floating, [*coordinates, *named])]
         planner.batch_steps += [LateConversion(Convert(dtype), [key]) for key, dtype in named.items()]
         return

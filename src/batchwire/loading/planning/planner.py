@@ -1,7 +1,7 @@
 """Goes through a list of stages, and lets each add itself to the plans of the keys."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from batchwire.errors import PlanError
@@ -9,9 +9,7 @@ from batchwire.loading.planning.scope import Scope
 from batchwire.loading.steps.base import Condition, Placed, Step
 from batchwire.loading.steps.batch import BatchStep
 from batchwire.loading.steps.values import Read
-from batchwire.schema import Key, key_name
 from batchwire.stages.base import Stage
-from batchwire.stages.images import is_image
 
 
 class Planner:
@@ -25,8 +23,6 @@ class Planner:
         self.steps: list[Step] = [read]
         """The steps that run before those which the key plans still hold."""
         self.batch_steps: list[BatchStep] = []
-        self.knows_keys = True
-        """Whether the key plans say what a batch holds. After a user's function of the whole batch they need not."""
         self._random_stages = 0
 
     def add(
@@ -42,16 +38,6 @@ class Planner:
             self._random_stages += stage.random
             self._check_order(placed, scope)
             add_to_plan(stage, placed, scope, self)
-
-    def batch_targets(self, placed: Placed[Stage], scope: Scope, as_images: bool) -> Sequence[Key]:
-        """The keys that a step on whole batches applies to. Once the keys are unknown, `keys=` is taken on trust."""
-        named = placed.stage.keys
-        if self.knows_keys or not named:
-            return scope.targets(placed, as_images)
-        for key in named:
-            if as_images and key in scope.plans and not is_image(scope.plans[key].spec):
-                raise placed.refusal(f"{key_name(key)} was no image before PerBatch. Move this stage before that")
-        return named
 
     def _check_order(self, placed: Placed[Stage], scope: Scope) -> None:
         levels = placed.stage.works_on

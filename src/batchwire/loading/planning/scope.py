@@ -58,6 +58,8 @@ class Scope:
 
     def __init__(self, plans: dict[Key, KeyPlan], prefix: Key = (), outside: Sequence[KeyPlan] = ()) -> None:
         self.plans, self.prefix, self._outside = plans, prefix, outside
+        self.knows_keys = True
+        """Whether `plans` say what a batch holds. After a user's function of the whole batch they need not."""
 
     @property
     def specs(self) -> dict[Key, Spec]:
@@ -92,6 +94,16 @@ class Scope:
         for key in keys:
             self.plans[key].last_stage = placed.label
         return keys
+
+    def batch_targets(self, placed: Placed[Stage], as_images: bool) -> Sequence[Key]:
+        """The keys that a step on whole batches applies to. Once the keys are unknown, `keys=` is taken on trust."""
+        named = placed.stage.keys
+        if self.knows_keys or not named:
+            return self.targets(placed, as_images)
+        for key in named:
+            if as_images and key in self.plans and not is_image(self.plans[key].spec):
+                raise placed.refusal(f"{key_name(key)} was no image before PerBatch. Move this stage before that")
+        return named
 
     def _take_for_image(self, key: Key, with_followers: bool) -> None:
         spec = self.plans[key].spec

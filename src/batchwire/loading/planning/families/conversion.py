@@ -10,8 +10,8 @@ from batchwire.stages.conversion import Conversion
 @add_to_plan.register
 def _add_conversion(stage: Conversion, placed: Placed[Conversion], scope: Scope, planner: Planner) -> None:
     placed.check_unconditional()
-    if not planner.knows_keys:
-        planner.batch_steps.append(LateConversion(stage, planner.batch_targets(placed, scope, stage.images_only)))
+    if not scope.knows_keys:
+        planner.batch_steps.append(LateConversion(stage, scope.batch_targets(placed, stage.images_only)))
         return
     for key in scope.targets(placed, stage.images_only):
         with about(placed.label, scope.prefix + key):

@@ -17,7 +17,7 @@ from batchwire.stages.mixing import Mixing
 
 @add_to_plan.register
 def _add_mixing(stage: Mixing, placed: Placed[Mixing], scope: Scope, planner: Planner) -> None:
-    keys = planner.batch_targets(placed, scope, stage.images_only)
+    keys = scope.batch_targets(placed, stage.images_only)
     for key, spec in scope.specs.items():
         is_mixed = key in keys
         stays_behind = not is_mixed and stage.keys is None and field_of(spec).follows_image
@@ -26,7 +26,7 @@ def _add_mixing(stage: Mixing, placed: Placed[Mixing], scope: Scope, planner: Pl
         if is_mixed and family_of(spec.meaning) in COORDINATES:
             raise placed.refusal(f"is {quote(spec.meaning)}, which cannot be mixed. Leave it out with keys=", key)
     scope.check_nothing_stays(placed, keys, moves=False)
-    if planner.knows_keys:
+    if scope.knows_keys:
         if stage.labels not in scope.plans or stage.labels in keys:
             raise placed.refusal(f"labels= must name one of the other keys: {key_names(scope.plans)}")
         with about(placed.label, stage.labels):
@@ -35,16 +35,10 @@ def _add_mixing(stage: Mixing, placed: Placed[Mixing], scope: Scope, planner: Pl
 
 
 def _as_probabilities(labels: KeyPlan, classes: int | None) -> KeyPlan:
-    spec = labels.spec
-    if layout_of(spec).is_fixed and spec.dtype.is_floating_point and classes in (None, *spec.shape[-1:]):
+    spec, is_array = labels.spec, layout_of(labels.spec).is_fixed
+    if is_array and spec.dtype.is_floating_point and classes in (None, *spec.shape[-1:]):
         return labels
-    if (
-        not layout_of(spec).is_fixed
-        or spec.shape
-        or spec.dtype.is_floating_point
-        or spec.dtype.is_complex
-        or classes is None
-    ):
+    if not is_array or spec.shape or spec.dtype.is_floating_point or spec.dtype.is_complex or classes is None:
         raise PlanError(f"is {spec}. Give num_classes for integer scalars, and none for floating labels")
     result = KeyPlan(labels.key, Spec("array", torch.float32, (classes,)))
     result.steps = [*labels.settle(), OneHot(labels.key, labels.unconverted, labels.casts, result.spec)]

@@ -27,9 +27,9 @@ def _add_kernel(stage: Kernel, placed: Placed[Kernel], scope: Scope, planner: Pl
 @add_to_plan.register
 def _add_per_batch(stage: PerBatch, placed: Placed[PerBatch], scope: Scope, planner: Planner) -> None:
     if stage.keys is not None:
-        planner.batch_targets(placed, scope, as_images=False)  # This refuses keys that are unknown.
+        scope.batch_targets(placed, as_images=False)  # This refuses keys that are unknown.
     planner.batch_steps.append(RunPerBatch(placed))
-    planner.knows_keys = False
+    scope.knows_keys = False
 
 
 @add_to_plan.register
