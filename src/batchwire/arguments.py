@@ -18,10 +18,11 @@ class Checks:
     Args:
         owner: What the arguments were given to. It starts each message.
         bits: Integers must be under `2**bits`.
+        takes_lists: Whether a single number may come in a list or an array.
     """
 
-    def __init__(self, owner: str = "", bits: int | None = None) -> None:
-        self._prefix = owner and f"{owner}: "
+    def __init__(self, owner: str = "", bits: int | None = None, takes_lists: bool = False) -> None:
+        self._prefix, self._takes_lists = owner and f"{owner}: ", takes_lists
         self._bits, self._limit = bits, math.inf if bits is None else 2**bits
 
     def refusal(self, name: str, wanted: str, value: object) -> PlanError:
@@ -35,20 +36,25 @@ class Checks:
         return int(value)
 
     def number(self, name: str, value: Any, most: float = 1.0) -> float:
-        """One finite number from 0 to `most`, which may come in a list or a tensor."""
+        """A finite number from 0 to `most`."""
         if type(value) is float and 0 <= value < most:
             return value
-        items = _finite_numbers(value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value)
+        if self._takes_lists:
+            items, wanted = self.numbers(name, value), f"one number from 0 to {most:g}"
+        else:
+            value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+            items = (float(value),) if _is_finite(value) else ()
+            wanted = f"a number from 0 to {most:g}" if most < math.inf else "a number that is finite and not negative"
         if len(items) != 1 or not 0 <= items[0] <= most:
-            bounds = f"from 0 to {most:g}" if math.isfinite(most) else "that is finite and not negative"
-            raise self.refusal(name, f"one number {bounds}", value)
+            raise self.refusal(name, wanted, value)
         return items[0]
 
     def numbers(self, name: str, value: Any) -> tuple[float, ...]:
-        items = _finite_numbers(value)
-        if not items:
+        items = value.tolist() if hasattr(value, "tolist") else value
+        items = list(items) if isinstance(items, Iterable) else [items]
+        if not items or not all(map(_is_finite, items)):
             raise self.refusal(name, "a finite number or a list of them", value)
-        return items
+        return tuple(map(float, items))
 
     def size(self, name: str, value: Any) -> tuple[int, int]:
         sides = list(value) if isinstance(value, Iterable) else [value]
@@ -82,11 +88,8 @@ class Checks:
         return chosen
 
 
-def _finite_numbers(value: Any) -> tuple[float, ...]:
-    """The numbers in a value, or none at all if it holds anything else."""
-    items = value.tolist() if hasattr(value, "tolist") else value
-    items = list(items) if isinstance(items, Iterable) else [items]
-    return tuple(map(float, items)) if all(isinstance(item, Real) and math.isfinite(item) for item in items) else ()
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
 
 
 integer, number = Checks().integer, Checks().number

@@ -35,7 +35,7 @@ class Stage:
 
     @property
     def _check(self) -> Checks:
-        return Checks(type(self).__name__, bits=20)
+        return Checks(type(self).__name__, bits=20, takes_lists=True)
 
     def __repr__(self) -> str:
         arguments = (f"{name}={value!r}" for name, value in self._shown.items() if value is not None)
