@@ -37,7 +37,7 @@ class Held:
     path: Path
     descriptor: int
     exclusive: bool = False
-    """False on a file system that has no locks."""
+    """Whether the lock is real, which it is not on a file system that has none."""
     remove_when_closed: bool = False
 
     def remove(self) -> None:
@@ -50,7 +50,7 @@ class Held:
 
 @contextlib.contextmanager
 def locked(path: Path, *, create: bool = True, wait: bool = True) -> Iterator[Held]:
-    """Its holder may remove the file. Without `wait`, a lock that another holds raises `BlockingIOError`."""
+    """Holds a file's lock, and may remove the file. Without `wait`, a lock that is taken raises `BlockingIOError`."""
     while True:
         held = Held(path, _open(path, create))
         try:
@@ -82,7 +82,7 @@ def _open(path: Path, create: bool) -> int:
 
 
 def lock(descriptor: int, wait: bool) -> bool:
-    """False on a file system that has no locks."""
+    """Locks an open file, and returns False on a file system that has no locks."""
     if sys.platform == "win32":
         return False
     try:

@@ -29,7 +29,7 @@ class Generated:
 
 
 @pytest.mark.parametrize("size", [(1, 28, 28), (3, 20, 30)])
-def test_p4_pil_tuples_give_what_a_dataloader_gives_with_a_transform(size):
+def test_pil_tuples_give_what_a_dataloader_gives_with_a_transform(size):
     theirs = DataLoader(FakeData(10, size, transform=v2.PILToTensor()), 4)
     for batch, (images, labels) in zip(bw.Loader(FakeData(10, size), 4, num_workers=0), theirs, strict=True):
         x, y = batch.values()

@@ -30,7 +30,7 @@ COLUMNS = {
     "fixed": (pa.array(GRID[:, 0].tolist(), pa.list_(pa.float32(), 3)), GRID[:, 0]),
     "tensor": (pa.FixedShapeTensorArray.from_numpy_ndarray(GRID), GRID),
     "tokens": (pa.array(TOKENS), TOKENS),
-    "points": (pa.array([own.tolist() for own in POINTS], pa.list_(pa.list_(pa.float32()))), POINTS),
+    "points": (pa.array([array.tolist() for array in POINTS], pa.list_(pa.list_(pa.float32()))), POINTS),
     "text": (pa.array(["é" * row for row in range(ROWS)]), ["é" * row for row in range(ROWS)]),
     "category": (pa.array(list("abcabcabcab")).dictionary_encode(), list("abcabcabcab")),
     "code": (pa.array([5, 9] * 5 + [5]).dictionary_encode(), np.array([5, 9] * 5 + [5])),
@@ -154,9 +154,9 @@ def test_fields_say_how_a_column_is_read(tmp_path):
     pixels = [photo(6, 8, seed) for seed in range(4)]
     boxes = [np.full((row, 4), row, np.float32) for row in range(4)]
     table = {
-        "image": [encoded(own, "PNG") for own in pixels],
-        "mask": [{"bytes": encoded(own[:, :, 0], "PNG"), "path": None} for own in pixels],
-        "boxes": [own.tolist() for own in boxes],
+        "image": [encoded(image, "PNG") for image in pixels],
+        "mask": [{"bytes": encoded(image[:, :, 0], "PNG"), "path": None} for image in pixels],
+        "boxes": [array.tolist() for array in boxes],
         "ids": [[row, 7] for row in range(4)],
         "meta": [{"a": row} for row in range(4)],
         "dumped": [f"[{row}]" for row in range(4)],
@@ -168,7 +168,7 @@ def test_fields_say_how_a_column_is_read(tmp_path):
         **table,
         "dumped": [[row] for row in range(4)],
         "image": list(map(chw, pixels)),
-        "mask": [own[:, :, 0] for own in pixels],
+        "mask": [image[:, :, 0] for image in pixels],
         "boxes": boxes,
         "ids": np.array(table["ids"]),
     }

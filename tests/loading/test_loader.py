@@ -162,7 +162,7 @@ def test_a_loop_that_outlives_the_modules_ends_quietly(tmp_path):
     script = f"""
 import os, batchwire as bw
 from batchwire import threads
-from batchwire.data.sources import pages
+from batchwire.native import pages
 from tests.helpers import numbers, pack
 os.loop = iter(bw.Loader(pack({str(tmp_path)!r}, numbers(10_000)), 10, "quasi", num_workers=2))
 next(os.loop)

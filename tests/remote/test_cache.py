@@ -18,7 +18,7 @@ import batchwire as bw
 from batchwire.data.dataset import source_of
 from batchwire.data.remote import download
 from batchwire.data.remote.cache import Cache
-from batchwire.data.source import gather
+from batchwire.fields.table import layout_of
 from tests.helpers import pack
 from tests.remote.store import (
     FORK,
@@ -142,7 +142,7 @@ def test_a_part_stays_while_another_process_reads_it(store):
         pass
     assert store.cached(f"{store.parts[0].sha256}*")
     assert len(store.cached()) == 2
-    assert gather(refs, spec).tolist() == [0, 1, 2]
+    assert layout_of(spec).gather(refs).tolist() == [0, 1, 2]
     del refs
     with children(lambda: store.open(room=2)[PART_ROWS]):
         pass

@@ -8,14 +8,12 @@ import torch
 from tensordict import TensorDictBase, lazy_stack
 
 from batchwire.batch import Leaves, to_tensordict
-from batchwire.codecs.decode import decode_image
 from batchwire.data.origins import remember
-from batchwire.data.source import Source, gather, value_at
-from batchwire.errors import FormatError, SchemaError
+from batchwire.data.source import Source
+from batchwire.errors import FormatError, SchemaError, faults_in
 from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
-from batchwire.native.refs import RAGGED_REF, RAW, Refs, StoredImage
-from batchwire.schema import Schema, Spec, check_length_keys, length_key
+from batchwire.schema import Schema, check_length_keys, length_key
 
 
 class Dataset(torch.utils.data.Dataset[TensorDictBase]):
@@ -61,53 +59,38 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
             sample = self._sample(int(rows))
             remember(sample, self._source)
             return to_tensordict(sample, ())
-        specs = self._source.specs
-        padded = [key for key, spec in specs.items() if spec.is_padded]
-        check_length_keys(specs, padded)
+        layouts = {key: layout_of(spec) for key, spec in self._source.specs.items()}
+        check_length_keys(layouts, [key for key, layout in layouts.items() if layout.has_lengths])
         try:
-            refs = self._source.read(rows, specs) if len(rows) else {key: _no_refs(specs[key]) for key in specs}
-            columns = {key: _column(refs[key], spec) for key, spec in specs.items()}
-        except (SchemaError, FormatError):
-            for row in rows.tolist():  # One by one, which names the one at fault.
-                self._sample(row)
+            columns = self._columns(rows)
+        except (SchemaError, FormatError) as failure:
+            for at, error in faults_in(slice(0, len(rows)), failure, lambda part: self._failure_of(rows[part])):
+                raise error.at(self._source.name(int(rows[at])), sample=int(rows[at])) from error
             raise
-        for key in padded:
-            columns[length_key(key)] = torch.from_numpy(refs[key].table["count"].copy())
-        if any(spec.is_picture and isinstance(columns[key], list) for key, spec in specs.items()):
-            return lazy_stack(
-                [to_tensordict({key: own[i] for key, own in columns.items()}, ()) for i in range(len(rows))]
-            )
+        if any(layout.has_size and isinstance(columns[key], list) for key, layout in layouts.items()):
+            samples = ({key: column[at] for key, column in columns.items()} for at in range(len(rows)))
+            return lazy_stack([to_tensordict(sample, ()) for sample in samples])
         return to_tensordict(columns, rows.shape)
 
     def _sample(self, row: int) -> Leaves:
         specs, refs = self._source.specs, self._source.read_one(row, self._source.specs)
         with self._source.naming(row):
-            return {key: _decoded(value_at(refs[key], spec)) for key, spec in specs.items()}
+            return {key: layout_of(spec).decoded(refs[key]) for key, spec in specs.items()}
 
+    def _columns(self, rows: Ints) -> Leaves:
+        """Each key's values, and then the lengths of the padded keys. Pictures of several sizes are a list."""
+        layouts = {key: layout_of(spec) for key, spec in self._source.specs.items()}
+        refs = self._source.read(rows, layouts) if len(rows) else {key: layouts[key].no_refs() for key in layouts}
+        columns = {key: layout.gather(refs[key]) for key, layout in layouts.items()}
+        padded = (key for key, layout in layouts.items() if layout.has_lengths)
+        return columns | {length_key(key): torch.from_numpy(refs[key].table["count"].copy()) for key in padded}
 
-def _no_refs(spec: Spec) -> Refs:
-    return Refs(np.empty(0, RAGGED_REF if spec.is_padded else np.int64), None)
-
-
-def _decoded(value: Any) -> Any:
-    if not isinstance(value, StoredImage):
-        return value
-    pixels = value.raw_pixels() if value.encoding == RAW else decode_image(value)
-    return torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
-
-
-def _column(refs: Refs, spec: Spec) -> Any:
-    """One tensor for arrays, ragged keys and boxes, and for pictures of one size. Otherwise a list."""
-    if spec.kind == "array":
-        return gather(refs, spec)
-    if spec.is_padded:
-        return layout_of(spec).gather(refs)
-    values = [_decoded(value_at(refs, spec, at)) for at in range(len(refs.table))]
-    if not spec.is_picture or len({value.shape for value in values}) > 1:
-        return values
-    if not values:
-        return torch.empty((0, *(side or 0 for side in spec.shape)), dtype=spec.dtype, device="cpu")
-    return torch.stack(values)
+    def _failure_of(self, rows: Ints) -> SchemaError | FormatError | None:
+        try:
+            self._columns(rows)
+        except (SchemaError, FormatError) as error:
+            return error
+        return None
 
 
 def source_of(dataset: Dataset) -> Source:
@@ -115,7 +98,7 @@ def source_of(dataset: Dataset) -> Source:
 
 
 def as_rows(index: Any, length: int) -> Ints:
-    """An integer or a list of them as row numbers in range. Negative ones count from the end."""
+    """Turns an integer or a list of them into row numbers in range. Negative ones count from the end."""
     rows = index.cpu().numpy() if isinstance(index, torch.Tensor) else np.asarray(index)
     if rows.ndim > 1 or (rows.size and rows.dtype.kind not in "iu"):
         raise TypeError(f"rows are chosen by an integer or a list of integers, not {repr(index)[:60]}")

@@ -102,8 +102,9 @@ def open(
             warnings.warn(doubt.message, stacklevel=2)
     if on_error == "skip":
         source = without_unreadable(source)
-    elif len(faults := source.known_faults()):
-        source.read_one(int(faults[0]), source.specs)  # Better now than hours into an epoch.
+    else:
+        for row in source.known_faults()[:1].tolist():
+            source.read_one(row, source.specs)  # Better now than hours into an epoch.
     return data if isinstance(data, Dataset) and source is source_of(data) else Dataset(source)
 
 
@@ -113,7 +114,7 @@ def open_source(
     remote: tuple[Any, Any, Any] = (None, None, None),
     classes: ClassesLike | None = None,
 ) -> tuple[Source, list[Doubt]]:
-    """As `open` does, but a row that is known to be unreadable fails only when it is read, and the caller warns."""
+    """Opens as `open` does, but a row known to be unreadable fails only when it is read, and the caller warns."""
     opener = _Opener(options or Options(None, {}, exif=True), remote=remote, classes=given_names(classes))
     return opener.source(data), opener.doubts
 
@@ -130,15 +131,15 @@ def _is_path(data: Any) -> bool:
 
 def _is_arrays(data: Any) -> bool:
     values = data.values() if isinstance(data, dict) else ()
-    return bool(values) and all(_is_path(own) and Path(own).suffix.lower() == ".npy" for own in values)
+    return bool(values) and all(_is_path(path) and Path(path).suffix.lower() == ".npy" for path in values)
 
 
 def _is_several(data: Any) -> bool:
-    """A list may also be a million samples, and those may be TensorDicts."""
+    """Whether this is a list of datasets. Only its ends are looked at, since it may be a million samples instead."""
     ends = [*data[:1], *data[-1:]] if isinstance(data, list | tuple) else []
     return any(
-        _is_path(own) or isinstance(own, torch.utils.data.Dataset) or is_hugging_face(own) or _is_arrays(own)
-        for own in ends
+        _is_path(item) or isinstance(item, torch.utils.data.Dataset) or is_hugging_face(item) or _is_arrays(item)
+        for item in ends
     )
 
 
@@ -189,7 +190,8 @@ class _Opener:
     def _folder(self, folder: Path) -> Source:
         if (folder / MANIFEST).exists():
             return self._as_stored(PackedSource(folder))
-        if tables := paths.partitioned_tables(folder):
+        tables = paths.partitioned_tables(folder)
+        if tables:
             return self._files(tables, folder)
         classes = self.classes and (self.classes.classes or self.classes.by_key.get(LABEL))
         source = FolderSource(folder, self.options.exif, self.options.fields, classes or None)
@@ -239,7 +241,7 @@ class _Opener:
         return self._narrowed(source)
 
     def _narrowed(self, source: Source, doubts: Iterable[Doubt] = ()) -> Source:
-        """For a source that has all the keys of its data."""
+        """Applies `keys=` and `classes=` to a source that has all the keys of its data."""
         chosen = self._chosen(source)
         if self.options.keys is not None:
             labels = label_key(source.specs, names_in(source))

@@ -25,11 +25,12 @@ _OUR_PART = re.compile(r"part-\d+-[0-9a-f]+\.arrow")
 
 
 def expand(pattern: str | os.PathLike[str]) -> list[Path]:
-    """The path itself if it exists. Else each of a range such as `{00..15}`, or the matches of a glob in order."""
+    """The files that a pattern means: itself if it exists, or each of a range such as `{00..15}`, or a glob's."""
     text = os.fspath(pattern)
     if text and Path(text).exists():
         return [Path(text).absolute()]
-    if (found := _RANGE.search(text)) and int(found[1]) <= int(found[2]):
+    found = _RANGE.search(text)
+    if found and int(found[1]) <= int(found[2]):
         numbers = (str(number).zfill(len(found[1])) for number in range(int(found[1]), int(found[2]) + 1))
         return [path for number in numbers for path in expand(text[: found.start()] + number + text[found.end() :])]
     matches = glob.glob(text, recursive=True)  # noqa: PTH207  `Path.glob` takes no absolute pattern.
@@ -63,7 +64,7 @@ def partitioned_tables(folder: Path) -> list[Path]:
 
 
 def _visible(folder: Path) -> list[Path]:
-    """As pyarrow does, this passes over markers such as `_SUCCESS`."""
+    """The entries of a folder, without markers such as `_SUCCESS`, which pyarrow passes over too."""
     return sorted(folder.glob("[!._]*"), key=lambda path: _natural(path.name))
 
 
@@ -74,14 +75,15 @@ def existing(path: str | os.PathLike[str]) -> Path:
 
 
 def _natural(text: str) -> tuple[list[int | str], str]:
-    """Puts `shard-9` before `shard-10`."""
+    """A sort key that puts `shard-9` before `shard-10`."""
     return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"(\d+)", text))], text
 
 
 def format_of(path: Path) -> Format:
-    if path.is_file() and (known := _format(path.name)):
+    known = _format(path.name)
+    if known and path.is_file():
         return known
-    suffixes = ", ".join(suffix for own in _FORMATS.values() for suffix in own)
+    suffixes = ", ".join(itertools.chain(*_FORMATS.values()))
     raise FormatError(f"{quote(path)} is a file of no known format. Give a folder, or a file that ends in {suffixes}")
 
 
@@ -90,7 +92,10 @@ def _format(name: str) -> Format | None:
 
 
 def no_dataset(folder: Path) -> FormatError:
-    """A folder of shards is not opened whole: it often holds several splits, or the parts of an unfinished write."""
+    """The error for a folder that cannot be opened.
+
+    A folder of shards is not opened whole: it often holds several splits, or the parts of an unfinished write.
+    """
     shards = sorted(path for path in folder.glob("[!.]*") if _format(path.name) and not _OUR_PART.fullmatch(path.name))
     hint = f". For its shards, give a pattern such as {quote(folder / f'*{shards[0].suffix}')}" if shards else ""
     return FormatError(

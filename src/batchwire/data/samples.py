@@ -39,7 +39,7 @@ def flatten(sample: object, names: Sequence[Key] | None = None, whole: Container
 
 
 def tuple_names(first: object, names: Sequence[Key] | None, declared: Sequence[Key]) -> Sequence[Key] | None:
-    """`names` or, failing that, the declared fields, if there is one for each item of a plain tuple."""
+    """The keys of a tuple's items: `names`, or else the declared fields if there is one for each item."""
     if names is not None or not isinstance(first, tuple | list) or hasattr(first, "_fields"):
         return names
     return declared if len(first) == len(declared) and not any(key[0].isdigit() for key in declared) else None
@@ -64,7 +64,7 @@ def parts_of(dataset: Any) -> list[Any]:
 
 
 def is_hugging_face(data: object, kind: str = "Dataset") -> bool:
-    """Whoever has such a dataset has imported `datasets`. A user's own package may have that name too."""
+    """Whether this is a `datasets.<kind>`. That package is never imported here, and a user's may have its name."""
     theirs = getattr(sys.modules.get("datasets"), kind, None)
     return isinstance(theirs, type) and "datasets.arrow_dataset" in sys.modules and isinstance(data, theirs)
 
@@ -89,7 +89,7 @@ def class_names_of(dataset: Any) -> tuple[Names, list[Doubt]]:
 
 
 def _listed(classes: object) -> list[str] | None:
-    """torchvision's ImageNet has a tuple of synonyms for each class."""
+    """A `classes` attribute as a list of names. torchvision's ImageNet has a tuple of synonyms for each class."""
     if not isinstance(classes, list | tuple | np.ndarray):
         return None
     synonyms = [name if isinstance(name, tuple) else (name,) for name in classes]

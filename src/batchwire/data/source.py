@@ -4,17 +4,14 @@ import contextlib
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, final
+from typing import final
 
 import numpy as np
-import torch
 
-from batchwire.dtypes import carrier, to_torch
 from batchwire.errors import FormatError, SchemaError, sample_name
+from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints, brief_kernel
-from batchwire.native.memory import bytes_at
-from batchwire.native.refs import Refs, StoredImage, Typed
-from batchwire.native.targets import array_targets, copy_rows
+from batchwire.native.refs import Refs, Typed
 from batchwire.schema import Key, Schema, Spec
 
 
@@ -99,8 +96,8 @@ class Source(ABC):
 
     def sample(self, row: int) -> dict[Key, object]:
         """A row in a form that the writer stores without loss, and under the same specs."""
-        values = {key: value_at(refs, self.specs[key]) for key, refs in self.read_one(row, self.specs).items()}
-        return {key: Typed(self.specs[key], value) for key, value in values.items()}
+        refs = self.read_one(row, self.specs)
+        return {key: Typed(spec, layout_of(spec).value(refs[key])) for key, spec in self.specs.items()}
 
     def fingerprint(self) -> str:
         """What saved loader state knows this data by."""
@@ -125,34 +122,13 @@ class Source(ABC):
 
 def sampled_specs(source: Source, rows: int = 256) -> dict[Key, Spec]:
     """The specs with unknown image sizes taken from some rows. The loader refuses another row that differs."""
-    keys = [key for key, spec in source.specs.items() if spec.is_picture and spec.varies and spec.extent is None]
+    layouts = {key: layout_of(spec) for key, spec in source.specs.items()}
+    keys = [key for key, layout in layouts.items() if layout.has_size and not layout.is_measured]
     specs = dict(source.specs)
     for row in spread_rows(len(source), rows if keys else 0):
         for key, refs in source.read_one(int(row), keys).items():
             specs[key] = specs[key].covering(refs.table[["height", "width"]].tolist())
     return specs
-
-
-def gather(refs: Refs, spec: Spec) -> torch.Tensor:
-    """The refs of an array key as one new tensor."""
-    out = np.empty((len(refs.table), *spec.dims), carrier(spec.dtype))
-    copy_rows(array_targets(out), refs.table, spec.nbytes)
-    return to_torch(out, spec.dtype)
-
-
-def value_at(refs: Refs, spec: Spec, at: int = 0) -> Any:
-    """A copy of one row's value: a tensor without padding, a Python value, or an image as it is stored."""
-    ref = refs.table[at]
-    if spec.is_object:
-        return ref
-    if spec.is_picture:
-        view = StoredImage.of_ref(ref, spec.channels, spec.dtype)
-        image = view._replace(data=view.data.copy())
-        return image if spec.kind == "image" else to_torch(image.raw_pixels()[:, :, 0], spec.dtype)
-    address, *count = ref.item() if spec.is_padded else (int(ref),)
-    out = np.empty((*count, *spec.dims), carrier(spec.dtype))
-    out.reshape(-1).view(np.uint8)[:] = bytes_at(address, out.nbytes)
-    return to_torch(out, spec.dtype)
 
 
 def spread_rows(length: int, count: int) -> Ints:
@@ -162,7 +138,7 @@ def spread_rows(length: int, count: int) -> Ints:
 
 @brief_kernel
 def picked(table: np.ndarray, rows: Ints) -> np.ndarray:
-    """`table[rows]`, without letting go of the GIL."""
+    """This is `table[rows]`, but it keeps the GIL, which a worker would have to wait to get back."""
     out = np.empty(len(rows), table.dtype)
     for i in range(len(rows)):
         out[i] = table[rows[i]]

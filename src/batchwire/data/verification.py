@@ -39,10 +39,12 @@ def verify(
     ...     verify(folder, progress=False)
     """
     target, workers = target_of(path, storage_options), thread_count(num_workers)
-    if (manifest := target.manifest()) is None:
+    manifest = target.manifest()
+    if manifest is None:
         raise FileNotFoundError(f"there is no dataset at {quote(target.name)}: it has no {MANIFEST}")
     while faults := _faults(target, manifest, workers, progress):
-        if (latest := target.manifest()) is None or set(manifest.parts) <= set(latest.parts):
+        latest = target.manifest()
+        if latest is None or set(manifest.parts) <= set(latest.parts):
             raise FormatError("\n".join(faults))
         manifest = latest  # It was overwritten meanwhile.
     opening.open(path, storage_options=storage_options)  # A manifest with no checksum may still misdescribe its parts.

@@ -12,7 +12,7 @@ import torch
 from batchwire.data.costs import read_through
 from batchwire.data.source import Source
 from batchwire.data.sources.beton import BetonSource
-from batchwire.data.sources.beton_layout import read_layout
+from batchwire.data.sources.beton_header import read_header
 from batchwire.data.sources.files import map_file
 from batchwire.data.views.view import View
 from batchwire.errors import FormatError
@@ -64,7 +64,7 @@ def _payloads(refs: Refs, spec: Spec) -> list[bytes | memoryview]:
 
 def _longest(source: Source, key: Key, path: object) -> int:
     if isinstance(source, BetonSource) and isinstance(path, str | os.PathLike) and Path(path).is_file():
-        return int(read_layout(map_file(Path(path))).rows[key[0]]["size"].max(initial=0))  # It reads no value.
+        return int(read_header(map_file(Path(path))).rows[key[0]]["size"].max(initial=0))  # It reads no value.
     spec, longest = source.specs[key], 0
     for some in read_through(source, np.arange(len(source)), [key]):
         refs = some[key]

@@ -54,7 +54,7 @@ def default_folder() -> Path:
 
 
 def _this_node() -> str:
-    """Hosts can have the same name, so on Linux the running kernel, which keeps the locks, counts too."""
+    """Identifies this node. Hosts can have one name, so on Linux the kernel that keeps the locks counts too."""
     boot = b""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
@@ -62,7 +62,7 @@ def _this_node() -> str:
 
 
 class Cache:
-    """For the process that made it. Parts that are held are never removed."""
+    """The cache as one process uses it. Parts that are held are never removed."""
 
     def __init__(self, folder: Path, limit: int | None) -> None:
         if sys.platform == "win32":
@@ -104,7 +104,7 @@ class Cache:
             del pledges[token]
 
     def has(self, part: Part) -> bool:
-        """Counts as a use of the part."""
+        """Whether the whole part is in the cache. Asking counts as a use of it."""
         try:
             whole = self.path(part).stat().st_size == part.bytes
         except FileNotFoundError:
@@ -198,7 +198,8 @@ class Cache:
     def _entries(self) -> list[_Entry]:
         entries = []
         for path in list(self.folder.iterdir()):
-            if name := _FILE.fullmatch(path.name):
+            name = _FILE.fullmatch(path.name)
+            if name:
                 with contextlib.suppress(FileNotFoundError):
                     used, draft = path.stat().st_mtime_ns, name["draft"] is not None
                     entries.append(_Entry(used, path, name["sha256"], int(name["bytes"]), draft, name["node"]))

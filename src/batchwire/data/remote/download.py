@@ -12,14 +12,14 @@ from batchwire.errors import FormatError
 from batchwire.schema import quote
 
 PIECE_BYTES = 16 << 20
-"""Of one request: all that a failure loses, and all that a download holds in memory."""
+"""The size of one request, which is all that a failure loses, and all that a download holds in memory."""
 
 _MANIFEST_TRIES = 4  # A mistyped address should not take a minute to report.
 _CHECKSUM_TRIES = 3
 
 
 def read_manifest(location: Location, tries: int = _MANIFEST_TRIES) -> tuple[Manifest, str | None]:
-    """With its ETag, where the store has them. The manifest is never older than the tag."""
+    """The manifest and its ETag, where the store has them. The manifest is never older than the tag."""
     name = location.name(MANIFEST)
 
     def read(files: Any, path: str) -> tuple[bytes, str | None]:

@@ -30,14 +30,14 @@ class _Wish:
     part: Part
     serial: int
     soon: bool
-    """Whether it will be read within a window, rather than over a whole epoch."""
+    """Whether it will be read next, rather than at any time in a whole epoch."""
     count: int = 0
     hold: Hold | None = None
     withdrawn: threading.Event = field(default_factory=threading.Event)
 
 
 class Fetcher:
-    """For one process. Nobody waits for its threads, which end after the request at hand: that cannot be cut short."""
+    """One process's downloads. A request cannot be cut short, so nobody waits for the threads to end."""
 
     def __init__(self, location: Location, parts: Sequence[Part], cache: Cache) -> None:
         self._location, self._parts, self.cache = location, parts, cache
@@ -64,7 +64,8 @@ class Fetcher:
     def withdraw(self, indices: Iterable[int]) -> None:
         with self._mutex:
             for index in indices:
-                if wish := self._wishes.get(index):  # A forked child has none of its parent's.
+                wish = self._wishes.get(index)
+                if wish:  # A forked child has none of its parent's.
                     wish.count -= 1
                     if not wish.count:
                         del self._wishes[index]
@@ -84,7 +85,8 @@ class Fetcher:
     def _next_wish(self) -> _Wish | None:
         with self._mutex:
             while self._queue:
-                if (wish := self._queue.popleft()).count:
+                wish = self._queue.popleft()
+                if wish.count:
                     wish.hold = self.cache.hold(wish.part)
                     return wish
             self._threads -= 1

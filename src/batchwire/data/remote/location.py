@@ -40,7 +40,7 @@ def is_remote(path: object) -> TypeGuard[str]:
 
 
 class Location:
-    """Its `str`, and the errors that it raises, hold no credentials. Any thread or forked child may use it."""
+    """A folder at a URL, for any thread or forked child. Its `str`, and its errors, hold no credentials."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         if not isinstance(options, Mapping | None):
@@ -83,7 +83,7 @@ class Location:
     def request(
         self, file: str, call: Callable[[Any, str], Result], stop: threading.Event | None = None, tries: int = 0
     ) -> Result:
-        """`call(file_system, path)`, tried again for a minute after failures that may pass.
+        """Runs `call(file_system, path)`, and tries again for a minute after failures that may pass.
 
         `tries` ends that sooner if no server answers. One that says that it is busy gets the whole minute.
         """
@@ -130,10 +130,10 @@ class Location:
 
 def _secrets(value: object, secret: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
-        for name, own in value.items():
-            yield from _secrets(own, secret or bool(_SECRET_OPTION.search(str(name))))
+        for name, item in value.items():
+            yield from _secrets(item, secret or bool(_SECRET_OPTION.search(str(name))))
     elif isinstance(value, list | tuple):
-        for own in value:
-            yield from _secrets(own, secret)
+        for item in value:
+            yield from _secrets(item, secret)
     elif secret and isinstance(value, str):
         yield value

@@ -33,7 +33,7 @@ class _Mapped(NamedTuple):
     hold: Hold
 
 
-class _View:
+class _MappedParts:
     """Some of the parts, read as one."""
 
     def __init__(self, specs: Mapping[Key, Spec], starts: Ints, parts: dict[int, _Mapped]) -> None:
@@ -45,32 +45,33 @@ class _View:
         self._firsts[indices] = np.cumsum(counts) - counts
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs] | None:
-        """None if a row is in another part."""
-        own = _renumbered(self._starts, self._firsts, rows)
-        if len(own) < len(rows):
+        """The refs of these rows, or `None` if one of them is in another part."""
+        mapped_rows = _renumbered(self._starts, self._firsts, rows)
+        if len(mapped_rows) < len(rows):
             return None
-        return {key: Refs(refs.table, (refs.owner, self)) for key, refs in self._blocks.read(own, keys).items()}
+        found = self._blocks.read(mapped_rows, keys)
+        return {key: Refs(refs.table, (refs.owner, self)) for key, refs in found.items()}
 
 
 @brief_kernel
 def _renumbered(starts: Ints, firsts: Ints, rows: Ints) -> Ints:
-    own = np.empty(len(rows), np.int64)
+    numbers = np.empty(len(rows), np.int64)
     for i in range(len(rows)):
         part = stretch_of(starts, rows[i])
         if firsts[part] < 0:
-            return own[:0]
-        own[i] = firsts[part] + rows[i] - starts[part]
-    return own
+            return numbers[:0]
+        numbers[i] = firsts[part] + rows[i] - starts[part]
+    return numbers
 
 
 class Reader:
-    """For one process. A part is held in the cache for as long as it is mapped, so the limit counts it."""
+    """One process's reader. A part is held in the cache for as long as it is mapped, so the limit counts it."""
 
     def __init__(self, location: Location, manifest: Manifest, starts: Ints, cache: Cache) -> None:
         self._location, self._specs, self._parts, self._starts = location, manifest.specs, manifest.parts, starts
         self.cache, self._fetcher = cache, Fetcher(location, manifest.parts, cache)
         self._mutex = threading.RLock()  # The garbage collector may end a loop while this thread has it.
-        self._view = _View(self._specs, starts, {})
+        self._mapped = _MappedParts(self._specs, starts, {})
         self._loops = 0
         self._failures: dict[int, tuple[type[Exception], str]] = {}
 
@@ -98,7 +99,8 @@ class Reader:
                 self.cache.trim()
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
-        if (refs := self._view.read(rows, keys)) is not None:
+        refs = self._mapped.read(rows, keys)
+        if refs is not None:
             return refs
         indices = np.searchsorted(self._starts, rows, side="right") - 1
         needed = list(dict.fromkeys(indices.tolist()))
@@ -108,15 +110,16 @@ class Reader:
         assert refs is not None
         return refs
 
-    def _keep(self, parts: dict[int, _Mapped]) -> _View:
+    def _keep(self, parts: dict[int, _Mapped]) -> _MappedParts:
         """Lets go of all but these and the announced parts."""
         with self._mutex:
-            announced = {index: part for index, part in self._view.parts.items() if self._fetcher.is_announced(index)}
-            self._view = view = _View(self._specs, self._starts, announced | parts)
-        return view
+            announced = {index: part for index, part in self._mapped.parts.items() if self._fetcher.is_announced(index)}
+            self._mapped = mapped = _MappedParts(self._specs, self._starts, announced | parts)
+        return mapped
 
     def _map(self, index: int) -> _Mapped:
-        if mapped := self._view.parts.get(index):
+        mapped = self._mapped.parts.get(index)
+        if mapped is not None:
             return mapped
         failures, part = self._failures if self._loops else {}, self._parts[index]
         if index in failures:
@@ -149,11 +152,12 @@ class Reader:
     def _copies(self, part: _Mapped, rows: Ints) -> list[Located]:
         copies, first = [], 0
         for block in part.blocks:
-            if len(own := rows[(rows >= first) & (rows < first + len(block.batch))] - first):
+            inside = rows[(rows >= first) & (rows < first + len(block.batch))] - first
+            if len(inside):
                 try:
                     block.batch.validate(full=True)  # `take` trusts the offsets.
                 except pa.ArrowException as error:
                     raise FormatError(f"the stored values are damaged: {error}") from error
-                copies.append(locate(block.batch.take(own), self._specs))
+                copies.append(locate(block.batch.take(inside), self._specs))
             first += len(block.batch)
         return copies

@@ -43,7 +43,7 @@ class RemoteTarget(Target):
             return None
 
     def _manifest_to_replace(self) -> tuple[Manifest | None, str | None]:
-        """With its ETag. The whole write is at stake, so the store gets every try."""
+        """The manifest and its ETag. The whole write is at stake, so the store gets every try."""
         try:
             return read_manifest(self._location, tries=0)
         except FileNotFoundError:
@@ -79,7 +79,7 @@ class RemoteTarget(Target):
         return spelling
 
     def _refuse_other_files(self) -> None:
-        """Parts are let be: they may be those of a write that is still running."""
+        """Refuses a folder that holds other files. Parts are let be, since a running write may have made them."""
         try:
             paths = self._location.request("", _contents)
         except FileNotFoundError:
@@ -101,7 +101,8 @@ class RemoteTarget(Target):
     def _upload(self, staged: Path) -> None:
         def put(files: Any, path: str) -> None:
             files.put_file(str(staged), path)
-            if (size := files.size(path)) != staged.stat().st_size:
+            size = files.size(path)
+            if size != staged.stat().st_size:
                 raise OSError(f"{size} bytes arrived, of {staged.stat().st_size}")
 
         self._location.request(staged.name, put, self._stop)
@@ -168,7 +169,7 @@ class RemoteTarget(Target):
 
 
 def _contents(files: Any, folder: str) -> list[str]:
-    """Without the empty object that stands for the folder itself."""
+    """The paths in a folder, without the empty object that stands for the folder itself."""
     return [path for path in files.ls(folder, detail=False) if path.strip("/") != folder.strip("/")]
 
 

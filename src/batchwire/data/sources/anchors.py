@@ -22,7 +22,7 @@ _lock = threading.RLock()  # The garbage collector may end a loop in a thread th
 
 @contextlib.contextmanager
 def anchored(storage: UntypedStorage) -> Iterator[None]:
-    """Any number of these may overlap. After the last, the storage is as it was."""
+    """Keeps the storage's memory in place. Calls may overlap, and after the last the storage is as it was."""
     with _lock:
         _users[storage] += 1
         if storage not in _anchors:
@@ -46,6 +46,6 @@ def anchor_of(storage: UntypedStorage) -> UntypedStorage | None:
 
 
 def _swap_owner(storage: UntypedStorage, anchor: UntypedStorage) -> None:
-    """A storage that has moved to shared memory keeps that."""
+    """Hands the memory from one to the other, unless the storage has moved to shared memory meanwhile."""
     if anchor is not storage and anchor.data_ptr() == storage.data_ptr():
         storage._swap_data_ptr_(anchor)  # type: ignore[attr-defined]

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from batchwire.data.source import value_at
 from batchwire.data.sources import arrow_types
 from batchwire.data.sources.arrow_numbers import number_column
 from batchwire.data.sources.columns import NO_ROWS, Column, object_column
@@ -20,6 +19,7 @@ from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.base import Field
 from batchwire.fields.image import Image
 from batchwire.fields.ragged import Ragged
+from batchwire.fields.table import field_of, layout_of
 from batchwire.fields.text import BYTES, JSON, TEXT, Json
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
@@ -29,10 +29,12 @@ _MODES = ("RGB", "L", "RGBA")
 
 
 class Leaf(NamedTuple):
+    """The chunks of a column, or of one member of a struct, that become one key."""
+
     chunks: list[pa.Array]
     feature: Mapping[str, Any]
     metadata: Mapping[bytes, bytes] | None = None
-    """That of the column's Arrow field."""
+    """The metadata of the column's Arrow field."""
 
     @property
     def meaning(self) -> str | None:
@@ -40,7 +42,7 @@ class Leaf(NamedTuple):
 
     @property
     def classes(self) -> list[str] | None:
-        """Of a `ClassLabel`, or of a list of them."""
+        """The names in a `ClassLabel`, or in a list of them."""
         names = _item(self.feature).get("names")
         return list(map(str, names)) if _item(self.feature).get("_type") == "ClassLabel" and names else None
 
@@ -66,9 +68,10 @@ def _item(feature: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def arrow_column(key: Key, leaf: Leaf, options: Options) -> Column:
     kind, field, length = leaf.chunks[0].type, options.fields.get(key), sum(map(len, leaf.chunks))
-    if not isinstance(field, Json) and (numbers := number_column(leaf.chunks, ragged=isinstance(field, Ragged))):
+    numbers = None if isinstance(field, Json) else number_column(leaf.chunks, ragged=isinstance(field, Ragged))
+    if numbers is not None:
         column = numbers if field is None else _declared_numbers(key, field, numbers, length, options)
-        if column.spec.kind not in ("array", "ragged"):
+        if not field_of(column.spec).takes_meaning:
             return column
         return column._replace(spec=replace(column.spec, meaning=leaf.meaning))
     if field is None and leaf.feature.get("_type") == "Image":
@@ -91,7 +94,7 @@ def arrow_column(key: Key, leaf: Leaf, options: Options) -> Column:
 
 def _declared_numbers(key: Key, field: Field, numbers: Column, length: int, options: Options) -> Column:
     def value(row: int) -> object:
-        return np.asarray(value_at(numbers.refs(np.array([row])), numbers.spec))
+        return np.asarray(layout_of(numbers.spec).value(numbers.refs(np.array([row]))))
 
     column = encoded_column(key, field, value, length, options, numbers.missing)
     pad_to = column.spec.pad_to
@@ -113,12 +116,12 @@ def _python_values(leaf: Leaf, is_json: bool) -> Callable[[int], object]:
     def value(row: int) -> object:
         index = bisect.bisect_right(starts, row) - 1
         try:
-            own = chunks[index][row - starts[index]].as_py()
+            stored = chunks[index][row - starts[index]].as_py()
         except UnicodeDecodeError as error:
             raise FormatError(f"the stored text is damaged: {error}") from None
-        if own is None:
+        if stored is None:
             raise SchemaError("it is null")
-        return _file_bytes(own) if is_file else parse_json(own) if is_json else own
+        return _file_bytes(stored) if is_file else parse_json(stored) if is_json else stored
 
     return value
 

@@ -8,9 +8,8 @@ import pyarrow as pa
 
 from batchwire.data.sources.arrow_types import is_list, number_dtype, plain
 from batchwire.data.sources.columns import NO_ROWS, Column, array_spec
-from batchwire.native.indices import stretch_of
-from batchwire.native.jit import Ints, Records, brief_kernel
-from batchwire.native.refs import RAGGED_REF, Refs
+from batchwire.native.in_place import Chunked
+from batchwire.native.jit import Ints
 from batchwire.schema import Spec
 
 
@@ -26,9 +25,9 @@ class _Flat(NamedTuple):
 
 
 def number_column(chunks: Sequence[pa.Array], ragged: bool = False) -> Column | None:
-    """An array if every list is as long as the others at its depth, and ragged if only the outermost differ.
+    """The column that these chunks form, or `None` if they are not numbers that an array or a ragged key can hold.
 
-    `None` for any other column.
+    It is an array if every list is as long as the others at its depth, and ragged if only the outermost differ.
     """
     dtype = number_dtype(chunks[0].type)
     if dtype is None:
@@ -38,25 +37,22 @@ def number_column(chunks: Sequence[pa.Array], ragged: bool = False) -> Column | 
     if any(len(seen) != 1 or 0 in seen for seen in sides[1:]):
         return None
     spec = array_spec(dtype, [min(seen) for seen in sides[1:]])
-    if sides and (ragged or len(sides[0]) != 1 or 0 in sides[0]):
+    is_ragged = bool(sides) and (ragged or len(sides[0]) != 1 or 0 in sides[0])
+    if is_ragged:
         spec = Spec("ragged", spec.dtype, (None, *spec.shape))
     elif sides:
         spec = Spec("array", spec.dtype, (*sides[0], *spec.shape))
     starts, width = np.cumsum([0, *map(len, chunks)]), spec.dtype.itemsize
     nulls = np.concatenate([flat.nulls + start for flat, start in zip(flats, starts, strict=False)])
-    owner = [flat.numbers for flat in flats]
-    firsts = np.array([_address(numbers, width) for numbers in owner], np.int64)
-    if spec.kind == "array" and all(flat.bounds is None for flat in flats):
-        return Column(spec, lambda rows: Refs(_even_refs(starts, firsts, rows, spec.nbytes), owner), nulls)
+    numbers = Chunked([flat.numbers for flat in flats], starts, width)
+    if not is_ragged and all(flat.bounds is None for flat in flats):
+        return Column(spec, lambda rows: numbers.even_refs(rows, spec.nbytes), nulls)
     bounds = width * np.concatenate(
         [_bounds(flat.numbers, flat.bounds, len(chunk)) for flat, chunk in zip(flats, chunks, strict=True)]
     )
-
-    def refs(rows: Ints) -> Refs:
-        table = _uneven_refs(starts, firsts, bounds, rows, spec.nbytes)
-        return Refs(table if spec.kind == "ragged" else table["address"].copy(), owner)
-
-    return Column(spec, refs, nulls)
+    if is_ragged:
+        return Column(spec, lambda rows: numbers.ragged_refs(rows, bounds, spec.nbytes), nulls)
+    return Column(spec, lambda rows: numbers.bounded_refs(rows, bounds), nulls)
 
 
 def _flatten(chunk: pa.Array, is_bool: bool) -> _Flat:
@@ -70,15 +66,15 @@ def _flatten(chunk: pa.Array, is_bool: bool) -> _Flat:
         if not is_list(array.type):
             break
         if pa.types.is_fixed_size_list(array.type):
-            own, even = {array.type.list_size}, not array.null_count
+            seen, even = {array.type.list_size}, not array.null_count
         else:
             lengths = array.value_lengths().drop_null().to_numpy()
-            own = {int(lengths.min()), int(lengths.max())} if len(lengths) else set()
-            even = len(own) <= 1 and not array.null_count
+            seen = {int(lengths.min()), int(lengths.max())} if len(lengths) else set()
+            even = len(seen) <= 1 and not array.null_count
         if bounds is not None or not even:
             ends = np.cumsum(array.value_lengths().fill_null(0).to_numpy(), dtype=np.int64)
             bounds = np.append(0, ends)[_bounds(array, bounds, len(chunk))]
-        sides += [{side} for side in kind.shape] if isinstance(kind, pa.FixedShapeTensorType) else [own]
+        sides += [{side} for side in kind.shape] if isinstance(kind, pa.FixedShapeTensorType) else [seen]
         array = array.flatten()
     # Arrow's bools are bits, or bytes of which any but 0 is true.
     numbers = array.cast(pa.bool_()).cast(pa.uint8()) if is_bool else array
@@ -87,28 +83,3 @@ def _flatten(chunk: pa.Array, is_bool: bool) -> _Flat:
 
 def _bounds(items: pa.Array, uneven: Ints | None, rows: int) -> Ints:
     return np.arange(rows + 1) * (len(items) // max(rows, 1)) if uneven is None else uneven
-
-
-def _address(numbers: pa.Array, width: int) -> int:
-    data = numbers.buffers()[1]
-    return 0 if data is None else int(data.address + numbers.offset * width)
-
-
-@brief_kernel
-def _even_refs(starts: Ints, firsts: Ints, rows: Ints, nbytes: int) -> Ints:
-    addresses = np.empty(len(rows), np.int64)
-    for i in range(len(rows)):
-        chunk = stretch_of(starts, rows[i])
-        addresses[i] = firsts[chunk] + (rows[i] - starts[chunk]) * nbytes
-    return addresses
-
-
-@brief_kernel
-def _uneven_refs(starts: Ints, firsts: Ints, bounds: Ints, rows: Ints, nbytes: int) -> Records:
-    refs = np.empty(len(rows), RAGGED_REF)
-    for i in range(len(rows)):
-        chunk = stretch_of(starts, rows[i])
-        at = rows[i] + chunk  # Each chunk has one more bound than it has rows.
-        refs[i]["address"] = firsts[chunk] + bounds[at]
-        refs[i]["count"] = (bounds[at + 1] - bounds[at]) // nbytes
-    return refs

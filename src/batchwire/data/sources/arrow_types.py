@@ -17,7 +17,7 @@ _MOST_PARAMETER_BYTES = 256
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """Without an extension type or a dictionary."""
+    """The array without its extension type or dictionary."""
     while isinstance(array, pa.ExtensionArray | pa.DictionaryArray):
         array = array.storage if isinstance(array, pa.ExtensionArray) else array.dictionary_decode()
     return array
@@ -42,12 +42,12 @@ def is_bytes(kind: pa.DataType) -> bool:
 
 
 def is_file(kind: pa.DataType) -> bool:
-    """How Hugging Face stores images, audio and the like."""
+    """Whether this is the struct in which Hugging Face stores images, audio and the like."""
     return types.is_struct(kind) and sorted(kind.names) == ["bytes", "path"]
 
 
 def number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
-    """Of a number, or of lists of numbers at any depth. A date or a time is the count that Arrow holds."""
+    """The dtype of a number, or of lists of them at any depth. A date or a time is the count that Arrow holds."""
     if isinstance(kind, pa.FixedShapeTensorType) and (kind.permutation or []) != sorted(kind.permutation or []):
         return None
     if kind == pa.bool8() or types.is_boolean(plain_type(kind)):
@@ -101,7 +101,7 @@ def fits_json(kind: pa.DataType) -> bool:
 
 
 def outline(kind: pa.DataType) -> str:
-    """Equal for types that read alike, such as `list<string>` and `large_list<large_string>`."""
+    """Text that is equal for types that read alike, such as `list<string>` and `large_list<large_string>`."""
     stored = plain_type(kind)
     if isinstance(kind, pa.FixedShapeTensorType | pa.JsonType | pa.Bool8Type):
         return str(kind)
@@ -121,8 +121,8 @@ def members(array: pa.Array) -> dict[str, pa.Array] | None:
         return None
     list_of = pa.list_ if types.is_list(kind) else pa.large_list
     return {
-        name: pa.Array.from_buffers(list_of(own.type), len(array), array.buffers()[:2], -1, array.offset, [own])
-        for name, own in _fields(array.values).items()
+        name: pa.Array.from_buffers(list_of(items.type), len(array), array.buffers()[:2], -1, array.offset, [items])
+        for name, items in _fields(array.values).items()
     }
 
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwire.data.source import ReadAhead, Source, picked, sampled_specs, value_at
-from batchwire.data.sources.pages import fetch_ranges
+from batchwire.data.source import ReadAhead, Source, picked, sampled_specs
 from batchwire.dtypes import as_dtype
 from batchwire.errors import FormatError, SchemaError
-from batchwire.native.indices import progressions
-from batchwire.native.jit import Ints, brief_kernel
-from batchwire.native.memory import address_of
+from batchwire.fields.table import layout_of
+from batchwire.native.in_place import Scattered, Strided
+from batchwire.native.jit import Ints
+from batchwire.native.pages import fetch_ranges
 from batchwire.native.refs import Refs, Typed, array_refs, object_refs
 from batchwire.schema import Key, Spec, key_name, quote
 
@@ -20,18 +20,20 @@ NO_ROWS = np.empty(0, np.int64)
 
 
 class Column(NamedTuple):
+    """One key of a source: its spec, and a function from rows to their refs."""
+
     spec: Spec
     refs: Callable[[Ints], Refs]
     missing: Ints = NO_ROWS
     """The rows that have no value, in order. `refs` is never asked for them."""
     file: Callable[[int], object] | None = None
     """A row's image file, for the writer to decode on its own threads and in its own way."""
-    extents: Callable[[Ints], Ints] | None = None
-    """From spans of rows to the ranges of addresses that hold them, for a column that lies in mapped files."""
+    place: Strided | Scattered | None = None
+    """Where the rows lie, for a column that is in mapped files."""
 
 
 class ColumnSource(Source):
-    """Pickles as the `arguments` of its subclass's constructor, since its columns hold addresses."""
+    """A source that pickles as the `arguments` of its subclass's constructor, since its columns hold addresses."""
 
     missing_as = "is null"
 
@@ -73,7 +75,7 @@ class ColumnSource(Source):
     def sample(self, row: int) -> dict[Key, object]:
         files = {key: column.file for key, column in self._columns.items() if column.file}
         others = self.read_one(row, [key for key in self.specs if key not in files])
-        values = {key: value_at(refs, self.specs[key]) for key, refs in others.items()}
+        values = {key: layout_of(self.specs[key]).value(refs) for key, refs in others.items()}
         with self.naming(row):
             for key, file in files.items():
                 self._require(key, np.array([row]))
@@ -91,8 +93,8 @@ class _MappedColumns(ReadAhead):
         self._columns = columns
 
     def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
-        for extents in filter(None, (self._columns[key].extents for key in keys)):
-            fetch_ranges(extents(spans))
+        for place in filter(None, (self._columns[key].place for key in keys)):
+            fetch_ranges(place.ranges(spans))
 
 
 def _reopen(kind: Callable[..., Source], arguments: tuple[Any, ...], fingerprint: str) -> Source:
@@ -110,14 +112,11 @@ def array_spec(dtype: np.dtype[Any], shape: Iterable[int]) -> Spec:
 
 
 def array_column(array: np.ndarray) -> Column:
-    """Rows along the first axis of a mapped array. They are read in place, or copied to put their bytes in order."""
-    spec, first, stride = array_spec(array.dtype, array.shape[1:]), address_of(array), array.strides[0]
-
-    def extents(spans: Ints) -> Ints:
-        return np.column_stack([first + stride * spans[:, 0], first + stride * (spans[:, 1] - 1) + spec.nbytes])
-
+    """A column of a mapped array's rows. They are read in place, or copied to put their bytes in order."""
+    spec = array_spec(array.dtype, array.shape[1:])
     if array.dtype.isnative and array[:1].flags.c_contiguous:
-        return Column(spec, lambda rows: Refs(strided(first, stride, rows), array), extents=extents)
+        strided = Strided.of_array(array, spec.nbytes)
+        return Column(spec, lambda rows: strided.refs(rows, array), place=strided)
     return Column(spec, lambda rows: copied_refs(array[rows]))
 
 
@@ -127,28 +126,9 @@ def copied_refs(values: np.ndarray) -> Refs:
 
 
 def table_column(spec: Spec, table: np.ndarray, owner: object) -> Column:
-    """From the ref of every row, each of which has been validated."""
+    """A column that picks from the refs of all rows, each of which has been validated."""
     return Column(spec, lambda rows: Refs(picked(table, rows), owner))
-
-
-def scattered(column: Column, addresses: Ints, lengths: Ints) -> Column:
-    """The column, knowing where in mapped files each of its rows lies."""
-
-    def extents(spans: Ints) -> Ints:
-        rows = progressions(spans[:, 0].copy(), spans[:, 1] - spans[:, 0], 1)
-        return np.column_stack([addresses[rows], addresses[rows] + lengths[rows]])
-
-    return column._replace(extents=extents)
 
 
 def object_column(spec: Spec, value: Callable[[int], object], missing: Ints = NO_ROWS) -> Column:
     return Column(spec, lambda rows: object_refs(map(value, rows.tolist())), missing)
-
-
-@brief_kernel
-def strided(first: int, stride: int, rows: Ints) -> Ints:
-    """The addresses of rows that are evenly spaced."""
-    addresses = np.empty(len(rows), np.int64)
-    for i in range(len(rows)):
-        addresses[i] = first + stride * rows[i]
-    return addresses

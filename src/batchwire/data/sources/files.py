@@ -22,7 +22,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def map_file(path: Path) -> Bytes:
-    """The mapping holds no descriptor, so any number of shards can be open."""
+    """Maps a file. The mapping holds no descriptor, so any number of shards can be open."""
     with pa.memory_map(bytes(path)) as file:
         return np.frombuffer(file.read_buffer(), np.uint8)
 
@@ -49,7 +49,7 @@ def _map_open_file(file: IO[bytes]) -> Bytes:
 
 
 def sampled_digest(data: Bytes) -> bytes:
-    """Of the size and of pieces from the first byte to the last, so that it is quick at any size."""
+    """A digest of the size and of some pieces from the first byte to the last, which is quick at any size."""
     digest = hashlib.sha256(str(len(data)).encode())
     for start in np.linspace(0, max(0, len(data) - _PIECE_BYTES), _PIECES, dtype=np.int64):
         digest.update(data[start : start + _PIECE_BYTES].data)

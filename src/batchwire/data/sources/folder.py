@@ -15,7 +15,7 @@ from batchwire.codecs import image_files
 from batchwire.data.class_names import LABEL, Doubt
 from batchwire.data.mask_hints import mask_doubts
 from batchwire.data.source import Source, spread_rows
-from batchwire.data.sources.folder_layouts import METADATA, layout_doubt
+from batchwire.data.sources.folder_hints import METADATA, folder_doubt
 from batchwire.data.views.relabelled import label_numbers
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.base import Field
@@ -24,8 +24,7 @@ from batchwire.fields.image import Image
 from batchwire.fields.mask import Mask
 from batchwire.fields.picture import File
 from batchwire.native.jit import Ints
-from batchwire.native.memory import address_of
-from batchwire.native.refs import Refs, StoredImage, image_refs
+from batchwire.native.refs import Refs, StoredImage, array_refs, image_refs
 from batchwire.schema import Key, Size, Spec, quote
 
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -36,7 +35,7 @@ _RGB = Spec.of_images(3)
 
 
 class _Entry(NamedTuple):
-    """These sort as torchvision walks them."""
+    """A file in the folder, and why it cannot be read if that is known. Entries sort as torchvision walks them."""
 
     folder: str
     name: str
@@ -44,7 +43,7 @@ class _Entry(NamedTuple):
 
 
 class FolderSource(Source):
-    """Has the rows and labels of torchvision's `ImageFolder`, leaving out hidden files and folders.
+    """This has the rows and labels of torchvision's `ImageFolder`, leaving out hidden files and folders.
 
     What is known to be unreadable is a row too, so that it fails, or is skipped, as a damaged file does. The first
     image fixes the depth, as it does for the writer, unless `fields` asks for the high bytes of deeper ones.
@@ -58,22 +57,23 @@ class FolderSource(Source):
         self._root, self._exif = root.absolute(), exif and getattr(field, "exif", True)
         self._eight_bits = isinstance(field, Image) and field.dtype == torch.uint8
         self._masks = Encoder(Mask(field.dtype, exif=self._exif)) if isinstance(field, Mask) else None
-        folders, by_class, loose, metadata = _scan(self._root)
+        folders, by_class, classless, metadata = _scan(self._root)
         filled = [name for name, entries in zip(folders, by_class, strict=True) if _any_sound(entries)]
         self.specs, self.doubts = {_IMAGE: _RGB}, []
         numbers = np.arange(len(folders) + 1, dtype=np.int64)
         if filled:
             self.classes, self.specs[LABEL] = classes or folders, Spec("array", torch.int64, ())
             homeless = "it has no class. Move it into a class's folder, or away"
-            loose = [entry._replace(fault=entry.fault or homeless) for entry in loose]
+            classless = [entry._replace(fault=entry.fault or homeless) for entry in classless]
             if classes is None:
                 self._doubt_empty(folders, by_class)
             else:
                 labels = dict(zip(filled, self._numbers(filled, classes), strict=True))
                 numbers[:-1] = [labels.get(name, number) for number, name in enumerate(folders)]
-        if classes is None and (doubt := layout_doubt(self._root, filled, metadata)):
+        doubt = folder_doubt(self._root, filled, metadata) if classes is None else None
+        if doubt:
             self.doubts.append(Doubt(LABEL, doubt))
-        groups = [*by_class, loose]
+        groups = [*by_class, classless]
         self._files = [f"{entry.folder}/{entry.name}" for entries in groups for entry in entries]
         self._labels = np.repeat(numbers, [len(entries) for entries in groups])
         self._numbering = b"" if (np.arange(len(numbers)) == numbers).all() else b"\0\0" + numbers.tobytes()
@@ -113,7 +113,8 @@ class FolderSource(Source):
         return _RGB if header.dtype == torch.uint8 else Spec.of_images(header.channels, header.dtype)
 
     def _doubt_empty(self, classes: list[str], by_class: list[list[_Entry]]) -> None:
-        if empty := [name for name, entries in zip(classes, by_class, strict=True) if not entries]:
+        empty = [name for name, entries in zip(classes, by_class, strict=True) if not entries]
+        if empty:
             message = (
                 f"{quote(self._root / empty[0])} has no images, but takes label {classes.index(empty[0])} as a class. "
                 "If it is no class, move it away. If it is one, name the classes with classes="
@@ -125,7 +126,7 @@ class FolderSource(Source):
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
         paths = [self._sound_path(row) for row in rows.tolist()]
-        return {key: self._images(paths) if key == _IMAGE else self._label_refs(rows) for key in keys}
+        return {key: self._images(paths) if key == _IMAGE else array_refs(self._labels[rows]) for key in keys}
 
     def _images(self, paths: list[Path]) -> Refs:
         try:
@@ -146,9 +147,6 @@ class FolderSource(Source):
         if found.dtype == torch.uint8:
             return image_files.read_file(data, found.channels, self._exif)
         return image_files.read_deep_file(data, self._exif)
-
-    def _label_refs(self, rows: Ints) -> Refs:
-        return Refs(address_of(self._labels) + rows * self._labels.itemsize, self._labels)
 
     def _sound_path(self, row: int) -> Path:
         if row in self._faults:
@@ -192,8 +190,8 @@ def _keeps_pixels(field: Field) -> bool:
 def _scan(root: Path) -> tuple[list[str], list[list[_Entry]], list[_Entry], list[Path]]:
     """The subfolders, the images under each, the images beside them, and the files of metadata."""
     above = (root.resolve(),)
-    classes, loose = _listing(root, ".")
-    groups = [*(sorted(_entries_under(root, name, above)) for name in classes), sorted(loose)]
+    classes, classless = _listing(root, ".")
+    groups = [*(sorted(_entries_under(root, name, above)) for name in classes), sorted(classless)]
     metadata = [root / entry.folder / entry.name for entries in groups for entry in entries if entry.name in METADATA]
     if metadata:
         groups = [[entry for entry in entries if entry.name not in METADATA] for entries in groups]
@@ -210,7 +208,7 @@ def _scan(root: Path) -> tuple[list[str], list[list[_Entry]], list[_Entry], list
 
 def _entries_under(root: Path, folder: str, above: tuple[Path, ...]) -> Iterator[_Entry]:
     real = (root / folder).resolve()
-    if any(own.is_relative_to(real) for own in above):
+    if any(parent.is_relative_to(real) for parent in above):
         yield _Entry(folder, "", "it links to a folder that contains it. Remove the link")
         return
     try:

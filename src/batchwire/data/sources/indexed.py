@@ -19,6 +19,7 @@ from batchwire.dtypes import to_numpy
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.base import Field
 from batchwire.fields.encoder import SampleEncoder, whole_keys
+from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec
@@ -29,7 +30,7 @@ _GUESSED_BYTES = 128 << 10
 
 
 class IndexedSource(Source):
-    """Sample 0 fixes the schema, and every other sample is held to it."""
+    """A map-style dataset. Sample 0 fixes the schema, and every other sample is held to it."""
 
     runs_python = True
 
@@ -53,7 +54,7 @@ class IndexedSource(Source):
             raise error.at(sample=0) from None
         self.specs = {key: encoder.spec for key, encoder in self._encoder.encoders.items()}
         self._plain_specs = self.specs
-        if any(spec.kind != "array" for spec in self._kept.values()):
+        if any(not layout_of(spec).is_fixed for spec in self._kept.values()):
             with _on_cpu():
                 self._plain_specs = inferred_specs(
                     lambda row: self._flat(dataset[row]), self, fields, may_be_random=True
@@ -134,11 +135,11 @@ def plain_bytes(source: Source) -> int | None:
     specs = source.plain_specs()
     if specs == source.specs:
         return None
-    return len(source) * sum(spec.nbytes if spec.kind == "array" else _GUESSED_BYTES for spec in specs.values())
+    return len(source) * sum(spec.nbytes if layout_of(spec).is_fixed else _GUESSED_BYTES for spec in specs.values())
 
 
 def identity_of(dataset: Any) -> bytes:
-    """Samples may be random, so they tell nothing. What torch's own wrappers hold does, such as a `random_split`."""
+    """Identifies a dataset by its class, and by what torch's wrappers hold. Samples may be random, so none is read."""
     name: bytes = type(dataset).__qualname__.encode()
     if isinstance(dataset, Subset):
         rows = dataset.indices.cpu() if isinstance(dataset.indices, torch.Tensor) else dataset.indices

@@ -29,7 +29,7 @@ _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeEr
 
 
 class NumpySource(ColumnSource):
-    """Of one file, or of a `.npy` file for each key. Rows run along the first axis of every array."""
+    """One NumPy file, or a `.npy` file for each key. Rows run along the first axis of every array."""
 
     def __init__(self, files: Path | Mapping[Key, Path], options: Options) -> None:
         paths = [files] if isinstance(files, Path) else list(files.values())
@@ -111,7 +111,7 @@ def _members(path: Path, options: Options) -> dict[Key, Bytes]:
 def _leaves(key: Key, array: np.ndarray) -> dict[Key, np.ndarray]:
     if array.dtype.names is None:
         return {key or ("data",): array}
-    return {leaf: own for name in array.dtype.names for leaf, own in _leaves((*key, name), array[name]).items()}
+    return {leaf: part for name in array.dtype.names for leaf, part in _leaves((*key, name), array[name]).items()}
 
 
 def _rows(arrays: Mapping[Key, np.ndarray]) -> int:

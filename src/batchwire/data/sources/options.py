@@ -1,4 +1,4 @@
-"""What `batchwire.open` was asked of a reader."""
+"""The arguments of `batchwire.open` that a source needs."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -16,7 +16,8 @@ class Options(NamedTuple):
     def chosen(self, found: Collection[Key]) -> list[Key]:
         """The leaves to open, in the order of `keys`. A key stands for all the leaves under it."""
         chosen = [leaf for key in self.keys or [()] for leaf in _under(key, found)]
-        if unknown := [key for key in self.fields if key not in chosen]:
+        unknown = [key for key in self.fields if key not in chosen]
+        if unknown:
             raise SchemaError(f"fields= names {key_names(unknown)}, but the keys are {key_names(chosen)}")
         return list(dict.fromkeys(chosen))
 

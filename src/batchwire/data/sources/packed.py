@@ -1,6 +1,6 @@
 """The source for a dataset that `batchwire.write` made: memory-mapped Arrow files."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire.data.class_names import Names
-from batchwire.data.source import Source
-from batchwire.data.sources.pages import Pages, sparingly
-from batchwire.data.store.blocks import Blocks, Located, arrow_schema, locate
+from batchwire.data.source import ReadAhead, Source
+from batchwire.data.store.blocks import Blocks, Located, arrow_schema, column_of, locate
 from batchwire.data.store.manifest import Manifest, Part
 from batchwire.errors import FormatError
+from batchwire.native import pages
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec, quote
@@ -27,7 +27,7 @@ class PackedSource(Source):
         self.specs, self.classes, self._parts = manifest.specs, manifest.classes, manifest.parts
         self.label_names = manifest.label_names
         self._blocks = Blocks(self.specs, [block for file in files for block in file.blocks])
-        self._pages = Pages([(file.mapping, [block.batch for block in file.blocks]) for file in files])
+        self._pages = _Pages(files)
 
     def __reduce__(self) -> tuple[Any, ...]:
         names = Names(self.classes, self.label_names)
@@ -43,7 +43,7 @@ class PackedSource(Source):
         return sum(part.bytes for part in self._parts)
 
     @property
-    def read_ahead(self) -> Pages:
+    def read_ahead(self) -> ReadAhead:
         return self._pages
 
     def identity(self) -> bytes:
@@ -57,6 +57,37 @@ class PackedSource(Source):
 class _File(NamedTuple):
     mapping: pa.Buffer
     blocks: list[Located]
+
+
+class _Pages(ReadAhead):
+    """Has the system read rows into its page cache, and takes the files of finished rows out of the process."""
+
+    def __init__(self, files: Sequence[_File]) -> None:
+        self._mappings = [file.mapping for file in files]
+        self._batches = [block.batch for file in files for block in file.blocks]
+        self._starts = np.cumsum([0, *map(len, self._batches)], dtype=np.int64)
+        self._file_starts = self._starts[np.cumsum([0, *(len(file.blocks) for file in files)])]
+        self._buffers: dict[Key, Ints] = {}
+
+    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
+        pages.fetch_rows(_pieces(self._starts, spans), [self._buffers_of(key) for key in keys])
+
+    def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
+        pages.release([self._mappings[index] for index in np.unique(_pieces(self._file_starts, spans)[:, 0])])
+
+    def _buffers_of(self, key: Key) -> Ints:
+        if key not in self._buffers:
+            self._buffers[key] = pages.buffer_table([column_of(batch, key) for batch in self._batches])
+        return self._buffers[key]
+
+
+def _pieces(starts: Ints, spans: Ints) -> Ints:
+    """Cuts spans where blocks start. A piece is a block, and a first row and an end in it."""
+    firsts = np.searchsorted(starts, spans[:, 0], "right") - 1
+    counts = np.searchsorted(starts, spans[:, 1]) - firsts
+    blocks = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    rows = np.repeat(spans, counts, axis=0).clip(starts[blocks, None], starts[blocks + 1, None]) - starts[blocks, None]
+    return np.column_stack([blocks, rows]).compress(rows[:, 0] < rows[:, 1], axis=0)
 
 
 def _open(folder: Path) -> tuple[Manifest, list[_File]]:
@@ -98,7 +129,7 @@ def _map(path: Path, part: Part, specs: Mapping[Key, Spec], schema: pa.Schema) -
                 raise FormatError(f"it has {file.size()} bytes, not {part.bytes!r}")
             # Asking for all of it would have the system fetch its first megabytes, on every node.
             mapping = file.read_buffer(1).parent if part.bytes else file.read_buffer()
-        with sparingly(mapping):
+        with pages.sparingly(mapping):
             return _File(mapping, [locate(block, specs) for block in _record_batches(mapping, part, schema)])
     except (OSError, pa.ArrowException, FormatError) as error:
         raise FormatError(f"{quote(path)} is missing or damaged: {error}") from error

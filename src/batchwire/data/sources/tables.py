@@ -25,6 +25,7 @@ from batchwire.data.sources.table_extras import partitions, range_columns, range
 from batchwire.data.views.view import Selection
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import common_meaning
+from batchwire.fields.table import layout_of
 from batchwire.schema import Key, Spec, key_name, key_names, quote
 
 _ROWS_TO_IDENTIFY = 32
@@ -40,7 +41,7 @@ class _Shard(NamedTuple):
 
 
 class _LeafSource(ColumnSource):
-    """The fingerprint covers the columns that are `stored`, whichever are `found` to be the keys."""
+    """Arrow columns. Those that are `found` are the keys, and the fingerprint covers those that are `stored`."""
 
     def __init__(
         self, found: Mapping[Key, Leaf], stored: Mapping[Key, Leaf], options: Options, arguments: tuple[Any, ...]
@@ -54,7 +55,7 @@ class _LeafSource(ColumnSource):
             self._plain_specs = {
                 key: self.specs.get(key) or arrow_column(key, leaf, options).spec for key, leaf in stored.items()
             }
-        pictures = [key for key, spec in self.specs.items() if spec.is_picture]
+        pictures = [key for key, spec in self.specs.items() if layout_of(spec).has_size]
         undeclared = [key for key in pictures if key not in options.fields and not found[key].feature.get("mode")]
         self.doubts = mask_doubts({key: _first_file(found[key]) for key in undeclared}, len(pictures), len(found))
         self._bytes = 0
@@ -67,7 +68,7 @@ class _LeafSource(ColumnSource):
 
 
 class TableSource(_LeafSource):
-    """Shards are one table, so that a column is ragged in all of them or in none."""
+    """Parquet or Arrow files. They are read as one table, so that a column is ragged in all of them or in none."""
 
     def __init__(self, paths: Sequence[Path], options: Options, base: Path) -> None:
         """Folders below `base` that are named `key=value` give their files' rows that key."""
@@ -134,7 +135,7 @@ class _HeldTable(_LeafSource):
 
 
 def is_table(data: Any) -> bool:
-    """With a transform, a Hugging Face dataset is whatever its `__getitem__` returns."""
+    """Whether to read this as Arrow. A Hugging Face dataset with a transform is read through its `__getitem__`."""
     return isinstance(data, pa.Table) or (is_hugging_face(data) and data.format["type"] != "custom")
 
 
@@ -220,9 +221,9 @@ def _check_alike(shard: Mapping[Key, Leaf], first: Mapping[Key, Leaf], path: Pat
     if shard.keys() != first.keys():
         raise SchemaError(f"it has {key_names(shard)}, but {quote(path)} has {key_names(first)}. Choose with keys=")
     for key, leaf in shard.items():
-        own, other = outline(leaf.chunks[0].type), outline(first[key].chunks[0].type)
-        if own != other:
-            raise SchemaError(f"{key_name(key)} is {quote(own)}, but {quote(other)} in {quote(path)}. Cast one")
+        here, other = outline(leaf.chunks[0].type), outline(first[key].chunks[0].type)
+        if here != other:
+            raise SchemaError(f"{key_name(key)} is {quote(here)}, but {quote(other)} in {quote(path)}. Cast one")
         common_meaning(key, {"here": leaf.meaning, f"in {quote(path)}": first[key].meaning})
         if leaf.classes != first[key].classes:
             raise SchemaError(

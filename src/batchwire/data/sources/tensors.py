@@ -11,15 +11,15 @@ from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 
 from batchwire.data.samples import flatten
-from batchwire.data.source import Source, gather, spread_rows
+from batchwire.data.source import Source, spread_rows
 from batchwire.data.sources.anchors import anchor_of, anchored
-from batchwire.data.sources.columns import strided
 from batchwire.dtypes import fits_storage, has_data, to_numpy
 from batchwire.errors import SchemaError
 from batchwire.fields.encoder import Encoder
 from batchwire.fields.meaning import meaning_of
 from batchwire.fields.table import layout_of
 from batchwire.fields.text import BYTES, JSON, TEXT, Json
+from batchwire.native.in_place import Strided
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs, object_refs
 from batchwire.schema import Key, Spec, key_name
@@ -60,7 +60,7 @@ class TensorSource(Source):
         # The caller may change the leaf at any time, so its address is taken first, and checked after.
         leaf = self._leaves[key]
         loops, storage = set(self._open_loops), leaf.untyped_storage()
-        anchor, first, strides = anchor_of(storage), leaf.data_ptr(), leaf.stride()
+        anchor, strided = anchor_of(storage), Strided.of_tensor(leaf)
         if leaf.shape != (self._length, *self.specs[key].shape) or leaf.dtype != self.specs[key].dtype:
             raise SchemaError(f"{key_name(key)} changed shape or dtype after it was opened. Open it again")
         if not _has_plain_rows(leaf):
@@ -69,7 +69,7 @@ class TensorSource(Source):
             raise SchemaError(f"{key_name(key)} was given another storage during a loop. Do that between loops")
         if not fits_storage(leaf):
             raise SchemaError(f"{key_name(key)} lost its values when its storage was resized. Open other data")
-        return Refs(strided(first, strides[0] * leaf.element_size(), rows), (storage, anchor))
+        return strided.refs(rows, (storage, anchor))
 
     @contextlib.contextmanager
     def looping(self, scattered: bool) -> Iterator[None]:
@@ -87,13 +87,13 @@ class TensorSource(Source):
             if key in self._objects:
                 digest.update(ascii(refs.table.tolist()).encode())
             else:
-                for address in refs.table:  # One at a time, since a row may be large.
-                    digest.update(to_numpy(gather(Refs(address[None], refs.owner), self.specs[key])).tobytes())
+                for at in range(len(rows)):  # One at a time, since a row may be large.
+                    digest.update(to_numpy(layout_of(self.specs[key]).value(refs, at)).tobytes())
         return digest.digest()
 
 
 def _objects(key: Key, leaf: Any) -> tuple[Spec, np.ndarray]:
-    """Strings and bytes as they are. Other values as JSON, so that no batch shares a list or a dict with another."""
+    """Keeps strings and bytes as they are, and other values as JSON, so that no two batches share a list or a dict."""
     values = leaf.tolist()
     for spec, kind in ((TEXT, str), (BYTES, bytes)):
         if all(isinstance(value, kind) for value in values):

@@ -21,7 +21,7 @@ _ROWS_TO_TRY = 100
 def encoded_column(
     key: Key, field: Field, value: Callable[[int], object], length: int, options: Options, missing: Ints = NO_ROWS
 ) -> Column:
-    """Values as the writer would store them in this field. The first that it takes fixes the spec."""
+    """A column of values as the writer would store them in this field. The first that it takes fixes the spec."""
     if not options.exif:
         field = field.without_exif()
     absent = set(missing.tolist())

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from batchwire.data.mask_hints import mask_doubts
-from batchwire.data.sources.columns import Column, ColumnSource, object_column, scattered
+from batchwire.data.sources.columns import Column, ColumnSource, object_column
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest, unpacked
 from batchwire.data.sources.npy import parse_npy
 from batchwire.data.sources.options import Options
@@ -22,16 +22,17 @@ from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.array import Array
 from batchwire.fields.image import Image
 from batchwire.fields.ragged import Ragged
+from batchwire.fields.table import layout_of
 from batchwire.fields.text import BYTES, JSON, TEXT
+from batchwire.native.in_place import Scattered
 from batchwire.native.jit import Bytes, Ints
-from batchwire.native.memory import address_of, bytes_at
 from batchwire.schema import Key, as_key, quote
 
 _NAME = ("__key__",)
 _IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "ppm", "pgm", "pbm", "tif", "tiff")
 _INTEGERS = ("cls", "cls2", "class", "count", "index", "inx", "id")
 _TEXTS, _JSONS = ("txt", "text", "transcript"), ("json", "jsn")
-# A sample's name runs to the first dot of the file's own. Hidden files and WebDataset's own `__names__` have none.
+# A sample's name runs to the first dot of the file name. Hidden files and WebDataset's own `__names__` have none.
 _MEMBER = re.compile(r"(?!__[^/]*__/)((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _ABSENT = (0, -1)
 _MOST_KEYS = 256
@@ -49,7 +50,7 @@ class _Shard:
                     f"it has {len(extensions)} keys, such as {quote([*extensions][-1])}. A key is all that follows the "
                     "first dot of a file's name, so keep dots out of the samples' names"
                 )
-        self.spans = {own: np.array([sample.get(own, _ABSENT) for sample in samples]) for own in extensions}
+        self.spans = {name: np.array([sample.get(name, _ABSENT) for sample in samples]) for name in extensions}
 
     def spans_of(self, extension: str) -> Ints:
         """The offset and size of this member of each sample."""
@@ -70,7 +71,7 @@ class WebDatasetSource(ColumnSource):
                 raise FormatError("it has no samples, which are files with names such as 0001.jpg and 0001.cls")
             keys = options.chosen([*found, _NAME] if options.keys else found)
             columns = {key: self._column(key, options) for key in keys}
-        pictures = [key for key, column in columns.items() if column.spec.is_picture]
+        pictures = [key for key, column in columns.items() if layout_of(column.spec).has_size]
         undeclared = {key: self._first_member(key[0]) for key in pictures if key not in options.fields}
         self.doubts = mask_doubts(undeclared, len(pictures), len(keys))
         for shard in self._shards:
@@ -80,13 +81,13 @@ class WebDatasetSource(ColumnSource):
     def _column(self, key: Key, options: Options) -> Column:
         if key == _NAME:
             return object_column(TEXT, self._sample_name)
-        spans = [shard.spans_of(key[0]) + np.array([address_of(shard.data), 0]) for shard in self._shards]
-        addresses, sizes = np.concatenate(spans).T
+        sizes = np.concatenate([shard.spans_of(key[0])[:, 1] for shard in self._shards])
+        members = Scattered.within(((shard.data, shard.spans_of(key[0])[:, 0]) for shard in self._shards), sizes)
         extension, missing = key[0].rpartition(".")[2], np.flatnonzero(sizes < 0)
         parse = _parser(extension)
 
         def value(row: int) -> object:
-            return parse(bytes_at(addresses[row], sizes[row]).tobytes())
+            return parse(members.value(row))
 
         field = options.fields.get(key)
         if field is None and extension == "npy":
@@ -94,9 +95,9 @@ class WebDatasetSource(ColumnSource):
         elif field is None and extension in _IMAGES + _INTEGERS:
             field = Image() if extension in _IMAGES else Array(torch.int64, ())
         if field is not None:
-            return scattered(encoded_column(key, field, value, len(sizes), options, missing), addresses, sizes)
+            return encoded_column(key, field, value, len(sizes), options, missing)._replace(place=members)
         spec = TEXT if extension in _TEXTS else JSON if extension in _JSONS else BYTES
-        return scattered(object_column(spec, value, missing), addresses, sizes)
+        return object_column(spec, value, missing)._replace(place=members)
 
     def _first_member(self, extension: str) -> list[bytes]:
         shard = next(shard for shard in self._shards if extension in shard.spans)
@@ -127,10 +128,11 @@ def _unzipped(path: Path) -> Bytes:
 
 
 def _samples(data: Bytes) -> tuple[list[str], list[dict[str, tuple[int, int]]]]:
-    """In the order of their first members, which need not be next to the others."""
+    """The samples' names and members, in the order of their first members. The others need not follow those."""
     names, samples, latest = [], [], dict[str, dict[str, tuple[int, int]]]()
     for path, start, size in tar_members(data):
-        if match := _MEMBER.fullmatch(path):
+        match = _MEMBER.fullmatch(path)
+        if match:
             name, extension = match[1], match[2].lower()
             if name not in latest or extension in latest[name]:
                 latest[name] = {}
@@ -141,7 +143,7 @@ def _samples(data: Bytes) -> tuple[list[str], list[dict[str, tuple[int, int]]]]:
 
 
 def _parser(extension: str) -> Callable[[bytes], object]:
-    """Any other member stays bytes, so a pickle is never loaded."""
+    """The parser for members with this extension. An unknown one stays bytes, so a pickle is never loaded."""
     if extension == "npy":
         return lambda data: parse_npy(np.frombuffer(data, np.uint8))
     if extension in _INTEGERS:

@@ -16,6 +16,7 @@ from batchwire.data.views.joined import JoinedSource
 from batchwire.data.views.view import MappedReadAhead, Selection, View
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import common_meaning
+from batchwire.fields.table import layout_of
 from batchwire.schema import Key, Spec
 
 _ROWS_TO_MEASURE = 32
@@ -97,9 +98,10 @@ class WrapperSource(View):
             yield
 
     def measured_specs(self) -> dict[Key, Spec]:
-        """The rows that were picked may be of one size, in a dataset that has several."""
+        """Measures anew, since the rows that were picked may be of one size, in a dataset that has several."""
         specs = dict(self.specs)
-        for key in (key for key, spec in self.specs.items() if spec.is_picture and spec.varies and len(self)):
+        varying = [key for key, spec in specs.items() if layout_of(spec).has_size and spec.varies]
+        for key in varying if len(self) else ():
             specs[key] = specs[key].sized(None)
             for row in spread_rows(len(self), _ROWS_TO_MEASURE).tolist():
                 specs[key] = specs[key].covering(self.read_one(row, [key])[key].table[["height", "width"]].tolist())

@@ -12,6 +12,7 @@ from batchwire.data.class_names import names_in, shared_names
 from batchwire.data.source import ReadAhead, Source
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import with_common_meanings
+from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs, Typed
 from batchwire.schema import Key, Spec, key_name, key_names
@@ -62,7 +63,7 @@ class JoinedSource(Source):
 
     def plain_specs(self) -> dict[Key, Spec]:
         schemas = [source.plain_specs() for source in self._sources if len(source)]
-        outlines = [{key: spec.outline for key, spec in specs.items()} for specs in schemas]
+        outlines = [{key: layout_of(spec).outline for key, spec in specs.items()} for specs in schemas]
         return _merged(schemas) if schemas and outlines.count(outlines[0]) == len(outlines) else self.specs
 
     def identity(self) -> bytes:
@@ -77,7 +78,7 @@ class JoinedSource(Source):
 
     def measured_specs(self) -> dict[Key, Spec]:
         measured = _merged([source.measured_specs() for source in self._sources if len(source)] or [self.specs])
-        return {key: measured[key] if spec.is_picture else spec for key, spec in self.specs.items()}
+        return {key: measured[key] if layout_of(spec).has_size else spec for key, spec in self.specs.items()}
 
     def stored_bytes(self) -> int | None:
         sizes = [source.stored_bytes() for source in self._sources]
@@ -133,7 +134,7 @@ class _JoinedReadAhead(ReadAhead):
 
 
 def _with_meaning(value: object, meaning: str | None) -> object:
-    """The writer goes by the first sample, whose own source may not know the meaning."""
+    """Gives a value the join's meaning. The writer goes by the first sample, whose source may not know it."""
     if isinstance(value, Typed) and value.spec.meaning != meaning:
         return Typed(replace(value.spec, meaning=meaning), value.value)
     return value
@@ -146,16 +147,18 @@ def _check_alike(specs: Mapping[Key, Spec], title: str, first: Mapping[Key, Spec
             "Choose those that they share with keys="
         )
     for key in specs:
-        if specs[key].outline != first[key].outline:
+        outline, first_outline = layout_of(specs[key]).outline, layout_of(first[key]).outline
+        if outline != first_outline:
             raise SchemaError(
-                f"{key_name(key)} is {specs[key].outline} in {title}, but {first[key].outline} in {first_title}. "
+                f"{key_name(key)} is {outline} in {title}, but {first_outline} in {first_title}. "
                 "Open or write them with the same fields=, or leave it out with keys="
             )
 
 
 def _merged(schemas: Sequence[Mapping[Key, Spec]]) -> dict[Key, Spec]:
+    """The first schema, with picture sizes that cover those of all."""
     merged = dict(schemas[0])
-    for key in (key for key, spec in merged.items() if spec.is_picture):
+    for key in (key for key, spec in merged.items() if layout_of(spec).has_size):
         sizes = [spec.extent or (() if spec.varies else (spec.size,)) for spec in (specs[key] for specs in schemas)]
         unknown = merged[key].sized(None)
         merged[key] = unknown.covering(itertools.chain(*sizes)) if all(sizes) else unknown

@@ -4,13 +4,13 @@ import warnings
 
 import numpy as np
 
-from batchwire.codecs.decode import decode_image
 from batchwire.data.costs import read_through
 from batchwire.data.source import Source
 from batchwire.data.views.view import Selection
 from batchwire.errors import FormatError, SchemaError, faults_in
+from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
-from batchwire.native.refs import RAW, StoredImage
+from batchwire.native.refs import RAW
 from batchwire.threads import ordered_map, thread_count
 
 _ROWS_TO_CHECK, _PICTURES_TO_CHECK = 4096, 8
@@ -19,8 +19,9 @@ _SKIPS_TO_SHOW = 20
 
 def without_unreadable(source: Source) -> Source:
     """Reads and decodes every row, since only that finds a truncated JPEG, and reports those that fail."""
-    step = _PICTURES_TO_CHECK if any(spec.is_picture for spec in source.specs.values()) else _ROWS_TO_CHECK
-    chunks = (np.arange(start, min(start + step, len(source))) for start in range(0, len(source), step))
+    has_pictures = any(layout_of(spec).has_size for spec in source.specs.values())
+    size = _PICTURES_TO_CHECK if has_pictures else _ROWS_TO_CHECK
+    chunks = (np.arange(start, min(start + size, len(source))) for start in range(0, len(source), size))
     workers = thread_count(None)
     with ordered_map(lambda rows: _faults(source, rows), chunks, workers, ahead=2 * workers) as results:
         faults = {row: message for found in results for row, message in found.items()}
@@ -44,9 +45,9 @@ def _faults(source: Source, rows: Ints) -> dict[int, str]:
         try:
             for portion in read_through(source, rows[part], list(source.specs)):
                 for key, refs in portion.items():
-                    spec = source.specs[key]
-                    for ref in refs.table[refs.table["encoding"] != RAW] if spec.kind == "image" else ():
-                        decode_image(StoredImage.of_ref(ref, spec.channels))
+                    layout = layout_of(source.specs[key])
+                    for at in np.flatnonzero(refs.table["encoding"] != RAW).tolist() if layout.has_size else ():
+                        layout.decoded(refs, at)
         except (FormatError, SchemaError, OSError) as error:
             if isinstance(error, OSError) and not _is_one_rows(error, source):
                 raise
@@ -60,6 +61,6 @@ def _faults(source: Source, rows: Ints) -> dict[int, str]:
 
 
 def _is_one_rows(error: OSError, source: Source) -> bool:
-    """A user's dataset may fail to open one file. A store that is down, or that refuses us, is no fault of a row."""
+    """Whether this is one row's fault, as when a user's dataset cannot open a file. A store that is down is not."""
     is_remote = source.read_ahead.parts() is not None
     return source.runs_python and not is_remote and not isinstance(error, ConnectionError | TimeoutError)

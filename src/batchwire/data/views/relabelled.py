@@ -1,4 +1,4 @@
-"""The source for `open(classes=)`: labels numbered by the names that the user gives."""
+"""The view for `open(classes=)`: labels numbered by the names that the user gives."""
 
 import hashlib
 import json
@@ -9,19 +9,20 @@ import numpy as np
 import torch
 
 from batchwire.data.class_names import Names, holds_integers, keyed_names, label_key, names_in
-from batchwire.data.source import Source, gather, value_at
+from batchwire.data.source import Source
 from batchwire.data.views.view import View
 from batchwire.dtypes import carrier, dtype_name, to_numpy
 from batchwire.errors import SchemaError
+from batchwire.fields.table import field_of, layout_of
 from batchwire.native.jit import Ints
-from batchwire.native.refs import Refs, StoredImage, Typed, array_refs, image_refs, ragged_refs
+from batchwire.native.refs import Refs, Typed, array_refs
 from batchwire.schema import Key, KeyLike, Spec, as_key, key_names, quote
 
 ClassesLike: TypeAlias = Sequence[str] | Mapping[KeyLike, Sequence[str]]
 
 
 def given_names(classes: ClassesLike | None) -> Names | None:
-    """A `classes=` argument, checked."""
+    """Checks a `classes=` argument, and returns its names."""
     if classes is None:
         return None
     if isinstance(classes, Mapping):
@@ -92,14 +93,14 @@ class Relabelled(View):
         if key not in self.specs:
             raise SchemaError(f"classes= names this key, but the keys are {key_names(self.specs)}")
         spec = self.specs[key]
-        if spec.kind == "text":
+        if field_of(spec).python_type is str:
             self._texts[key] = dict(zip(classes, map(_numbering(classes), classes), strict=True))
             self.specs[key] = Spec("array", torch.int64, ())
         elif recorded is not None and recorded != classes[: len(recorded)]:
             numbers = label_numbers(recorded, classes)
             if not holds_integers(spec) or max(numbers) > np.iinfo(carrier(spec.dtype)).max:
                 raise SchemaError(f"it is {spec}, which cannot be numbered as in classes=. Store it as int64 labels")
-            if spec.kind == "array" and spec.shape[-1:] == (len(recorded),):
+            if layout_of(spec).is_fixed and spec.shape[-1:] == (len(recorded),):
                 raise SchemaError(
                     f"it is {spec}, which may be a flag for each class, so it cannot be numbered as in classes=. "
                     "If it is a list of labels, declare it as fields.Ragged()"
@@ -114,13 +115,10 @@ class Relabelled(View):
             return array_refs(self._text_labels(key, refs.table.tolist()))
         if key not in self._tables:
             return refs
-        spec = self.specs[key]
-        if spec.kind == "array":
-            return array_refs(self._mapped(key, gather(refs, spec)))
-        values = [self._mapped(key, value_at(refs, spec, at)) for at in range(len(refs.table))]
-        if spec.kind == "mask":
-            return image_refs([StoredImage.of_pixels(value[:, :, None]) for value in values])
-        return ragged_refs([value.tobytes() for value in values], spec.nbytes)
+        layout = layout_of(self.specs[key])
+        if layout.is_fixed:
+            return array_refs(self._mapped(key, layout.gather(refs)))
+        return layout.refs_of_values([self._mapped(key, layout.value(refs, at)) for at in range(len(refs.table))])
 
     def _text_labels(self, key: Key, texts: list[str]) -> Ints:
         numbers = self._texts[key]
@@ -128,9 +126,9 @@ class Relabelled(View):
             raise SchemaError(f"the class {quote(text)} is not in classes=. Add it at the end").at(key=key)
         return np.array([numbers[text] for text in texts], np.int64)
 
-    def _mapped(self, key: Key, value: Any) -> np.ndarray:
+    def _mapped(self, key: Key, value: torch.Tensor) -> np.ndarray:
         """A number that has no name, such as -1 or 255 for "unlabelled", stays, unless it would get one."""
-        labels, table = np.array(to_numpy(value) if isinstance(value, torch.Tensor) else value), self._tables[key]
+        labels, table = np.array(to_numpy(value)), self._tables[key]
         named = (labels >= 0) & (labels < len(table))
         taken = labels[~named & (labels >= 0) & (labels < len(self.label_names[key]))]
         if taken.size:
@@ -143,7 +141,7 @@ class Relabelled(View):
     def sample(self, row: int) -> dict[Key, object]:
         sample, changed = self.inner.sample(row), [*self._texts, *self._tables]
         for key, refs in self.read_one(row, changed).items() if changed else ():
-            sample[key] = Typed(self.specs[key], value_at(refs, self.specs[key]))
+            sample[key] = Typed(self.specs[key], layout_of(self.specs[key]).value(refs))
         return sample
 
     def identity(self) -> bytes:
@@ -156,7 +154,7 @@ class Relabelled(View):
 
 def _check_unchanged(recorded: Names, classes: list[str], specs: Mapping[Key, Spec]) -> None:
     """Without a key for them, names can be added, but no label can be numbered anew."""
-    if not any(holds_integers(spec) or spec.kind == "text" for spec in specs.values()):
+    if not any(holds_integers(spec) or field_of(spec).python_type is str for spec in specs.values()):
         raise SchemaError(f"classes= names labels, but the data has only {key_names(specs)}. Leave it out")
     if recorded.classes is None:
         is_plain = not recorded.by_key and any(map(holds_integers, specs.values()))

@@ -17,8 +17,8 @@ _IMAGES = re.compile(r"(jpeg)?images|imgs?", re.IGNORECASE)
 _TARGETS = re.compile(r"masks?|labels?|annotations?|segmentation.*", re.IGNORECASE)
 
 
-def layout_doubt(root: Path, classes: Sequence[str], metadata: Sequence[Path]) -> str | None:
-    """Why the labels may be wrong, and what to do. `classes` are the subfolders that hold images."""
+def folder_doubt(root: Path, classes: Sequence[str], metadata: Sequence[Path]) -> str | None:
+    """Says why the labels may be wrong, and what to do. `classes` are the subfolders that hold images."""
     confirm = "If the subfolders are the classes, name them with classes=" if classes else ""
     if metadata:
         confirm = confirm or 'For the images alone, open the folder with keys="image"'

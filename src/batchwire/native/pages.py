@@ -4,18 +4,15 @@ import contextlib
 import ctypes
 import functools
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numba import types
 
-from batchwire.data.source import ReadAhead
-from batchwire.data.store.blocks import column_of
 from batchwire.native.jit import Ints, kernel
 from batchwire.native.memory import array_at
-from batchwire.schema import Key
 
 _CAN_ADVISE = hasattr(mmap, "MADV_WILLNEED")
 # Linux ignores what one call asks beyond a limit of the device. Large calls are cheaper; small ones fill any gaps.
@@ -24,32 +21,16 @@ _STRINGS = (pa.large_binary(), pa.large_string())
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 
-class Pages(ReadAhead):
-    """The read-ahead of mapped Arrow files, whose rows are numbered from 0 through all of them."""
+def buffer_table(columns: Sequence[pa.Array]) -> Ints:
+    """Describes the buffers of one key's column in each block of a dataset, for `fetch_rows`."""
+    return np.array([list(_buffers(column)) for column in columns], np.int64).reshape(len(columns), -1, 4)
 
-    def __init__(self, files: Sequence[tuple[pa.Buffer, Sequence[pa.RecordBatch]]]) -> None:
-        """`files` has each file's whole mapping, and its record batches."""
-        self._batches = [batch for _, batches in files for batch in batches]
-        self._starts = np.cumsum([0, *map(len, self._batches)], dtype=np.int64)
-        self._file_starts = np.cumsum([0, *(sum(map(len, batches)) for _, batches in files)], dtype=np.int64)
-        self._mappings = np.array([(file.address, file.address + file.size) for file, _ in files], np.int64)
-        self._buffers: dict[Key, Ints] = {}
 
-    def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
-        """Starts reading these rows into the page cache, and no others."""
-        pieces, buffers = _pieces(self._starts, spans), [self._buffers_of(key) for key in keys]
-        for indirect in (False, True):  # Offsets first: reading one that is not on its way would fetch much around it.
-            for of_key in buffers:
-                fetch_ranges(_ranges(pieces, of_key, indirect))
-
-    def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
-        release_ranges(self._mappings[np.unique(_pieces(self._file_starts, spans)[:, 0])])
-
-    def _buffers_of(self, key: Key) -> Ints:
-        if key not in self._buffers:
-            buffers = [list(_buffers(column_of(batch, key))) for batch in self._batches]
-            self._buffers[key] = np.array(buffers, np.int64).reshape(len(buffers), -1, 4)
-        return self._buffers[key]
+def fetch_rows(pieces: Ints, tables: Sequence[Ints]) -> None:
+    """Starts reading rows into the page cache, and no others. A piece is a block, and a first row and an end in it."""
+    for indirect in (False, True):  # Offsets first: reading one that is not on its way would fetch much around it.
+        for table in tables:
+            fetch_ranges(_ranges(pieces, table, indirect))
 
 
 def fetch_ranges(ranges: Ints) -> None:
@@ -58,14 +39,15 @@ def fetch_ranges(ranges: Ints) -> None:
         _fetch(ranges, mmap.PAGESIZE, mmap.MADV_WILLNEED)
 
 
-def release_ranges(ranges: Ints) -> None:
+def release(mappings: Sequence[pa.Buffer]) -> None:
     """Takes whole read-only mappings of files out of the process's memory. Any other memory would be zeroed.
 
     Their pages stay cached while there is room. Less than a whole mapping would not do, since touching a page also
     maps its cached neighbours.
     """
     if _CAN_ADVISE:
-        _advise(ranges, mmap.MADV_DONTNEED)
+        ranges = [(mapping.address, mapping.address + mapping.size) for mapping in mappings]
+        _advise(np.array(ranges, np.int64).reshape(-1, 2), mmap.MADV_DONTNEED)
 
 
 @contextlib.contextmanager
@@ -80,7 +62,7 @@ def sparingly(mapping: pa.Buffer) -> Iterator[None]:
 
 @functools.cache
 def _libc_madvise() -> Any:
-    """For opening, which should not wait for the compiler."""
+    """The C function itself, so that opening a dataset does not wait for the compiler."""
     return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
         ("madvise", ctypes.CDLL(None))
     )
@@ -109,15 +91,6 @@ def _buffers(column: pa.Array, width: int = 1, offsets: int = 0) -> Iterator[tup
 
 def _extent(buffer: pa.Buffer | None) -> tuple[int, int]:
     return (0, 0) if buffer is None else (buffer.address, buffer.size)
-
-
-def _pieces(starts: Ints, spans: Ints) -> Ints:
-    """Spans cut where blocks start: the block, and the first row and the end within it."""
-    firsts = np.searchsorted(starts, spans[:, 0], "right") - 1
-    counts = np.searchsorted(starts, spans[:, 1]) - firsts
-    blocks = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-    rows = np.repeat(spans, counts, axis=0).clip(starts[blocks, None], starts[blocks + 1, None]) - starts[blocks, None]
-    return np.column_stack([blocks, rows]).compress(rows[:, 0] < rows[:, 1], axis=0)
 
 
 @kernel

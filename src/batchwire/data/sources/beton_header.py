@@ -27,7 +27,7 @@ class Type(enum.IntEnum):
 
 # Unsigned numbers are read as signed, so that one too large for any file is negative, and no sum wraps.
 _SPAN = np.dtype([("pointer", "<i8"), ("size", "<i8")])
-_REFS: dict[Type, np.dtype[Any]] = {
+_ENTRIES: dict[Type, np.dtype[Any]] = {
     Type.FLOAT: np.dtype("<f8"),
     Type.INT: np.dtype("<i8"),
     Type.IMAGE: np.dtype([("mode", "u1"), ("width", "<u2"), ("height", "<u2"), ("pointer", "<i8")]),
@@ -56,22 +56,22 @@ class Allocations:
             raise FormatError("it is damaged: its values overlap, or lie outside its pages")
 
     def sizes(self, pointers: Ints) -> Ints:
-        """Given a pointer for each sample in turn, the bytes allocated there to that sample, or 0."""
+        """Takes a pointer for each sample in turn, and returns the bytes allocated there to that sample, or 0."""
         if not len(self._pointers):
             return np.zeros(len(pointers), np.int64)
         at = np.minimum(np.searchsorted(self._pointers, pointers), len(self._pointers) - 1)
-        own = (self._pointers[at] == pointers) & (self._samples[at] == np.arange(len(pointers)))
-        return np.where(own, self._sizes[at], 0)
+        matches = (self._pointers[at] == pointers) & (self._samples[at] == np.arange(len(pointers)))
+        return np.where(matches, self._sizes[at], 0)
 
 
-class Layout(NamedTuple):
+class Header(NamedTuple):
     fields: list[Field]
     rows: Records
-    """Each sample's refs, by field name."""
+    """Each sample's scalars and pointers, by field name."""
     allocations: Allocations
 
 
-def read_layout(data: Bytes) -> Layout:
+def read_header(data: Bytes) -> Header:
     if len(data) < _HEADER.size:
         raise FormatError("it is truncated: it ends inside its header")
     version, count, _, samples, table_at = _HEADER.unpack_from(data.data)
@@ -87,7 +87,7 @@ def read_layout(data: Bytes) -> Layout:
     fields = [_field(*descriptor) for descriptor in _DESCRIPTOR.iter_unpack(data[_HEADER.size : rows_at].data)]
     if len({field.name for field in fields}) < count:
         raise FormatError("two of its fields have one name. FFCV keeps only the first 16 bytes of each")
-    row = np.dtype([(field.name, _REFS[field.type]) for field in fields], align=True)
+    row = np.dtype([(field.name, _ENTRIES[field.type]) for field in fields], align=True)
     rows_end = rows_at + samples * row.itemsize
     if rows_end > table_at:
         raise FormatError(f"it is damaged: it cannot hold {samples} samples")
@@ -95,7 +95,7 @@ def read_layout(data: Bytes) -> Layout:
     expected = samples * sum(field.type not in (Type.FLOAT, Type.INT) for field in fields)
     if len(table) != expected:
         raise FormatError(f"it is truncated or damaged: its allocation table has {len(table)} entries, not {expected}")
-    return Layout(fields, data[rows_at:rows_end].view(row), Allocations(table, rows_end, table_at))
+    return Header(fields, data[rows_at:rows_end].view(row), Allocations(table, rows_end, table_at))
 
 
 def _field(code: int, padded: bytes, arguments: bytes) -> Field:
@@ -105,7 +105,7 @@ def _field(code: int, padded: bytes, arguments: bytes) -> Field:
             f"{quote(name)} is a custom field, whose size only its own class knows. "
             "Pack the original samples with batchwire.write instead"
         )
-    if not name or code not in _REFS:
+    if not name or code not in _ENTRIES:
         raise FormatError(f"it is damaged: it has a field {quote(name)} of type {code}")
     return Field(name, Type(code), arguments)
 
