@@ -19,7 +19,10 @@ _LEAST_SIDE = 16  # A Feistel network on a smaller square reaches some permutati
 
 @functools.lru_cache(256)
 def rng_key_of(seed: int, epoch: int, purpose: str) -> int:
-    """Keys an independent run of draws. The parts are hashed, so seed 1 at epoch 0 is not seed 0 at epoch 1."""
+    """The key of an independent sequence of draws.
+
+    The parts are hashed, so seed 1 at epoch 0 is not seed 0 at epoch 1.
+    """
     digest = hashlib.blake2b(f"{seed}/{epoch}/{purpose}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1  # 63 bits: numba then always sees an int64
 
@@ -83,5 +86,5 @@ def uniforms(rng_key: int, positions: Ints, count: int) -> np.ndarray:
 
 
 def generator(rng_key: int, position: int) -> np.random.Generator:
-    """For Python code that draws for one sample or batch."""
+    """A NumPy generator for Python code that draws for one sample or batch."""
     return np.random.default_rng((rng_key, position))

@@ -68,10 +68,10 @@ def decode_image(image: StoredImage) -> Bytes:
 
 def parts_to_decode(refs: Records, regions: Records, pixel_bytes: int) -> Iterator[slice]:
     """Cuts the images into runs to decode together, by what their regions cost and their codecs want to hold."""
-    costs = np.zeros(len(refs), np.int64)
+    costs = np.empty(len(refs), np.int64)  # `np.zeros` would let go of the GIL.
     for codec, chosen in _by_codec(refs, regions):
         codec.weigh(refs, regions, pixel_bytes, chosen, costs)
-    return itertools.starmap(slice, itertools.pairwise(_cuts(refs, costs, _ENCODINGS, _LIMITS).tolist()))
+    return itertools.starmap(slice, itertools.pairwise(_cuts(refs, regions, costs, _ENCODINGS, _LIMITS).tolist()))
 
 
 def expected_cost(spec: Spec) -> int:
@@ -124,11 +124,11 @@ def _number_lines(regions: Records) -> Ints:
 
 
 @brief_kernel
-def _cuts(refs: Records, costs: Ints, encodings: Ints, limits: Ints) -> Ints:
+def _cuts(refs: Records, regions: Records, costs: Ints, encodings: Ints, limits: Ints) -> Ints:
     cuts, count, held = np.empty(len(refs) + 1, np.int64), 1, 0.0
     cuts[0] = 0
     for i in range(len(refs)):
-        if not costs[i]:
+        if regions[i]["height"] == 0 or costs[i] == 0:
             continue
         share = costs[i] / limits[_codec_number(refs[i]["encoding"], encodings)]
         if held and held + share > 1:

@@ -8,8 +8,11 @@ BYTES_AT_ONCE = 1  # Any amount would do, since nothing is held.
 MISFIT = "the stored image is damaged: its bytes do not fit its size and encoding"
 
 
+@brief_kernel
 def weigh(refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, costs: Ints) -> None:
     """Raw pixels cost nothing to decode."""
+    for i in chosen:
+        costs[i] = 0
 
 
 def decode(refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, lines: Ints) -> list[Bytes]:

@@ -61,23 +61,23 @@ def kernel(function: Function) -> Function:
 
 
 def brief_kernel(function: Function) -> Function:
-    """A kernel for bookkeeping of nanoseconds a sample. It keeps the GIL: winning it back can take 5 ms."""
+    """Compiles bookkeeping of nanoseconds a sample. It keeps the GIL, since winning that back can take 5 ms."""
     return _compile(function, nogil=False)
 
 
 def routine(function: Function) -> Function:
-    """A helper for kernels, compiled into each kernel that calls it."""
+    """Marks a helper that is compiled into each kernel that calls it."""
     register = extending.register_jitable(forceinline=True, pipeline_class=_routine_pipeline(), **_OPTIONS)
     return cast(Function, register(function))
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """A helper for kernels that is written in LLVM's own terms. It is given constants as literal types."""
+    """Marks a helper for kernels that is written in LLVM's own terms. It is given constants as literal types."""
     return cast(Callable[..., Any], extending.intrinsic(prefer_literal=True)(definition))
 
 
 def check_index(context: Any, builder: Any, index: Any, length: Any) -> None:
-    """For an intrinsic: under `NUMBA_BOUNDSCHECK=1`, raises `IndexError` unless the index is below the length."""
+    """Under `NUMBA_BOUNDSCHECK=1`, makes an intrinsic raise `IndexError` unless the index is below the length."""
     check = _private("cgutils", "do_boundscheck")
     if check is not None and getattr(context, "enable_boundscheck", False):
         check(context, builder, index, length)

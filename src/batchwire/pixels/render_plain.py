@@ -47,6 +47,7 @@ def _nearest(axis: Record, border: int) -> Ints:
 
 @brief_kernel
 def whole_regions(refs: Records) -> Records:
+    """The regions that hold each image whole."""
     regions = np.empty(len(refs), REGION)
     for i in range(len(refs)):
         region = regions[i]
