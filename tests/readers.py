@@ -36,7 +36,7 @@ def assert_reads(data, expected, tmp_path, **options):
             seen.append(row)
             for key, values in expected.items():
                 value = batch[key][at]
-                if ds.schema[key].is_padded:
+                if ds.schema[key].kind in ("ragged", "boxes"):
                     length = f"{key}_length" if isinstance(key, str) else (*key[:-1], f"{key[-1]}_length")
                     value = value[: batch[length][at]]
                 assert_value(value, values[row])

@@ -132,18 +132,6 @@ class Spec:
         return replace(self.sized(None), extent=(ordered[0], ordered[-1]))
 
     @property
-    def is_picture(self) -> bool:
-        return self.kind in ("image", "mask")
-
-    @property
-    def is_padded(self) -> bool:
-        return self.kind in ("ragged", "boxes")
-
-    @property
-    def is_object(self) -> bool:
-        return self.kind in ("text", "bytes", "json")
-
-    @property
     def varies(self) -> bool:
         return None in self.shape
 
@@ -171,15 +159,8 @@ class Spec:
     def padding(self) -> str:
         return f"padded to {self.pad_to or 'the longest'} with {self.pad_value}"
 
-    @property
-    def outline(self) -> str:
-        """All that rows must share to be one dataset."""
-        if self.is_padded:
-            return f"{self} {replace(self, pad_value=float(self.pad_value)).padding}"
-        return str(self.sized(None) if self.is_picture else self)
-
     def __str__(self) -> str:
-        if self.is_object:
+        if self.kind != "array" and not self.shape:  # A Python value, whose dtype and shape are unused.
             return self.kind
         sides = ", ".join("?" if side is None else str(side) for side in self.shape)
         return f"{'' if self.kind == 'array' else f'{self.kind} '}{dtype_name(self.dtype)} [{sides}]"

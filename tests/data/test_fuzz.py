@@ -20,6 +20,7 @@ from batchwire import stages as S
 from batchwire.codecs import jpeg_tiles
 from batchwire.codecs.decode import REGION, decode
 from batchwire.data.dataset import source_of
+from batchwire.fields.table import layout_of
 from batchwire.native.refs import IMAGE_REF, TILED
 from tests.helpers import ROOT, photo
 
@@ -82,11 +83,11 @@ def check_addresses(ds, folder):
     ]
     spans, source = [(int(begin, 16), int(end, 16)) for begin, end in maps], source_of(ds)
     for key, spec in source.specs.items():
-        for row in range(len(ds)) if not spec.is_object else ():
+        for row in range(len(ds)) if layout_of(spec).is_tensor else ():
             with contextlib.suppress(bw.FormatError):
                 ref = source.read_one(row, [key])[key].table[0].item()
                 address, size = (ref, 1) if spec.kind == "array" else ref[:2]
-                size *= 1 if spec.is_picture else spec.nbytes
+                size *= 1 if layout_of(spec).has_size else spec.nbytes
                 assert size == 0 or any(begin <= address < address + size <= end for begin, end in spans)
 
 
@@ -97,7 +98,7 @@ def read_all(folder, rng):
         ds = bw.open(folder)
         reached = "opened"
         check_addresses(ds, folder)
-        pictures = [key for key, spec in ds.schema.items() if spec.is_picture]
+        pictures = [key for key, spec in ds.schema.items() if layout_of(spec).has_size]
         key = rng.choice(pictures or list(ds.schema))
         with contextlib.suppress(bw.PlanError):  # For a schema that is possible, but that these stages do not fit.
             list(bw.Loader(ds, 2, keys=[key], stages=[S.RandomResizedCrop(8)], seed=rng.randrange(9), num_workers=0))

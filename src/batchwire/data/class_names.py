@@ -23,7 +23,7 @@ class Labelled(Protocol):
 
 
 class Names(NamedTuple):
-    """`classes` is what `Dataset.classes` gives. Data such as torchvision's does not say which key that is about."""
+    """A dataset's class names. `classes` is what `Dataset.classes` gives, and some data does not say of which key."""
 
     classes: list[str] | None = None
     by_key: Mapping[Key, list[str]] = {}
@@ -76,7 +76,7 @@ def keyed_names(by_key: Mapping[Key, list[str]], keys: Collection[Key]) -> Names
 
 
 def longest_classes(named: Mapping[str, list[str] | None], key: Key | None = None) -> list[str] | None:
-    """Labels keep their meaning if one list of names only adds to the end of another. Bare labels take any names."""
+    """The longest list of names, which the others must be the start of. Labels that have no names take any."""
     known = {place: classes for place, classes in named.items() if classes is not None}
     if not known:
         return None
@@ -93,7 +93,7 @@ def longest_classes(named: Mapping[str, list[str] | None], key: Key | None = Non
 
 
 def longest_names(parts: Mapping[str, Names]) -> Names:
-    """All the names that any part has. Each part goes by its place, such as "on rank 1"."""
+    """All the names that any part has. Each part is under its place, such as "on rank 1"."""
     classes = longest_classes({place: names.classes for place, names in parts.items()})
     keys = dict.fromkeys(key for names in parts.values() for key in names.by_key)
     by_key = {key: longest_classes({place: part.by_key.get(key) for place, part in parts.items()}, key) for key in keys}

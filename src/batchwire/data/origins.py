@@ -22,7 +22,7 @@ _MOST_WRAPPERS = 8
 
 
 class _Origin(NamedTuple):
-    """The dataset's keys, the one that a tensor was read from, and a copy of it if a change in place would matter."""
+    """Where a tensor was read from. `copy` is kept only if a change in place would cost it its field or names."""
 
     specs: Mapping[Key, Spec]
     names: Names
@@ -35,6 +35,8 @@ _origins: Any = WeakIdKeyDictionary()
 
 
 class Inherited(NamedTuple):
+    """The specs and class names that a sample keeps, and the warnings about what it does not."""
+
     specs: dict[Key, Spec]
     names: Names
     doubts: list[Doubt]

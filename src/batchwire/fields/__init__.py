@@ -2,9 +2,11 @@
 
 from batchwire.fields.array import Array
 from batchwire.fields.boxes import Boxes
+from batchwire.fields.bytes import Bytes
 from batchwire.fields.image import Image
+from batchwire.fields.json import Json
 from batchwire.fields.mask import Mask
 from batchwire.fields.ragged import Ragged
-from batchwire.fields.text import Bytes, Json, Text
+from batchwire.fields.text import Text
 
 __all__ = ["Array", "Boxes", "Bytes", "Image", "Json", "Mask", "Ragged", "Text"]

@@ -8,11 +8,13 @@ from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.array import Array
 from batchwire.fields.base import Field
 from batchwire.fields.boxes import Boxes
+from batchwire.fields.bytes import Bytes
 from batchwire.fields.image import Image
+from batchwire.fields.json import Json
 from batchwire.fields.layouts.base import Layout
 from batchwire.fields.mask import Mask
 from batchwire.fields.ragged import Ragged
-from batchwire.fields.text import Bytes, Json, Text
+from batchwire.fields.text import Text
 from batchwire.native.refs import Typed
 from batchwire.schema import MAX_DEPTH, Key, Kind, Spec, quote
 

@@ -17,10 +17,12 @@ from batchwire.data.sources.options import Options
 from batchwire.data.sources.values import encoded_column, parse_json
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.base import Field
+from batchwire.fields.bytes import BYTES
 from batchwire.fields.image import Image
+from batchwire.fields.json import JSON, Json
 from batchwire.fields.ragged import Ragged
 from batchwire.fields.table import field_of, layout_of
-from batchwire.fields.text import BYTES, JSON, TEXT, Json
+from batchwire.fields.text import TEXT
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
 from batchwire.schema import MAX_DEPTH, Key, key_name, quote

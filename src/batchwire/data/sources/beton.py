@@ -17,7 +17,8 @@ from batchwire.data.sources.columns import (
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest
 from batchwire.data.sources.values import parse_json
 from batchwire.errors import FormatError
-from batchwire.fields.text import BYTES, JSON
+from batchwire.fields.bytes import BYTES
+from batchwire.fields.json import JSON
 from batchwire.native.in_place import Scattered, place_images
 from batchwire.native.jit import Bytes, Ints
 from batchwire.native.refs import IMAGE_REF, RAW, UNCHECKED_JPEG, UPRIGHT, Refs

@@ -19,7 +19,8 @@ from batchwire.data.sources.files import map_file, naming_file, sampled_digest, 
 from batchwire.data.sources.options import Options
 from batchwire.data.sources.values import encoded_column
 from batchwire.errors import FormatError, SchemaError
-from batchwire.fields.text import BYTES, TEXT
+from batchwire.fields.bytes import BYTES
+from batchwire.fields.text import TEXT
 from batchwire.native.jit import Bytes
 from batchwire.schema import Key, key_name, quote
 

@@ -15,10 +15,12 @@ from batchwire.data.source import Source, spread_rows
 from batchwire.data.sources.anchors import anchor_of, anchored
 from batchwire.dtypes import fits_storage, has_data, to_numpy
 from batchwire.errors import SchemaError
+from batchwire.fields.bytes import BYTES
 from batchwire.fields.encoder import Encoder
+from batchwire.fields.json import JSON, Json
 from batchwire.fields.meaning import meaning_of
 from batchwire.fields.table import layout_of
-from batchwire.fields.text import BYTES, JSON, TEXT, Json
+from batchwire.fields.text import TEXT
 from batchwire.native.in_place import Strided
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs, object_refs

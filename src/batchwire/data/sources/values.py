@@ -9,8 +9,9 @@ from batchwire.errors import SchemaError
 from batchwire.fields.base import Field
 from batchwire.fields.encoder import SampleEncoder
 from batchwire.fields.image import Image
+from batchwire.fields.json import JSON
 from batchwire.fields.table import layout_of
-from batchwire.fields.text import JSON, TEXT
+from batchwire.fields.text import TEXT
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, key_name

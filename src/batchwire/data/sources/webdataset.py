@@ -20,10 +20,12 @@ from batchwire.data.sources.tar import tar_members
 from batchwire.data.sources.values import encoded_column, parse_json, parse_text
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.array import Array
+from batchwire.fields.bytes import BYTES
 from batchwire.fields.image import Image
+from batchwire.fields.json import JSON
 from batchwire.fields.ragged import Ragged
 from batchwire.fields.table import layout_of
-from batchwire.fields.text import BYTES, JSON, TEXT
+from batchwire.fields.text import TEXT
 from batchwire.native.in_place import Scattered
 from batchwire.native.jit import Bytes, Ints
 from batchwire.schema import Key, as_key, quote

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 from batchwire.data.class_names import Names, label_key
 from batchwire.data.store.blocks import arrow_schema
 from batchwire.errors import FormatError
+from batchwire.fields.json import is_nested_past
 from batchwire.fields.table import entry_of, spec_of_entry
-from batchwire.fields.text import is_nested_past
 from batchwire.schema import MAX_DEPTH, Key, Spec, as_key, key_name, nested_in_value, quote
 
 MANIFEST = "manifest.json"

@@ -8,7 +8,7 @@ import torch
 
 from batchwire.errors import SchemaError
 from batchwire.ffcv.fields.bytes import BytesField
-from batchwire.fields.text import Json
+from batchwire.fields.json import Json
 
 
 class JSONField(BytesField):
