@@ -244,3 +244,36 @@ def test_exif_does_not_turn_a_photo_away_from_its_canvas(tmp_path, make, exif):
         with pytest.raises(bw.SchemaError, match=rf'"part" has a canvas.*Image\(exif={not exif}\)'):
             read({"image": F.Image(exif=exif)})
         assert read({"image": F.Image(exif=not exif)})[0]["image"].shape[1:] == canvas
+
+
+@pytest.mark.parametrize("key", ["image", "part"])
+def test_a_copy_that_a_function_adds_stays_as_it_is(key):
+    given = sample(boxes("XYXY", 1, 2, 6, 8))
+    keep = per_sample(lambda sample: {**sample, "original": sample[key].clone()})
+    row = first_row([given], keep, S.RandomHorizontalFlip(1.0))
+    assert torch.equal(row["original"], given[key])
+    assert torch.equal(row[key], FLIP(given)[key])
+
+
+def test_the_fixes_for_a_part_that_a_function_adds_work():
+    mask, flip = tv_tensors.Mask(chw(photo(*SIZE))[0]), S.RandomHorizontalFlip(1.0)
+
+    def add(sample):
+        return {**sample, "new": mask}
+
+    with pytest.raises(bw.PlanError, match="kinds= of the PerSample"):
+        first_row([sample(0)], per_sample(add), flip)
+    for kind, expected in (("array", mask), ("mask", FLIP(mask))):
+        assert torch.equal(first_row([sample(0)], per_sample(add, kinds={"new": kind}), flip)["new"], expected)
+
+
+def test_a_function_may_flatten_the_image_of_a_split():
+    split = torch.utils.data.Subset(bw.open([sample(0)]), [0])
+    row = first_row(split, per_sample(lambda sample: {"image": sample["image"].flatten()}))
+    assert torch.equal(row["image"], sample(0)["image"].flatten())
+
+
+def test_a_part_that_a_function_renames_is_no_copy():
+    rename = per_sample(lambda sample: {"image": sample["image"], "target": sample["part"]})
+    with refused("target"):
+        first_row([sample(boxes("XYXY", 1, 2, 6, 8))], rename, S.CenterCrop(4))

@@ -18,7 +18,7 @@ from batchwire.loading.steps.batch import BatchStep, LateConversion, Mix, RunPer
 from batchwire.loading.steps.user import Call, Given, RunPerSample
 from batchwire.loading.steps.values import OneHot, Read, Share
 from batchwire.loading.track import Track
-from batchwire.schema import Key, Schema, Spec, clash, key_name, key_names, quote
+from batchwire.schema import Key, Kind, Schema, Spec, clash, key_name, key_names, quote
 from batchwire.stages.base import Geometry, Retouching, Stage
 from batchwire.stages.combinators import Branching, RandomApply, Views
 from batchwire.stages.conversion import Conversion
@@ -153,6 +153,7 @@ class Planner:
                     f"{placed.label}: the view {key_name((name,))} clashes with {key_name(other)}. Rename it"
                 )
             view = Scope({}, (*scope.prefix, name), scope.left_behind(placed.stage, keys))
+            view.made |= scope.made
             for key in keys:
                 origin = scope.tracks[key]
                 view.tracks[key] = track = track_of(view.prefix + key, origin.unconverted, raw=True)
@@ -175,12 +176,19 @@ class Planner:
         if error := run_steps((("", step) for step in self.steps), chunk, self._source):
             raise error
         kinds = {key: spec.kind for key, spec in before.items()} | stage.kinds
+        whole = {key for key in kinds if kinds[key] == "json"}
         try:
-            result = flatten(call(call.sample(chunk.cells, 0), 0, 0), whole={k for k in kinds if kinds[k] == "json"})
+            result = flatten(call(call.sample(chunk.cells, 0), 0, 0), whole=whole)
             if unknown := [key for key in stage.kinds if key not in result]:
                 raise SchemaError(f"kinds= names {key_names(unknown)}, which it did not return")
+            # A copy is made to have the value as it is at this point, so later stages may leave it behind.
+            # A key that is renamed is no copy.
+            sample = flatten(call.sample(chunk.cells, 0), whole=before)
+            originals = [values[key] for key in before if key in result for values in (sample, result)]
+            copies = [key for key in result if key not in before and exchange.is_copy(result[key], originals)]
+            declared: dict[Key, Kind] = {**dict.fromkeys(copies, "array"), **stage.kinds}
             specs = {
-                key: exchange.spec_of(key, value, stage.kinds.get(key), before.get(key), stage.numpy)
+                key: exchange.spec_of(key, value, declared.get(key), before.get(key), stage.numpy)
                 for key, value in result.items()
             }
         except Exception as cause:
@@ -189,6 +197,7 @@ class Planner:
             key: spec.sized(None) if spec.is_picture and not self._trusting else spec for key, spec in specs.items()
         }
         self.steps.append(RunPerSample(call, specs))
+        scope.made |= {scope.prefix + key for key in specs if key not in before}
         order = [*(key for key in before if key in specs), *(key for key in specs if key not in before)]
         scope.tracks = {key: track_of(scope.prefix + key, specs[key], raw=True) for key in order}
         for track in scope.tracks.values():

@@ -53,6 +53,8 @@ class Scope:
 
     def __init__(self, tracks: dict[Key, Track], prefix: Key = (), outside: Sequence[Track] = ()) -> None:
         self.tracks, self.prefix, self._outside = tracks, prefix, outside
+        self.made: set[Key] = set()
+        """The whole keys of the tracks that a `PerSample` added."""
 
     @property
     def schema(self) -> Schema:
@@ -101,15 +103,19 @@ class Scope:
         stranded = self.left_behind(stage, targets)
         if not stranded:
             return
+        key, meaning = stranded[0].key, stranded[0].spec.meaning
+        problem = f"{label}: {key_name(key)} is {quote(meaning)}, which this stage would leave behind"
+        if key in self.made:
+            raise PlanError(
+                f'{problem}. Say what it is in kinds= of the PerSample that adds it: "array" to keep it as it is, or '
+                '"image", "mask" or "boxes" if it is one and should go along'
+            )
         if stage.keys is not None:
             fix = "If it should stay as it is, make it a plain tensor, with as_subclass(torch.Tensor)"
         else:
             fix = "If it should stay as it is, name the images in this stage's keys="
             fix += ". To move it, use torchvision's transform in a PerSample instead" * stage.moves
-        raise PlanError(
-            f"{label}: {key_name(stranded[0].key)} is {quote(stranded[0].spec.meaning)}, which this stage would leave "
-            f"behind. If it is not needed, leave it out with the loader's keys=. {fix}"
-        )
+        raise PlanError(f"{problem}. If it is not needed, leave it out with the loader's keys=. {fix}")
 
     def leader(self, follower: Key, targets: Sequence[Key]) -> Key | None:
         """The image that is nearest in the tree of keys, and the first of those."""

@@ -1,7 +1,7 @@
 """Between cells and the values that a user's Python function takes and returns."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -64,12 +64,23 @@ def for_torchvision(key: Key, value: Any, spec: Spec, canvas: Any) -> Any:
     return typed
 
 
+def is_copy(value: object, originals: Iterable[object]) -> bool:
+    """Whether a tensor has the type, the dtype and the values of one of `originals`."""
+    return isinstance(value, torch.Tensor) and any(
+        type(original) is type(value) and original.dtype == value.dtype and torch.equal(original, value)
+        for original in originals
+        if isinstance(original, torch.Tensor)
+    )
+
+
 def spec_of(key: Key, value: object, kind: Kind | None, before: Spec | None, interleaved: bool) -> Spec:
     """What a key holds, going by one value. The size of an image or a mask is that value's.
 
     Arithmetic makes torchvision's tensors plain. So a key keeps its meaning, unless it has a new shape or a `kind`.
+    The kind "array" is the user's word that it has none.
     """
-    spec, meaning = _bare_spec(key, value, kind, before, interleaved), meaning_of(value)
+    spec = _bare_spec(key, value, kind, before, interleaved)
+    meaning = None if kind == "array" else meaning_of(value)
     if meaning is None and kind is None and before and (before.kind, before.shape) == (spec.kind, spec.shape):
         meaning = before.meaning
     kind_tells = spec.is_picture or spec.is_object or (spec.kind, meaning) == ("boxes", CORNER_BOXES)
@@ -79,6 +90,8 @@ def spec_of(key: Key, value: object, kind: Kind | None, before: Spec | None, int
 def _bare_spec(key: Key, value: object, kind: Kind | None, before: Spec | None, interleaved: bool) -> Spec:
     held = next((name for name, cls in _OBJECTS.items() if name != "json" and isinstance(value, cls)), None)
     kept = before.kind if before and (before.kind == "json" or not (before.is_object or held)) else None
+    if kept in ("image", "mask") and getattr(value, "ndim", None) in (0, 1):  # Such as a flattened image.
+        kept = None
     kind = kind or kept or held or ("image" if isinstance(value, PIL.Image.Image) else "array")
     if kind in _OBJECTS:
         return Spec(kind, torch.uint8, ())
