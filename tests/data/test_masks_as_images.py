@@ -128,3 +128,21 @@ def test_palette_and_grey_pictures_are_read_without_a_word(tmp_path):
         ([{"digit": mask("L"), "label": 1}], "digit", mask("L")),
     ]:
         assert torch.equal(bw.open(data)[0][key], chw(expected))
+
+
+@pytest.mark.parametrize("name", ["unlabeled", "labelled_digits", "seven_segment", "GTSRB"])
+def test_a_name_that_only_contains_a_word_for_masks_says_nothing(tmp_path, name):
+    root = write(tmp_path / name, {"0/a.png": png(mask("L")), "1/a.png": png(mask("L"))})
+    assert torch.equal(bw.open(root)[0]["image"], chw(mask("L").convert("RGB")))
+
+
+@pytest.mark.parametrize("name", ["gtFine", "SegmentationClass", "labelsTr", "seg_maps", "bitmasks", "MASKS"])
+def test_the_usual_names_of_folders_of_masks_are_known(tmp_path, name):
+    with pytest.warns(UserWarning, match="looks like a mask"):
+        bw.open(write(tmp_path / name, {"city/a.png": png(mask("L"))}))
+
+
+def test_a_pair_of_drawings_is_no_pair_of_masks():
+    assert torch.equal(bw.open([(mask("L"), mask("L"), 1)])[0]["1"], chw(mask("L")))
+    with pytest.warns(UserWarning, match='"mask" looks like a mask'):
+        bw.open([{"drawing": mask("L"), "mask": mask("L")}])

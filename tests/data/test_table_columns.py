@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchwire as bw
+from tests.helpers import pack
 from tests.readers import assert_reads
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -89,3 +90,22 @@ def test_a_stored_column_comes_before_a_folder_of_its_name(tmp_path):
         (tmp_path / f"label={label}").mkdir()
         pq.write_table(pa.table({"label": [label + 0.5]}), tmp_path / f"label={label}" / "a.parquet")
     assert bw.open(tmp_path)[:]["label"].tolist() == [0.5, 1.5]
+
+
+def test_a_dataset_that_has_the_index_of_a_table_takes_more_of_it(tmp_path):
+    path, keys = tmp_path / "rows.parquet", ["x", "y", "__index_level_0__"]
+    FRAME.iloc[[4, 0, 3]].to_parquet(path)
+    pack(tmp_path / "packed", bw.open(path, keys=keys))
+    with pytest.raises(bw.SchemaError, match=r"__index_level_0__.*open the data with keys="):
+        pack(tmp_path / "packed", bw.open(path), mode="append")
+    pack(tmp_path / "packed", bw.open(path, keys=keys), mode="append")
+    assert pack(tmp_path / "packed", path, mode="append")[:]["__index_level_0__"].tolist() == [4, 0, 3] * 3
+
+
+def test_a_dataset_that_lacks_the_partitions_of_a_table_takes_its_stored_columns(hive, tmp_path):
+    pack(tmp_path / "packed", bw.open(hive, keys="x"))
+    for data in (hive, bw.open(hive)):
+        with pytest.warns(UserWarning, match='lacks "label", "site"'):
+            ds = pack(tmp_path / "packed", data, mode="append")
+    assert ds[:].to_dict().keys() == {"x"}
+    assert ds[:]["x"].tolist() == pq.read_table(hive)["x"].to_pylist() * 3

@@ -245,3 +245,10 @@ def test_class_names_pass_through_wrappers_unless_they_contradict(tmp_path, read
     both.classes = ["first", "second", "third"]
     assert bw.open(both).classes == pack(tmp_path / "meant", both).classes == both.classes
     assert bw.open(both)[:][label_key].tolist() == [0, 1, 2, 0, 1]
+
+
+def test_samples_may_give_the_lengths_of_a_ragged_key_themselves():
+    ds = bw.open([{"tokens": [5, 6, 0]}, {"tokens": [7, 0, 0]}], fields={"tokens": F.Ragged()})
+    rows = [{"tokens": row["tokens"], "tokens_length": row["tokens"].count_nonzero()} for row in (ds[0], ds[1])]
+    batch = bw.Loader(rows, 2).peek()
+    assert (batch["tokens"].tolist(), batch["tokens_length"].tolist()) == ([[5, 6, 0], [7, 0, 0]], [2, 1])

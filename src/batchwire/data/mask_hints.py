@@ -12,7 +12,10 @@ from batchwire.data.images import imagefile
 from batchwire.data.kinds.image import File
 from batchwire.schema import Key, key_name
 
-_MASK_WORD = re.compile(r"mask|label|annot|trimap|semantic|panoptic|(?<![a-z])(seg|gt)", re.IGNORECASE)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_MASK_WORD = re.compile(
+    r"(.*mask|label|annot(ation)?|trimap|semantic|panoptic|(sem)?seg(m|mentation)?|gt)(map|id)?s?", re.IGNORECASE
+)
 _MOST_CLASSES = 64
 """In one mask. A photo has more colours or grey levels than this, also after it was given a palette."""
 _LEAST_PIXELS_A_CLASS = 4
@@ -27,12 +30,15 @@ def mask_doubts(images: Mapping[Key, Sequence[object]], pictures: int, keys: int
         keys: How many keys it has in all.
         folder: The name of the folder that the files are in, which then says what they are in place of the key.
     """
-    return [
-        Doubt(key, _message(key), is_about_field=True)
+    named = {key: any(map(_MASK_WORD.fullmatch, _WORD.findall(folder or key[-1]))) for key in images}
+    masks = [
+        key
         for key, values in images.items()
-        if values
-        if all(_is_mask(value, bool(_MASK_WORD.search(folder or key[-1])), pictures > 1, keys == 1) for value in values)
+        if values and all(_is_mask(value, named[key], pictures > 1, keys == 1) for value in values)
     ]
+    if len(masks) == pictures > 1:  # None is beside a picture, as in a pair of digits or of drawings.
+        masks = [key for key in masks if named[key]]
+    return [Doubt(key, _message(key), is_about_field=True) for key in masks]
 
 
 def _is_mask(value: object, named: bool, beside_image: bool, alone: bool) -> bool:

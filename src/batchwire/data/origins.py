@@ -18,7 +18,7 @@ from batchwire.data.kinds.mask import is_label_dtype
 from batchwire.data.kinds.meaning import lies_on_pixels
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
-from batchwire.schema import Key, Spec, key_name
+from batchwire.schema import Key, Spec, key_name, length_key
 
 _MOST_WRAPPERS = 8
 
@@ -71,6 +71,8 @@ def inherited(sample: Mapping[Key, object], dataset: object, declared: Container
     for key, value in sample.items():
         was = untouched[key].specs[untouched[key].key] if key in untouched else former.get(key)
         spec = None if was is None else _fitting(was, value, key in untouched)
+        if spec is not None and spec.is_padded and length_key(key) in sample:
+            continue  # The wrapper gives the lengths itself, so a batch has no room for ours.
         if spec is not None and (spec.meaning or key not in declared):  # No field declares what numbers mean.
             specs[key] = spec
     named = {key: _classes(origin, held) for key, origin in untouched.items()}
@@ -156,9 +158,9 @@ def _is_only_json(value: object) -> bool:
 
 
 def _left_behind(key: Key, was: Spec) -> str:
-    field = "Mask" if was.kind == "mask" else "Boxes"
+    field, needs = ("Mask", "integers") if was.kind == "mask" else ("Boxes", "corners in pixels")
     return (
         f"{key_name(key)} is {was} in the dataset that these samples are made from, but was changed, so it is read as "
         f"a plain array, which stages do not move with the image. Declare it: fields={{{key_name(key)}: "
-        f"fields.{field}()}}, or fields.Array() to leave it in place"
+        f"fields.{field}()}}, which takes {needs}, or fields.Array() to leave it in place"
     )

@@ -39,8 +39,9 @@ def check_specs(here: str, specs: Mapping[Key, Spec], there: str, others: Mappin
     for key in {**specs, **others}:
         one, other = (own[key].outline if key in own else "missing" for own in (specs, others))
         if one != other:
+            fix = "declare the key in fields=" if key in specs and key in others else "open the data with keys="
             raise SchemaError(
                 f"{key_name(key)} is {one} {here} but {other} {there}. "
-                "Give every sample the same keys and types, or declare the key in fields="
+                f"Give every sample the same keys and types, or {fix}"
             )
         common_meaning(key, {here: specs[key].meaning, there: others[key].meaning})

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,13 +14,15 @@ from batchwire.data.first_sample import examined
 from batchwire.data.kinds.encoder import Field, whole_keys
 from batchwire.data.kinds.image import Image
 from batchwire.data.origins import with_specs
+from batchwire.data.readers.fingerprints import plain_specs
+from batchwire.data.readers.options import Options
 from batchwire.data.readers.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.data.samples import class_names_of, flatten, is_map_style, tuple_names
 from batchwire.data.source import Source
 from batchwire.errors import FormatError, SchemaError
 from batchwire.jit import Ints
 from batchwire.rng import permuted, stream_of
-from batchwire.schema import Key, Spec
+from batchwire.schema import Key, Spec, key_names
 
 Sample: TypeAlias = dict[Key, object]
 Numbered: TypeAlias = tuple[int, Sample | SchemaError | FormatError]
@@ -66,6 +68,21 @@ class Feed:
         specs = self.source.specs if self.source is not None and wraps_only_ours(self._samples) else {}
         if any(key in specs and specs[key].kind == "image" for key in keys):
             self.source, self.doubts = None, []
+
+    def expect_keys(self, keys: Collection[Key]) -> None:
+        """A dataset that has just the stored columns of a table takes those, and not its partitions."""
+        source = self.source
+        if source is None or source.specs.keys() == set(keys) or plain_specs(source).keys() != set(keys):
+            return
+        with contextlib.suppress(SchemaError):  # The table was opened without its index. The packer names that key.
+            self.source, self.doubts = opening.open_source(self._samples, Options(list(keys), {}, exif=True))
+            self.names = names_in(self.source)
+            if lost := [key for key in source.specs if key not in keys]:
+                message = (
+                    f"the dataset that is appended to lacks {key_names(lost)}, so the new rows lose that too. To have "
+                    "it, pack the dataset again. Otherwise name the other keys in batchwire.open's keys="
+                )
+                self.doubts.append(Doubt(None, message))
 
     def select(self, rank: int, size: int, seed: int | None) -> None:
         """One of `size` consecutive shares of an indexed feed, after a shuffle if there is a seed."""

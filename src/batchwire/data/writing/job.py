@@ -50,6 +50,7 @@ class Job:
                 if found is not None:
                     model = Model(f"in {quote(target.name)}", found.specs)
                     fields = {**_image_fields(found, target), **fields}
+                    feed.expect_keys(found.specs)
                     feed.expect_arrays(key for key, spec in found.specs.items() if spec.kind != "image")
                 if seed is None:
                     own = self._pack(transaction, feed, fields, model, "Packing", found)
