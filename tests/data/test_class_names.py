@@ -108,7 +108,7 @@ def test_the_classes_of_a_mask_are_numbered_anew_but_not_its_void():
         bw.open(ds, classes=[*map(str, range(300)), "sky", "sea"])
 
 
-@pytest.mark.parametrize("classes", ["ab", {"a", "b"}, [0, 1], [], {"row": "ab"}], ids=str)
+@pytest.mark.parametrize("classes", ["ab", {"a", "b"}, [0, 1], [], {"row": "ab"}])
 def test_classes_that_are_no_list_of_names_are_refused(classes):
     with pytest.raises(TypeError, match="list of names"):
         bw.open(numbers(2), classes=classes)
