@@ -306,6 +306,30 @@ def test_a_look_at_a_batch_on_one_rank_is_named_on_both_during_training(rank, wo
 
 
 @on_ranks(2)
+def test_a_whole_pass_on_one_rank_is_named_on_both_once_they_train_together(rank, world_size):
+    loader = make()
+    if rank == 0:
+        with patience(0):
+            list(loader)
+    dist.barrier()
+    with warnings.catch_warnings(), pytest.raises(bw.MismatchError, match="rank 0 has moved on"):  # noqa: PT012
+        warnings.simplefilter("ignore")
+        for _ in loader:
+            sync()
+
+
+@on_ranks(2)
+def test_a_loader_works_again_once_the_difference_is_mended(rank, world_size):
+    loader = make()
+    loader.set_epoch(rank)
+    with pytest.raises(bw.MismatchError, match="the epoch is"):
+        next(iter(loader))
+    loader.set_epoch(0)
+    with no_warning():
+        assert [rows_of(loader), rows_of(loader)] == [epoch_of(0), epoch_of(1)]
+
+
+@on_ranks(2)
 def test_an_epoch_that_only_one_rank_left_early_is_named_on_both(rank, world_size):
     loader = make()
     list(itertools.islice(loader, None if rank else 3))
@@ -366,8 +390,9 @@ class SimulatedGroup:
         return self
 
     def __getattr__(self, method):
+        found = getattr(self.store, method)
         self.requests += 1
-        return getattr(self.store, method)
+        return found
 
     def agreement(self, restarts=0):
         members = {"get_process_group_ranks": lambda _: list(range(self.size)), "get_rank": lambda: self.rank}

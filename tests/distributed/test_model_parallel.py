@@ -1,6 +1,7 @@
 """Ranks that hold parts of one replica of the model get the same rows."""
 
 import pickle
+import warnings
 
 import lightning
 import pytest
@@ -101,3 +102,17 @@ def test_accelerate_shards_as_it_does_its_own_loaders(rank, world_size):
         with pytest.raises(bw.PlanError, match=r"Megatron-LM.*shard="):
             list(accelerator.prepare_data_loader(make()))
         assert rows_of(accelerator.prepare_data_loader(make(shard=(rank // 2, 2)))) == replicas_rows()
+
+
+@on_ranks(2)
+def test_a_trainer_on_one_device_among_several_ranks_is_told_that_it_gets_a_share(rank, world_size):
+    def predicted(**options):
+        trainer = lightning.Trainer(accelerator="cpu", devices=1, logger=False, enable_progress_bar=False)
+        trainer.predict(model := Recording(), make(**options))
+        return len(flat(model.seen))
+
+    with pytest.warns(UserWarning, match="one device.*shard=None"):
+        assert predicted() == 12
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*one device")
+        assert (predicted(shard=None), predicted(shard=dist.group.WORLD)) == (24, 12)

@@ -15,7 +15,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -31,9 +31,9 @@ _MOST_STEPS_UNCHECKED = 1024
 _LAST_STEP = sys.maxsize
 
 _ADVICE = (
-    "Every rank must build a sharded loader alike, and loop over it. To look at a batch on one rank, use "
-    "loader.peek(); to load on some ranks only, or other data on each, pass shard=None; to leave loops at different "
-    "steps, call loader.set_epoch before each"
+    "Give every rank's loader the same data, arguments and state, and loop over it on all of them. To look at a batch "
+    "on one rank, use loader.peek(); to load on some ranks only, pass shard=None; to leave loops at different steps, "
+    "call loader.set_epoch before each"
 )
 
 
@@ -41,13 +41,17 @@ _ADVICE = (
 class _Loop:
     """A loop on this rank, and any that follow it from the very same start, as after a rollback."""
 
+    loader: int
     number: int
     serial: int
     """Orders it among the loops of all loaders."""
     start: Place
     facts: dict[str, Any]
-    progress_before: int | None
-    """The progress of the loop before it, if the other ranks must not take that one further."""
+    note: tuple[int, bool] | None
+    """The `progress` and `communicated` of the loop before it, unless other ranks may take that one further."""
+    calls_at_start: int
+    communicated: bool = False
+    """Whether this rank made a call on the group between the loop's start and its latest check."""
     progress: int = 0
     """The furthest step so far. Each repeat counts on from `finished_steps`."""
     finished_steps: int = 0
@@ -103,7 +107,6 @@ class Agreement:
             if group not in _RANKS:
                 _RANKS[group] = _Ranks(group)
             self._ranks = _RANKS[group]
-            self._name = f"loader{next(self._ranks.loaders)}"
 
     def begin(self, start: Place, steps: int, identity: dict[str, Any], chosen: bool) -> Iterator[None]:
         """Begins a loop of `steps` batches, and returns an iterator to advance before each is delivered.
@@ -125,13 +128,13 @@ class Agreement:
         return self._stepping(loop, steps)
 
     def _loop_after(self, before: _Loop | None, start: Place, identity: dict[str, Any], chosen: bool) -> _Loop:
-        facts, serial = {**identity, **start._asdict()}, next(self._ranks.loops)
+        facts, serial, calls = {**identity, **start._asdict()}, next(self._ranks.loops), _calls_on(self.group)
         if before is None:
-            return _Loop(0, serial, start, facts, None)
+            return _Loop(next(self._ranks.loaders), 0, serial, start, facts, None, calls)
         if not chosen:
             facts["epoch before this one"] = "finished" if before.finished_steps else "left early"
-        binding = before.finished_steps or not chosen
-        return _Loop(before.number + 1, serial, start, facts, before.progress if binding else None)
+        note = (before.progress, before.communicated) if before.finished_steps or not chosen else None
+        return _Loop(before.loader, before.number + 1, serial, start, facts, note, calls)
 
     def _stepping(self, loop: _Loop, steps: int) -> Iterator[None]:
         """All ranks check at the same few steps, so that they raise together and seldom ask the store."""
@@ -150,12 +153,13 @@ class Agreement:
     def _check(self, loop: _Loop, step: int) -> bool:
         """Raises a difference that is known. Returns whether the roll call is over, so that waiting is no use."""
         attempt = self._ranks.attempt()
-        board = self._ranks.board.under(f"{attempt}/{self._name}")
+        board = self._ranks.board.under(f"{attempt}/loader{loop.loader}")
+        loop.communicated = _calls_on(self.group) > loop.calls_at_start
         if loop.attempt != attempt:
             loop.attempt, loop.call = attempt, RollCall(board.under(str(loop.number)), self._ranks.size)
-            loop.call.answer(self._ranks.rank, loop.facts, loop.progress_before)
+            loop.call.answer(self._ranks.rank, loop.facts, loop.note)
         if (error := board.read("error")) is not None:
-            raise MismatchError(error)
+            self._fail(error)
         call = (step and self._overtaken(loop, board)) or loop.call
         if call is None:
             return True
@@ -168,18 +172,29 @@ class Agreement:
             return False
         error = f"Loader: {tally.difference}. {_ADVICE}."
         if not max(step, 1) <= tally.lead <= _CATCH_UP_STEPS:
-            raise MismatchError(board.post("error", error))
+            self._fail(board.post("error", error))
         # To raise now would leave the ranks ahead in their collective, where they could never hear why.
         warnings.warn(f"{error} Other ranks have gone ahead, so all will raise within a few steps.", stacklevel=2)
         return True
 
+    def _fail(self, error: str) -> NoReturn:
+        """A program may mend the difference and loop again, so from here on the loader counts as a new one."""
+        self._latest = None
+        raise MismatchError(error)
+
     def _overtaken(self, loop: _Loop, board: Board) -> RollCall | None:
-        """The next loop's roll call, if a rank began that loop at a step that this rank has now passed."""
+        """The next loop's roll call, if a rank began that loop without doing what this rank has done in this one.
+
+        That is to take a step, or to join a collective: the other rank must then have joined it from the next loop.
+        """
         if loop is not self._latest:
             return None
         call = RollCall(board.under(str(loop.number + 1)), self._ranks.size)
         tally = call.tally()
-        if tally is None or tally.note is None or loop.progress <= tally.note:
+        if tally is None or tally.note is None:
+            return None
+        progress, communicated = tally.note
+        if loop.progress <= progress and (communicated or not loop.communicated):
             return None
         call.dispute(
             f"rank {tally.rank} has moved on to epoch {tally.facts['epoch']}, but rank {self._ranks.rank} goes on with "
@@ -204,3 +219,10 @@ class Agreement:
             yield
         except dist.DistError:
             self._reachable = False
+
+
+def _calls_on(group: dist.ProcessGroup) -> int:
+    """How many calls this rank has made on the group. gloo counts sends too, so ranks need not have the same count."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # It is private, and not every backend keeps it.
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return 0

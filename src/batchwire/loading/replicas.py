@@ -7,6 +7,7 @@ a loader could use instead. So when a framework's code looks at the loader, we f
 
 import math
 import sys
+import warnings
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from batchwire.errors import PlanError
 from batchwire.loading.cursor import Cursor
-from batchwire.loading.sharding import Shard
+from batchwire.loading.sharding import Shard, is_auto
 
 _PACKAGES = ("lightning.", "lightning_fabric.", "pytorch_lightning.", "accelerate.")
 
@@ -31,6 +32,8 @@ class FollowsReplicas:
             framework = _calling_framework(sys._getframe().f_back)
             if framework is not None and "_cursor" in vars(self):
                 self._cursor.replica = _replica(framework)
+                if is_auto(self._cursor.shard):
+                    _warn_of_one_device(framework)
             return super().__getattribute__(name)
 
 
@@ -41,6 +44,18 @@ def _calling_framework(frame: FrameType | None) -> Any:
             return frame.f_locals["self"]
         frame = frame.f_back
     return None
+
+
+def _warn_of_one_device(framework: Any) -> None:
+    """A `Trainer(devices=1)` that evaluates on rank 0 after distributed training would see only that rank's share."""
+    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if has_ranks and type(getattr(framework, "strategy", None)).__name__ == "SingleDeviceStrategy":
+        warnings.warn(
+            f"This {type(framework).__name__} runs on one device, but the process group has {dist.get_world_size()} "
+            "ranks, so the loader reads only this rank's share. Pass it shard=None for all the data, or "
+            "shard=torch.distributed.group.WORLD for that share",
+            stacklevel=1,  # From one place, so that it is shown once.
+        )
 
 
 def _replica(framework: Any) -> Shard | PlanError | None:
