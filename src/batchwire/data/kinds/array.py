@@ -53,8 +53,6 @@ def as_shape(field: str, shape: Sequence[int] | None) -> tuple[int, ...] | None:
 class ArrayEncoder:
     """Turns one key's values into bytes, and holds them all to one spec."""
 
-    _meaning: str | None = None  # For pickles that lack it.
-
     def __init__(self, field: Array, meaning: str | None) -> None:
         self._dtype, self._shape, self._meaning = field.dtype, field.shape, meaning
 

@@ -88,9 +88,6 @@ class SampleEncoder:
             first, [key for key, own in self.encoders.items() if isinstance(own, RaggedEncoder | BoxesEncoder)]
         )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_meanings": {}, "_images": {}, "_coordinates": [], **state})
-
     def capture(self, sample: Mapping[Key, object], keys: Iterable[Key] | None = None) -> dict[Key, Any]:
         """Checks and copies a sample's values. Call it before the next sample is made."""
         if sample.keys() != self.encoders.keys():

@@ -118,14 +118,13 @@ def expected_bytes(captured: File | StoredImage, spec: Spec) -> int:
 class ImageEncoder:
     """Turns one key's values into stored images, and holds them all to one depth and number of channels."""
 
-    coordinates: Sequence[Key] = ()
-    """The sample's keys that count in pixels, such as boxes."""
-
     def __init__(self, field: Image) -> None:
         self._field = field
         self._lossy = field.max_side is not None or field.quality is not None
         self.channels = _CHANNELS[field.mode] if field.mode else int(field.channels or 0)
         self._dtype = None if field.dtype is None else as_dtype(field.dtype)
+        self.coordinates: Sequence[Key] = ()
+        """The sample's keys that count in pixels, such as boxes."""
 
     def capture(self, value: object) -> File | StoredImage:
         """Checks and copies the value, which its maker may then reuse, close or delete."""

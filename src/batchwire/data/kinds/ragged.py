@@ -102,8 +102,6 @@ def check_pad_value(value: float, dtype: torch.dtype) -> None:
 class RaggedEncoder:
     """Turns one key's sequences into bytes, and holds their items to one dtype and shape."""
 
-    _meaning: str | None = None  # For pickles that lack it.
-
     def __init__(self, field: Ragged, meaning: str | None) -> None:
         self._field, self._meaning = field, meaning
         self._spec: Spec | None = None

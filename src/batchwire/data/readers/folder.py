@@ -49,10 +49,6 @@ class FolderSource(Source):
     `classes` are the names in the order of their labels, where the default is the subfolders in sorted order.
     """
 
-    # For pickles that lack them.
-    _masks: MaskEncoder | None = None
-    _numbering = b""
-
     def __init__(self, root: Path, exif: bool, fields: Mapping[Key, Field], classes: list[str] | None = None) -> None:
         field = fields.get(_IMAGE)
         if fields.keys() - {_IMAGE} or not (field is None or isinstance(field, Mask) or _keeps_pixels(field)):

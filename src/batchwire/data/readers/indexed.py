@@ -65,9 +65,6 @@ class IndexedSource(Interpreted):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_locks": {}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_kept": {}, "_plain_specs": state["specs"], **state})
-
     def __len__(self) -> int:
         return self._length
 

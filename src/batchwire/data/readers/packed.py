@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire.data.cells import Cells
+from batchwire.data.class_names import Names
 from batchwire.data.readers.pages import Pages, sparingly
 from batchwire.data.source import Source
 from batchwire.data.store import layout
@@ -30,7 +31,8 @@ class PackedSource(Source):
         self._pages = Pages([(file.mapping, [block.batch for block in file.blocks]) for file in files])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._folder, self.specs, self.classes, len(self._parts), self.fingerprint(), self.label_names)
+        names = Names(self.classes, self.label_names)
+        return _reopen, (self._folder, self.specs, names, len(self._parts), self.fingerprint())
 
     def __len__(self) -> int:
         return len(self._blocks)
@@ -72,18 +74,11 @@ def _open(folder: Path) -> tuple[Manifest, list[_File]]:
                 raise
 
 
-def _reopen(
-    folder: Path,
-    specs: dict[Key, Spec],
-    classes: list[str] | None,
-    parts: int,
-    fingerprint: str,
-    label_names: Mapping[Key, list[str]] | None = None,
-) -> PackedSource:
+def _reopen(folder: Path, specs: dict[Key, Spec], names: Names, parts: int, fingerprint: str) -> PackedSource:
     """The same rows in another process, whatever has been appended since."""
     now = Manifest.read(folder)
     if layout.arrow_schema(now.specs) == layout.arrow_schema(specs):
-        source = PackedSource(folder, Manifest(specs, now.parts[:parts], classes, now.settings, label_names or {}))
+        source = PackedSource(folder, Manifest(specs, now.parts[:parts], names.classes, now.settings, names.by_key))
         if source.fingerprint() == fingerprint:
             return source
     raise FormatError(f"{quote(folder)} was overwritten after it was opened. Open it again")

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -38,9 +37,6 @@ class Selection(Interpreted):
         self.classes, self.label_names = keyed_names(names.by_key, self.specs)
         if names.classes is not None and label_key(source.specs, names) in (None, *self.specs):
             self.classes = names.classes
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_keys": list(state["specs"]), **state})
 
     def __len__(self) -> int:
         return len(self._source if self._rows is None else self._rows)

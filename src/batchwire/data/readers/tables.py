@@ -70,10 +70,10 @@ class _LeafSource(ColumnSource, Interpreted):
 class TableSource(_LeafSource):
     """Shards are one table, so that a column is ragged in all of them or in none."""
 
-    def __init__(self, paths: Sequence[Path], options: Options, base: Path | None = None) -> None:
+    def __init__(self, paths: Sequence[Path], options: Options, base: Path) -> None:
         """Folders below `base` that are named `key=value` give their files' rows that key."""
         self._paths, digest, shards, sizes = paths, hashlib.sha256(), list[_Shard](), []
-        folders = {} if base is None else partitions(paths, base)
+        folders = partitions(paths, base)
         partial = [name for name, values in folders.items() if values.null_count]
         for index, path in enumerate(paths):
             with naming_file(path, pa.ArrowException, UnicodeDecodeError):

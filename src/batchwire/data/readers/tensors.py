@@ -45,9 +45,6 @@ class TensorSource(Source):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open_loops": []}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _open_loops=[])
-
     def __len__(self) -> int:
         return self._length
 
