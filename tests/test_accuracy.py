@@ -8,6 +8,8 @@ import batchwire as bw
 from batchwire import stages as S
 from tests.helpers import MEAN, STD, pack
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_real_model_scores_packed_photos_as_it_scores_torchvisions(public_data, tmp_path):
     try:

@@ -74,6 +74,7 @@ def test_the_page_runs(page):
     run(page)
 
 
+@pytest.mark.slow
 def test_the_accelerate_page_runs(tmp_path):
     packed_photos()
     # In a process of its own, since an Accelerator's state is global.

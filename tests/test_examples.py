@@ -6,6 +6,8 @@ from tests.helpers import encoded, photo, python
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_reaches_97_percent_on_every_held_out_digit():
     printed = python("examples/supervised/digits.py")

@@ -59,6 +59,7 @@ def package(tmp_path):
     return shutil.copytree(ROOT / "src/batchwire", tmp_path / "batchwire", ignore=shutil.ignore_patterns("__pycache__"))
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_and_a_generic_cpu_gives_the_same_batch(tiled, tmp_path):
     script = COUNTING.format(path=str(shutil.copytree(tiled._source._folder, tmp_path / "ds")))
     environment = {"NUMBA_CACHE_DIR": tmp_path / "cache", "NUMBA_BOUNDSCHECK": 0, "NUMBA_CPU_NAME": "generic"}
@@ -104,6 +105,7 @@ def test_a_read_only_install_caches_in_the_users_folder(tmp_path, package):
     assert len(list((tmp_path / "home").rglob("*.nbc"))) == 1
 
 
+@pytest.mark.slow
 def test_eight_ranks_compiling_at_once_leave_one_sound_entry(tmp_path):
     assert python("-c", AT_ONCE, NUMBA_CACHE_DIR=tmp_path).splitlines() == [DRAWS] * 8
     assert [path.suffix for path in tmp_path.rglob("*") if path.is_file()] == [".nbc"]

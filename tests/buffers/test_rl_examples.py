@@ -6,6 +6,8 @@ import pytest
 
 from tests.helpers import python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("name", "steps", "least"), [("ppo", 4096, 60), ("dqn", 4000, 60), ("sac", 4000, -900)])
 def test_the_short_form_learns(name, steps, least):

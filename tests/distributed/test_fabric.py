@@ -180,6 +180,7 @@ def train(dataset, checkpoint, die_at=None):
 
 
 @pytest.mark.parametrize("die_at", [5, 7], ids=["saved mid-epoch", "saved at an epoch's end"])
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights_bit_for_bit(ranks, tiled, tmp_path, die_at):
     (_, unbroken), _ = ranks.run(2, train, tiled, tmp_path / "unbroken")
     assert all(
@@ -221,6 +222,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_loader_built_before_launch_is_spawned_and_then_sharded(tiled, tmp_path):
     (tmp_path / "spawned.py").write_text(SPAWNED)
     printed = python(tmp_path / "spawned.py", tiled._source._folder, cwd=tmp_path)
