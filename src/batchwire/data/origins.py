@@ -14,9 +14,9 @@ from batchwire.data.class_names import Doubt, Names, keyed_names, longest_classe
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import torchvision_type
-from batchwire.fields.table import field_of
+from batchwire.fields.table import field_of, layout_of
 from batchwire.native.refs import Typed
-from batchwire.schema import Key, Spec, key_name
+from batchwire.schema import Key, Spec, key_name, length_key
 
 _MOST_WRAPPERS = 8
 
@@ -71,6 +71,8 @@ def inherited(sample: Mapping[Key, object], dataset: object, declared: Container
     for key, value in sample.items():
         was = untouched[key].specs[untouched[key].key] if key in untouched else former.get(key)
         spec = None if was is None else field_of(was).kept_spec(was, value, key in untouched)
+        if spec is not None and layout_of(spec).has_lengths and length_key(key) in sample:
+            continue  # The wrapper gives the lengths itself, so a batch has no room for ours.
         if spec is not None and (spec.meaning or key not in declared):  # No field declares what numbers mean.
             specs[key] = spec
     named = {key: _classes(origin, held) for key, origin in untouched.items()}
@@ -131,9 +133,10 @@ def sources_in(dataset: object, depth: int = _MOST_WRAPPERS) -> Iterator[Source]
 
 
 def _left_behind(key: Key, was: Spec) -> str:
-    field = field_of(was).__name__
+    field = field_of(was)
+    needs = "coordinates in pixels" if field.holds_coordinates else "integers"
     return (
         f"{key_name(key)} is {was} in the dataset that these samples are made from, but was changed, so it is read as "
         f"a plain array, which stages do not move with the image. Declare it: fields={{{key_name(key)}: "
-        f"fields.{field}()}}, or fields.Array() to leave it in place"
+        f"fields.{field.__name__}()}}, which takes {needs}, or fields.Array() to leave it in place"
     )

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from batchwire.data.first_sample import examined
 from batchwire.data.origins import with_specs
 from batchwire.data.samples import class_names_of, flatten, is_map_style, tuple_names
 from batchwire.data.source import Source
+from batchwire.data.sources.options import Options
 from batchwire.data.sources.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.base import Field
@@ -21,7 +22,7 @@ from batchwire.fields.encoder import whole_keys
 from batchwire.fields.image import Image
 from batchwire.native.jit import Ints
 from batchwire.rng import permuted, rng_key_of
-from batchwire.schema import Key, Spec
+from batchwire.schema import Key, Spec, key_names
 
 Sample: TypeAlias = dict[Key, object]
 Numbered: TypeAlias = tuple[int, Sample | SchemaError | FormatError]
@@ -67,6 +68,21 @@ class Feed:
         specs = self.source.specs if self.source is not None and wraps_only_ours(self._samples) else {}
         if any(key in specs and specs[key].kind == "image" for key in keys):
             self.source, self.doubts = None, []
+
+    def expect_keys(self, keys: Collection[Key]) -> None:
+        """A dataset that has just the stored columns of a table takes those, and not its partitions."""
+        source = self.source
+        if source is None or source.specs.keys() == set(keys) or source.plain_specs().keys() != set(keys):
+            return
+        with contextlib.suppress(SchemaError):  # The table was opened without its index. The packer names that key.
+            self.source, self.doubts = opening.open_source(self._samples, Options(list(keys), {}, exif=True))
+            self.names = names_in(self.source)
+            if lost := [key for key in source.specs if key not in keys]:
+                message = (
+                    f"the dataset that is appended to lacks {key_names(lost)}, so the new rows lose that too. To have "
+                    "it, pack the dataset again. Otherwise name the other keys in batchwire.open's keys="
+                )
+                self.doubts.append(Doubt(None, message))
 
     def select(self, rank: int, size: int, seed: int | None) -> None:
         """Keeps one of `size` consecutive shares of an indexed feed, after a shuffle if there is a seed."""

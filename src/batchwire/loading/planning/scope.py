@@ -60,6 +60,8 @@ class Scope:
         self.plans, self.prefix, self._outside = plans, prefix, outside
         self.knows_keys = True
         """Whether `plans` say what a batch holds. After a user's function of the whole batch they need not."""
+        self.added: set[Key] = set()
+        """The whole keys that a user's function has added."""
 
     @property
     def specs(self) -> dict[Key, Spec]:
@@ -131,16 +133,19 @@ class Scope:
         stranded = self.left_behind(placed.stage, targets)
         if not stranded:
             return
+        key, problem = stranded[0].key, f"is {quote(stranded[0].spec.meaning)}, which this stage would leave behind"
+        if key in self.added:
+            raise placed.refusal(
+                f'{problem}. Say what it is in kinds= of the PerSample that adds it: "array" to keep it as it is, or '
+                '"image", "mask" or "boxes" if it is one and should go along',
+                key,
+            )
         if placed.stage.keys is not None:
             fix = "If it should stay as it is, make it a plain tensor, with as_subclass(torch.Tensor)"
         else:
             fix = "If it should stay as it is, name the images in this stage's keys="
             fix += ". To move it, use torchvision's transform in a PerSample instead" if moves else ""
-        raise placed.refusal(
-            f"is {quote(stranded[0].spec.meaning)}, which this stage would leave behind. If it is not needed, leave "
-            f"it out with the loader's keys=. {fix}",
-            stranded[0].key,
-        )
+        raise placed.refusal(f"{problem}. If it is not needed, leave it out with the loader's keys=. {fix}", key)
 
     def leader(self, follower: Key, targets: Iterable[Key]) -> Key | None:
         """The image among `targets` that a key follows: the nearest in the tree of keys, and the first of those."""

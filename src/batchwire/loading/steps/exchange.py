@@ -1,7 +1,7 @@
 """The values that a user's Python function takes and returns, and the specs that they must fit."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -108,16 +108,26 @@ class Result:
         return array
 
 
+def is_copy(value: object, originals: Iterable[object]) -> bool:
+    """Whether a tensor has the type, the dtype and the values of one of `originals`."""
+    return isinstance(value, torch.Tensor) and any(
+        type(original) is type(value) and original.dtype == value.dtype and torch.equal(original, value)
+        for original in originals
+        if isinstance(original, torch.Tensor)
+    )
+
+
 def spec_of(key: Key, value: object, kind: Kind | None, before: Spec | None, interleaved: bool) -> Spec:
     """What a key holds, going by one value. The size of a picture is that value's.
 
     Arithmetic makes torchvision's tensors plain. So a key keeps its meaning, unless it has a new shape or a `kind`.
+    The kind "array" is the user's word that it has none.
     """
     field = FIELDS[kind] if kind else _undeclared_field(value, before)
     if field.python_type:
         return Spec(field.kind, torch.uint8, ())
     array, spec = _as_array(key, value, field, interleaved)
-    layout, meaning = layout_of(spec), meaning_of(value)
+    layout, meaning = layout_of(spec), None if kind == Array.kind else meaning_of(value)
     if layout.has_lengths and before and field_of(before) is field:  # It keeps its padding.
         spec = replace(before, dtype=spec.dtype, shape=spec.shape) if len(array) else before
     if meaning is None and kind is None and before and (field_of(before), before.shape) == (field, spec.shape):
@@ -131,7 +141,8 @@ def _undeclared_field(value: object, before: Spec | None) -> type[Field]:
     by_type = next((field for field in typed if isinstance(value, field.python_type or ())), None)
     if before:
         former = field_of(before)
-        if former.python_type is object or not (former.python_type or by_type):
+        is_flattened = layout_of(before).has_size and getattr(value, "ndim", None) in (0, 1)
+        if former.python_type is object or not (former.python_type or by_type or is_flattened):
             return former
     return by_type or (Image if isinstance(value, PIL.Image.Image) else Array)
 

@@ -10,9 +10,10 @@ import numpy as np
 from batchwire.batch import nest
 from batchwire.data.samples import flatten
 from batchwire.errors import SchemaError
+from batchwire.fields.array import Array
 from batchwire.fields.table import FIELDS, layout_of
 from batchwire.loading.steps.base import Chunk, Placed
-from batchwire.loading.steps.exchange import Argument, Result, spec_of
+from batchwire.loading.steps.exchange import Argument, Result, is_copy, spec_of
 from batchwire.loading.steps.values import private_copy
 from batchwire.native.refs import Refs
 from batchwire.rng import generator
@@ -86,9 +87,14 @@ class Call:
         unknown = [key for key in stage.kinds if key not in result]
         if unknown:
             raise SchemaError(f"kinds= names {key_names(unknown)}, which it did not return")
+        # A copy is made to have the value as it is at this point, so later stages may leave it behind.
+        # A key that is renamed is no copy.
+        sample = flatten(self.sample(refs, 0), whole=before)
+        originals = [values[key] for key in before if key in result for values in (sample, result)]
+        copies = {key: Array.kind for key in result if key not in before and is_copy(result[key], originals)}
+        declared = copies | stage.kinds
         return {
-            key: spec_of(key, value, stage.kinds.get(key), before.get(key), stage.numpy)
-            for key, value in result.items()
+            key: spec_of(key, value, declared.get(key), before.get(key), stage.numpy) for key, value in result.items()
         }
 
 

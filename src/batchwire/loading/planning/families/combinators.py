@@ -73,6 +73,7 @@ def _add_views(stage: Views, placed: Placed[Views], scope: Scope, planner: Plann
         if other:
             raise placed.refusal(f"the view {key_name((name,))} clashes with {key_name(other)}. Rename it")
         view = Scope({}, (*scope.prefix, name), scope.left_behind(stage, keys))
+        view.added |= scope.added
         for key in keys:
             origin = scope.plans[key]
             view.plans[key] = plan = plan_key(view.prefix + key, origin.unconverted, decoded=True)

@@ -43,6 +43,7 @@ def _add_per_sample(stage: PerSample, placed: Placed[PerSample], scope: Scope, p
     if not planner.trusts_sizes:
         specs = {key: spec.sized(None) if layout_of(spec).has_size else spec for key, spec in specs.items()}
     planner.steps.append(RunPerSample(call, specs))
+    scope.added |= {scope.prefix + key for key in specs if key not in before}
     order = [*(key for key in before if key in specs), *(key for key in specs if key not in before)]
     scope.plans = {key: plan_key(scope.prefix + key, specs[key], decoded=True) for key in order}
     for plan in scope.plans.values():
