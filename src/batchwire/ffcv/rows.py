@@ -6,8 +6,9 @@ import numpy as np
 
 from batchwire.dtypes import carrier
 from batchwire.native.jit import Ints
-from batchwire.native.memory import bytes_at
+from batchwire.pixels.user_loop import value_at
 from batchwire.schema import Key, Spec
+from batchwire.stages.images import is_image
 from batchwire.stages.user_kernel import Kernel
 
 
@@ -27,9 +28,8 @@ class EditRows(Kernel):
     def output(self, spec: Spec) -> Spec:
         return spec
 
-    def run(self, spec: Spec, addresses: Ints, sides: Ints, stream: int, positions: Ints, rows: Ints) -> None:
+    def run(self, spec: Spec, addresses: Ints, sides: Ints, rng_key: int, positions: Ints, rows: Ints) -> None:
         listed = self._rows.searchsorted(rows, "right") > self._rows.searchsorted(rows)
+        has_size = is_image(spec)
         for address, size in zip(addresses[listed].tolist(), sides[listed].tolist(), strict=True):
-            shape = (*size, spec.channels) if spec.kind == "image" else spec.dims
-            data = bytes_at(address, int(np.prod(shape)) * spec.dtype.itemsize)
-            self.function(data.view(carrier(spec.dtype)).reshape(shape))
+            self.function(value_at(address, (*size, spec.channels) if has_size else spec.dims, carrier(spec.dtype)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from batchwire.errors import PlanError
 from batchwire.native.jit import Ints, routine
-from batchwire.native.memory import array_at
+from batchwire.native.memory import array_at, bytes_at
 from batchwire.rng import bits
 
 Loop: TypeAlias = Callable[[Ints, Ints, int, Ints], None]
@@ -34,6 +34,11 @@ def _reseed(state_address: int, rng_key: int, position: int) -> None:
     for word in range(3):
         state[word] = bits(bits(rng_key, position), word)
     state[3], state[4] = 1, 0
+
+
+def value_at(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """One sample's value in place, for a function that runs in plain Python. It does not keep the memory alive."""
+    return bytes_at(address, int(np.prod(shape)) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 def compile_loop(source: Callable[..., Any], dtype: np.dtype[Any], ndim: int, rest: tuple[Any, ...]) -> Loop:
