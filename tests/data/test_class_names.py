@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 
 import datasets
 import numpy as np
@@ -235,3 +236,12 @@ def test_a_file_of_metadata_is_pointed_out_with_a_way_to_read_it(tmp_path, monke
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     theirs = datasets.load_dataset("imagefolder", data_dir=str(root), split="train", cache_dir=tmp_path / "cache")
     assert_reads(theirs, {"image": [chw(PIXELS)], "label": [5]}, tmp_path)
+
+
+def test_a_loader_that_leaves_the_labels_out_is_not_warned_of_them(tmp_path):
+    root = images(tmp_path, "train", "test")
+    with pytest.warns(UserWarning, match="train"):
+        bw.Loader(root)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert list(bw.Loader(root, keys=["image"]).peek().keys()) == ["image"]

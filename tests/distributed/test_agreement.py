@@ -319,6 +319,15 @@ def test_a_whole_pass_on_one_rank_is_named_on_both_once_they_train_together(rank
 
 
 @on_ranks(2)
+def test_an_order_function_that_differs_only_in_a_later_epoch_is_named_on_both(rank, world_size):
+    loader = make(shuffle=False, order=lambda epoch, rng: torch.arange(40).roll(epoch * rank))
+    with warnings.catch_warnings(), pytest.raises(bw.MismatchError, match="the order of this epoch is"):  # noqa: PT012
+        warnings.simplefilter("ignore")
+        for _ in itertools.islice(cycled(loader), 23):
+            sync()
+
+
+@on_ranks(2)
 def test_a_loader_works_again_once_the_difference_is_mended(rank, world_size):
     loader = make()
     loader.set_epoch(rank)

@@ -35,7 +35,7 @@ from batchwire.data.views.view import View
 from batchwire.errors import SchemaError
 from batchwire.fields.base import Field
 from batchwire.fields.encoder import declared
-from batchwire.schema import Key, KeyLike, as_key, as_keys, quote
+from batchwire.schema import Key, KeyLike, as_key, as_keys, is_under, quote
 
 
 def open(
@@ -96,11 +96,22 @@ def open(
         raise ValueError("keys= is empty. Name at least one key, or leave it out for all")
     tuple_keys = None if names is None else list(map(as_key, names))
     opener = _Opener(options, tuple_keys, thread_safe, remote, given_names(classes))
+    return _dataset(data, opener, skip=on_error == "skip")
+
+
+def open_to_load(data: Any, keys: list[Key] | None) -> Dataset:
+    """Opens all keys, as `open` does, but warns only of those that a loader's `keys=` chooses."""
+    return _dataset(data, _Opener(Options(None, {}, exif=True)), skip=False, loaded=keys)
+
+
+def _dataset(data: Any, opener: "_Opener", skip: bool, loaded: list[Key] | None = None) -> Dataset:
     source = opener.source(data)
     for doubt in opener.doubts:
-        if not doubt.is_about_storing:
-            warnings.warn(doubt.message, stacklevel=2)
-    if on_error == "skip":
+        key = doubt.key or label_key(source.specs, names_in(source))
+        is_loaded = loaded is None or key is None or any(is_under(key, outer) for outer in loaded)
+        if is_loaded and not doubt.is_about_storing:
+            warnings.warn(doubt.message, stacklevel=3)
+    if skip:
         source = without_unreadable(source)
     else:
         for row in source.known_faults()[:1].tolist():

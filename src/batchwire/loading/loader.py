@@ -99,7 +99,8 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         check.refuse_unknown(unknown)
         if not isinstance(stages, Iterable):
             raise PlanError(f"stages must be a list, such as [{stages!r}]")
-        opened = opening.open(dataset)
+        keys = None if keys is None else as_keys(keys)
+        opened = opening.open_to_load(dataset, keys)
         self._source = source_of(opened)
         batch_size = integer("batch_size", batch_size, 1)
         window_bytes = self._source.read_ahead.window_bytes() if window_bytes is None else window_bytes
@@ -111,9 +112,7 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         self._recipe = Recipe(
             {"dataset": opened, "batch_size": batch_size, "shuffle": shuffle, "num_workers": num_workers, "seed": seed}
             | {"shard": shard, "indices": indices, "weights": weights, "order": order, "window_bytes": window_bytes},
-            Request(list(stages), None if keys is None else as_keys(keys), return_index, memory_format).placed(
-                check.as_device(device), dtype
-            ),
+            Request(list(stages), keys, return_index, memory_format).placed(check.as_device(device), dtype),
         )
 
         sampler = RowSampler(self._sampler, self._recipe)

@@ -32,7 +32,7 @@ def without_unreadable(source: Source) -> Source:
         raise FormatError(f"none of the {len(source)} samples can be read. The first is {messages[0]}")
     more = [f"and {len(faults) - _SKIPS_TO_SHOW} more"] if len(faults) > _SKIPS_TO_SHOW else []
     head = f"left out {len(faults)} of {len(source)} samples, which dataset.skipped lists:"
-    warnings.warn("\n  ".join([head, *messages[:_SKIPS_TO_SHOW], *more]), stacklevel=3)
+    warnings.warn("\n  ".join([head, *messages[:_SKIPS_TO_SHOW], *more]), stacklevel=4)
     selection = Selection(source, np.delete(np.arange(len(source)), list(faults)))
     selection.skipped = [*source.skipped, *messages]
     return selection

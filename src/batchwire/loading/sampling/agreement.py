@@ -128,7 +128,7 @@ class Agreement:
         return self._stepping(loop, steps)
 
     def _loop_after(self, before: _Loop | None, start: Place, identity: dict[str, Any], chosen: bool) -> _Loop:
-        facts, serial, calls = {**identity, **start._asdict()}, next(self._ranks.loops), _calls_on(self.group)
+        facts, serial, calls = {**start._asdict(), **identity}, next(self._ranks.loops), _calls_on(self.group)
         if before is None:
             return _Loop(next(self._ranks.loaders), 0, serial, start, facts, None, calls)
         if not chosen:

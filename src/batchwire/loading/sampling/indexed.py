@@ -12,7 +12,7 @@ from batchwire.errors import FormatError, MismatchError
 from batchwire.loading.sampling.agreement import Agreement
 from batchwire.loading.sampling.cursor import Cursor, Place
 from batchwire.loading.sampling.order import Order
-from batchwire.loading.sampling.protocol import Loop, Work, WorkItem
+from batchwire.loading.sampling.protocol import Loop, Rows, Work, WorkItem
 from batchwire.loading.sampling.readahead import Announcer
 from batchwire.loading.sampling.sharding import Schedule, Shard, Sharding
 from batchwire.schema import Key
@@ -64,7 +64,8 @@ class IndexedSampler:
         start = self.next_start()
         schedule, splits = self.schedule(start.position), self._splits_from(start)
         self._warn_of_empty_batches(schedule)
-        checks = self._agree_with_ranks(start, len(schedule))
+        rows = self.order.rows(start.epoch, splits)
+        checks = self._agree_with_ranks(start, len(schedule), rows)
         self._warn_of_a_shortened_epoch()
         self.cursor.begin(start)
         announcements = self.order.read_ahead(self._source, self._window_bytes, start, splits)
@@ -76,7 +77,7 @@ class IndexedSampler:
             if not self.cursor.is_placed:  # If several loops are open, the cursor follows the one that delivered last.
                 self.cursor.place, self._splits = Place(start.epoch, item.delivered), splits
 
-        work = Work(self.order.seed, start.epoch, self.order.rows(start.epoch, splits), announcer.ahead_of(schedule))
+        work = Work(self.order.seed, start.epoch, rows, announcer.ahead_of(schedule))
         return Loop(work, announcer.running(), deliver)
 
     def _splits_before(self, place: Place) -> list[Schedule]:
@@ -89,7 +90,7 @@ class IndexedSampler:
             latest = dataclasses.replace(latest, start=splits.pop().start)
         return [*splits, latest]
 
-    def _agree_with_ranks(self, start: Place, steps: int) -> Iterator[None]:
+    def _agree_with_ranks(self, start: Place, steps: int, rows: Rows) -> Iterator[None]:
         """Returns the checks to make before each step."""
         group = self.sharding.group()
         if group is None or group.size() == 1:
@@ -97,7 +98,8 @@ class IndexedSampler:
         if self._agreement is None or self._agreement.group is not group:
             self._agreement = Agreement(group)
         sizes = {"batch size": self.batch_size, "drop_last": self.drop_last, **self._history(start)}
-        return self._agreement.begin(start, steps, {**self._identity, **sizes}, self.cursor.is_placed)
+        facts = {**self._identity, **sizes, "order of this epoch": self.order.epoch_fingerprint(rows)}
+        return self._agreement.begin(start, steps, facts, self.cursor.is_placed)
 
     def _warn_of_empty_batches(self, schedule: Schedule) -> None:
         if schedule.has_empty_batches and not self._has_warned_of_empty_batches:

@@ -46,6 +46,10 @@ class Order(ABC):
     def fingerprint(self) -> str:
         """Returns a text that tells this order from others, the seed aside. Saved state holds it."""
 
+    def epoch_fingerprint(self, rows: Rows) -> str | None:
+        """Returns a text that tells one epoch's rows from others, if they do not follow from `fingerprint`."""
+        return None
+
     def read_ahead(
         self, source: Source, window_bytes: int, start: Place, splits: Sequence[Schedule]
     ) -> Iterable[Announcement] | None:
@@ -125,6 +129,9 @@ class FunctionOrder(Order):
 
     def fingerprint(self) -> str:
         return f"function {self._digest}"
+
+    def epoch_fingerprint(self, rows: Rows) -> str:
+        return _digest(rows(np.arange(len(self))))
 
     def _listed(self, epoch: int) -> Ints:
         given = self._function(epoch, np.random.default_rng(self._rng_key(epoch)))
