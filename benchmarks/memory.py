@@ -93,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--batches", type=int, default=2, help="of photos; rows take ten times as many")
+    parser.add_argument("--batches", type=int, default=4, help="of photos; rows take ten times as many")
     parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:
