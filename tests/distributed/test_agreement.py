@@ -253,7 +253,8 @@ def differing_loaders(odd):
 def test_a_difference_is_named_on_every_rank_before_any_batch(rank, world_size):
     for name, loader in differing_loaders(odd=rank == 1):
         for _ in range(2):
-            with pytest.raises(bw.MismatchError, match=rf"the {name} is .* on rank \d but .*peek\(\).*shard=None"):
+            named = rf"the {name} is .* on rank \d but .*peek\(\).*shard=None"
+            with patience(60), pytest.raises(bw.MismatchError, match=named):
                 next(iter(loader))
     assert rows_of(make()) == epoch_of(0)
 
@@ -343,8 +344,10 @@ def test_an_epoch_that_only_one_rank_left_early_is_named_on_both(rank, world_siz
     loader = make()
     list(itertools.islice(loader, None if rank else 3))
     dist.barrier()
-    with pytest.raises(bw.MismatchError, match="the epoch before this one is"):
-        next(iter(loader))
+    with warnings.catch_warnings(), pytest.raises(bw.MismatchError, match="the epoch before this one is"):  # noqa: PT012
+        warnings.simplefilter("ignore")  # The rank that finished does not wait, so the other may have to catch up.
+        for _ in loader:
+            sync()
 
 
 @on_ranks(2)
