@@ -17,6 +17,13 @@ PORTION_BYTES = 24 << 20
 _PICTURES_AT_ONCE, _VALUES_AT_ONCE = 8, 32
 _SMALL_SHARE = 64  # Rows are made together if that would take at most this fraction of a portion.
 
+_GUESSED_BYTES = 128 << 10
+
+
+def guessed_row_bytes(specs: Mapping[Key, Spec]) -> int:
+    """The size that `shuffle="quasi"` assumes for a row whose source does not know it. Saved state depends on it."""
+    return sum(spec.nbytes if layout_of(spec).is_fixed else _GUESSED_BYTES for spec in specs.values())
+
 
 def unmeasured(specs: Mapping[Key, Spec]) -> dict[Key, Spec]:
     """The keys whose size shows only once they are read. A source that knows its pictures' sizes has them in place."""

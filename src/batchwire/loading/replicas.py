@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from batchwire.collectives.groups import process_group
 from batchwire.errors import PlanError
 from batchwire.loading.sampling.sharding import Shard, Sharding
 
@@ -47,8 +48,9 @@ class FollowsReplicas:
             # Any attribute, since with use_distributed_sampler=False, Fabric reads nothing but `__dict__`.
             framework = _calling_framework(sys._getframe().f_back)
             if framework is not None and "_sharding" in vars(self):
-                self._sharding.replica = _replica(framework)
-                if self._sharding.is_auto:
+                is_running = process_group(None) is not None
+                self._sharding.replica = _replica(framework) if is_running else None
+                if is_running and self._sharding.is_auto:
                     _warn_of_one_device(framework)
             return super().__getattribute__(name)
 
@@ -64,7 +66,7 @@ def _calling_framework(frame: FrameType | None) -> Any:
 
 def _warn_of_one_device(framework: Any) -> None:
     """A `Trainer(devices=1)` that evaluates on rank 0 after distributed training would see only that rank's share."""
-    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    has_ranks = dist.get_world_size() > 1
     if has_ranks and type(getattr(framework, "strategy", None)).__name__ == "SingleDeviceStrategy":
         warnings.warn(
             f"This {type(framework).__name__} runs on one device, but the process group has {dist.get_world_size()} "
@@ -76,8 +78,6 @@ def _warn_of_one_device(framework: Any) -> None:
 
 def _replica(framework: Any) -> Shard | PlanError | None:
     """Returns `None` if each rank has a replica of its own."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
     replica = _of_strategy(framework.strategy) if hasattr(framework, "strategy") else _of_accelerator(framework)
     return None if isinstance(replica, Shard) and replica.world_size == dist.get_world_size() else replica
 

@@ -11,6 +11,7 @@ import torch
 from tensordict import is_tensor_collection
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from batchwire.data.costs import guessed_row_bytes
 from batchwire.data.first_sample import examined
 from batchwire.data.origins import sources_in, with_specs
 from batchwire.data.samples import flatten, tuple_names
@@ -25,8 +26,6 @@ from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec
 
 _ROWS_TO_SAMPLE, _ROWS_TO_SHOW_VARIETY = 32, 8
-_GUESSED_BYTES = 128 << 10
-"""The size that `shuffle="quasi"` assumes for a value that is not a plain array."""
 
 
 class IndexedSource(Source):
@@ -135,7 +134,7 @@ def plain_bytes(source: Source) -> int | None:
     specs = source.plain_specs()
     if specs == source.specs:
         return None
-    return len(source) * sum(spec.nbytes if layout_of(spec).is_fixed else _GUESSED_BYTES for spec in specs.values())
+    return len(source) * guessed_row_bytes(specs)
 
 
 def identity_of(dataset: Any) -> bytes:

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from batchwire.data.costs import guessed_row_bytes
 from batchwire.data.source import Source
 from batchwire.errors import PlanError
-from batchwire.fields.table import layout_of
 from batchwire.loading.sampling.cursor import Place
 from batchwire.loading.sampling.order import Order
 from batchwire.loading.sampling.protocol import Rows
@@ -24,9 +24,6 @@ from batchwire.loading.sampling.runs import EvenRuns, PartRuns, Runs, items_at
 from batchwire.loading.sampling.sharding import Schedule
 from batchwire.native.jit import Ints, Records, brief_kernel
 from batchwire.rng import permuted, rng_key_of
-
-# For a value that varies in size, in a source that does not know its size. Saved state depends on this number.
-_GUESSED_BYTES = 128 << 10
 
 
 class QuasiOrder(Order):
@@ -146,7 +143,7 @@ def _row_bytes(source: Source) -> int:
     stored = source.stored_bytes()
     if stored is not None:
         return max(stored // max(len(source), 1), 1)
-    return max(sum(spec.nbytes if layout_of(spec).is_fixed else _GUESSED_BYTES for spec in source.specs.values()), 1)
+    return max(guessed_row_bytes(source.specs), 1)
 
 
 def _share_bounds(split: Schedule) -> Ints:
