@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         td_reduce_scatter,
         td_scatter,
     )
+    from batchwire.data.dataset import Dataset
     from batchwire.data.opening import open
     from batchwire.data.verification import verify
     from batchwire.data.writing.writer import write
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BatchwireError",
+    "Dataset",
     "FormatError",
     "Loader",
     "MismatchError",
@@ -61,6 +63,7 @@ __all__ = [
 # Names load on first use, so that a program which only gathers imports neither numba nor pyarrow.
 _SUBMODULES = ("fields", "stages")
 _HOMES = {
+    "Dataset": "data.dataset",
     "Loader": "loading.loader",
     "Prioritized": "buffers.priorities",
     "ReplayBuffer": "buffers.replay",

@@ -10,6 +10,9 @@ import torch
 
 DTypeLike: TypeAlias = torch.dtype | np.dtype[Any] | type | str
 
+FULL_SCALE = {torch.uint8: 255, torch.uint16: 65535}
+"""The value of white in images of each integer dtype."""
+
 # NumPy reads "float" as float64 and torch as float32.
 _AMBIGUOUS = frozenset({"float", "int", "complex"})
 # Not asked of NumPy, to which ml_dtypes adds names that torch cannot exchange with it.

@@ -49,6 +49,16 @@ def is_under(key: Key, outer: Key) -> bool:
     return key[: len(outer)] == outer
 
 
+def keys_under(outer: Key, keys: Collection[Key], argument: str) -> list[Key]:
+    """The keys that are `outer` or are nested under it. If there are none, the error says which argument named it."""
+    found = [key for key in keys if is_under(key, outer)]
+    if not found:
+        raise SchemaError(
+            f"{argument} names {key_name(outer)}, but the keys are {key_names(keys)}" if keys else "it has no keys"
+        )
+    return found
+
+
 def clash(key: Key, others: Iterable[Key]) -> Key | None:
     """Finds one of `others` that cannot be in the same TensorDict as `key`."""
     return next((other for other in others if is_under(key, other) or is_under(other, key)), None)

@@ -1,27 +1,53 @@
 """What `batchwire.open` returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, lazy_stack
+from tensordict import TensorDict, TensorDictBase, lazy_stack
 
 from batchwire.batch import Leaves, to_tensordict
+from batchwire.data import scans
 from batchwire.data.origins import remember
 from batchwire.data.source import Source
-from batchwire.errors import FormatError, SchemaError, faults_in
+from batchwire.data.splits import split_rows
+from batchwire.data.views.renamed import Renamed
+from batchwire.data.views.view import Selection
+from batchwire.errors import SchemaError
 from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
-from batchwire.schema import Schema, check_length_keys, length_key
+from batchwire.schema import (
+    Key,
+    KeyLike,
+    Schema,
+    as_key,
+    check_length_keys,
+    key_name,
+    key_names,
+    keys_under,
+    length_key,
+)
 
 
 class Dataset(torch.utils.data.Dataset[TensorDictBase]):
-    """Rows that can be read in any order.
+    """Rows that can be read in any order. `batchwire.open` and `batchwire.write` make one.
 
     `ds[3]` is a TensorDict of batch size `[]`, and `ds[[5, 1]]` or `ds[:2]` one of batch size `[2]`. Images
     are `[C, H, W]`, and rows whose images differ in size come as a lazy stack. One row's ragged keys and boxes have
     no padding. Those of several rows are padded as in a batch, and `k + "_length"` has the lengths of key `k`.
+
+    `ds["label"]` is one key of all rows, as a tensor. Text, bytes, JSON and images of several sizes come as a list.
+
+    `select`, `split` and `rename` give *views*: datasets that copy no data, and keep the fields and class names.
+
+    >>> import batchwire as bw
+    >>> ds = bw.open(TensorDict({"x": torch.arange(6.0), "y": torch.arange(6) % 2}, [6]))
+    >>> odd = ds.select(ds["y"] == 1).rename({"x": "value"})
+    >>> odd["value"], odd.stats("value")["mean"]
+    (tensor([1., 3., 5.]), tensor(3.))
+    >>> [part["y"].sum().item() for part in ds.split([4, 2], stratify="y")]
+    [2, 1]
     """
 
     def __init__(self, source: Source) -> None:
@@ -51,22 +77,84 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
     def __repr__(self) -> str:
         return f"Dataset({len(self)} rows, {self.schema})"
 
-    def __getitem__(self, index: Any) -> TensorDictBase:
-        if isinstance(index, slice):
-            index = np.arange(*index.indices(len(self)))
-        rows = as_rows(index, len(self))
+    def select(self, rows: Any) -> "Dataset":
+        """A view of some rows.
+
+        Args:
+            rows: Row numbers, which may repeat and be in any order; a slice; or a boolean for each row.
+        """
+        chosen = rows.cpu().numpy() if isinstance(rows, torch.Tensor) else np.asarray(rows)
+        if chosen.dtype == bool and chosen.shape != (len(self),):
+            raise IndexError(f"select: the mask has shape {list(chosen.shape)}, but there are {len(self)} rows")
+        if chosen.dtype.kind == "U":
+            raise TypeError("select chooses rows. To choose keys, call batchwire.open(dataset, keys=...)")
+        return Dataset(
+            Selection(self._source, self._rows(np.flatnonzero(chosen) if chosen.dtype == bool else rows).ravel())
+        )
+
+    def split(
+        self, sizes: Sequence[float], *, seed: int = 0, stratify: KeyLike | None = None, by: KeyLike | None = None
+    ) -> list["Dataset"]:
+        """Views that share out the rows at random. Each keeps the order that its rows have here.
+
+        Args:
+            sizes: Fractions that sum to 1, or counts that sum to the number of rows.
+            seed: Picks the split, which is then the same on every rank and machine.
+            stratify: A key, such as the label, each of whose values is shared out in the same proportions.
+            by: A key, such as an episode or a patient. Rows that share it stay together, and `sizes` counts groups.
+        """
+        strata, groups = (
+            None if key is None else scans.group_numbers(self._source, self._leaf(key, name))
+            for name, key in (("stratify=", stratify), ("by=", by))
+        )
+        return [Dataset(Selection(self._source, rows)) for rows in split_rows(len(self), sizes, seed, strata, groups)]
+
+    def rename(self, keys: Mapping[KeyLike, KeyLike]) -> "Dataset":
+        """A view with other keys.
+
+        Args:
+            keys: The new name of each key that changes. A key takes all that is nested under it along.
+        """
+        return Dataset(Renamed(self._source, {as_key(old): as_key(new) for old, new in keys.items()}))
+
+    def stats(self, key: KeyLike) -> TensorDict:
+        """Reads one key of all rows, and returns its `"mean"`, `"std"`, `"min"` and `"max"`.
+
+        Each has the shape of an array, or of one item of a ragged key. An image's have a number for each channel, and
+        count pixels from 0 to 1, as `Normalize` does. NaN is passed over, and `"std"` divides by the number of values.
+        They are float32, or float64 where the key's numbers need it.
+        """
+        found = scans.statistics(self._source, self._leaf(key, "stats"))
+        return to_tensordict({(name,): value for name, value in found.items()}, ())
+
+    def _leaf(self, key: KeyLike, argument: str) -> Key:
+        leaves = keys_under(as_key(key), self._source.specs, argument)
+        if leaves != [as_key(key)]:
+            raise SchemaError(
+                f"{argument} names {key_name(as_key(key))}, which holds {key_names(leaves)}. Name one of them"
+            )
+        return leaves[0]
+
+    def _rows(self, index: Any) -> Ints:
+        return as_rows(np.arange(*index.indices(len(self))) if isinstance(index, slice) else index, len(self))
+
+    def _column(self, key: KeyLike) -> Any:
+        for padded, spec in self._source.specs.items():
+            if as_key(key) == length_key(padded) not in self._source.specs and layout_of(spec).has_lengths:
+                return torch.from_numpy(scans.lengths(self._source, padded))
+        return scans.column(self._source, self._leaf(key, "the index"))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str) or (isinstance(index, tuple) and index and isinstance(index[0], str)):
+            return self._column(index)
+        rows = self._rows(index)
         if rows.ndim == 0:
             sample = self._sample(int(rows))
             remember(sample, self._source)
             return to_tensordict(sample, ())
         layouts = {key: layout_of(spec) for key, spec in self._source.specs.items()}
         check_length_keys(layouts, [key for key, layout in layouts.items() if layout.has_lengths])
-        try:
-            columns = self._columns(rows)
-        except (SchemaError, FormatError) as failure:
-            for at, error in faults_in(slice(0, len(rows)), failure, lambda part: self._failure_of(rows[part])):
-                raise error.at(self._source.name(int(rows[at])), sample=int(rows[at])) from error
-            raise
+        columns = scans.naming_faults(self._source, rows, self._columns)
         if any(layout.has_size and isinstance(columns[key], list) for key, layout in layouts.items()):
             samples = ({key: column[at] for key, column in columns.items()} for at in range(len(rows)))
             return lazy_stack([to_tensordict(sample, ()) for sample in samples])
@@ -84,13 +172,6 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         columns = {key: layout.gather(refs[key]) for key, layout in layouts.items()}
         padded = (key for key, layout in layouts.items() if layout.has_lengths)
         return columns | {length_key(key): torch.from_numpy(refs[key].table["count"].copy()) for key in padded}
-
-    def _failure_of(self, rows: Ints) -> SchemaError | FormatError | None:
-        try:
-            self._columns(rows)
-        except (SchemaError, FormatError) as error:
-            return error
-        return None
 
 
 def source_of(dataset: Dataset) -> Source:

@@ -8,13 +8,11 @@ from typing import ClassVar, Literal
 import numpy as np
 import torch
 
-from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
+from batchwire.dtypes import FULL_SCALE, DTypeLike, as_dtype, dtype_name
 from batchwire.errors import PlanError
 from batchwire.schema import Spec
 from batchwire.stages.base import Keys, Stage
 from batchwire.stages.images import PerChannel, per_channel
-
-_FULL_SCALE = {torch.uint8: 255, torch.uint16: 65535}
 
 
 @dataclass(frozen=True)
@@ -105,9 +103,9 @@ class Normalize(Conversion):
         self.on_host = on == "host"
 
     def affine(self, spec: Spec) -> Affine:
-        if spec.dtype not in _FULL_SCALE and not spec.dtype.is_floating_point:
+        if spec.dtype not in FULL_SCALE and not spec.dtype.is_floating_point:
             raise PlanError(f"is {dtype_name(spec.dtype)}, whose range is unknown. Keep it uint8 or floating")
-        full, most = _FULL_SCALE.get(spec.dtype, 1), max(self._mean)
+        full, most = FULL_SCALE.get(spec.dtype, 1), max(self._mean)
         if full > 1 and most > 1:
             raise PlanError(f"is scaled to 0..1 first, but the mean is {most:g}. Divide mean and std by {full}")
         mean, std = per_channel("mean", self._mean, spec), per_channel("std", self._std, spec)
@@ -140,6 +138,6 @@ class Convert(Conversion):
             raise PlanError("is complex, so it would lose its imaginary part. Choose a complex dtype")
         if not self._scale or spec.dtype.is_floating_point:
             return Affine(self._result)
-        if spec.dtype not in _FULL_SCALE:
+        if spec.dtype not in FULL_SCALE:
             raise PlanError(f"is {dtype_name(spec.dtype)}, but scale=True maps uint8 and uint16 only. Leave scale out")
-        return Affine(self._result, (1 / _FULL_SCALE[spec.dtype],))
+        return Affine(self._result, (1 / FULL_SCALE[spec.dtype],))

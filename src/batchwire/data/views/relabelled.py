@@ -1,4 +1,4 @@
-"""The view for `open(classes=)`: labels numbered by the names that the user gives."""
+"""`classes=`: labels numbered by the names that the user gives."""
 
 import hashlib
 import json
@@ -62,20 +62,19 @@ def _numbering(classes: list[str]) -> Callable[[str], int]:
     return number_of
 
 
-class Relabelled(View):
+class Numbering:
     """Labels that have names, or are text, are numbered anew. Bare numbers stay as they are, and get the names."""
 
-    def __init__(self, source: Source, given: Names, is_narrowed: bool) -> None:
+    def __init__(self, specs: Mapping[Key, Spec], recorded: Names, given: Names, is_narrowed: bool = False) -> None:
         """`is_narrowed` is whether the user chose the keys, and so may have left the labels out."""
-        super().__init__(source)
-        recorded = names_in(source)
-        main = label_key(source.specs, recorded)
+        self.specs = dict(specs)
+        main = label_key(specs, recorded)
         wanted = dict(given.by_key) if given.classes is None or main is None else {main: given.classes}
-        has_numbers = any(holds_integers(spec) for spec in source.specs.values())
+        has_numbers = any(holds_integers(spec) for spec in specs.values())
         if is_narrowed:
-            wanted = {key: classes for key, classes in wanted.items() if key in source.specs}
+            wanted = {key: classes for key, classes in wanted.items() if key in specs}
         if given.classes is not None and main is None and (has_numbers or not is_narrowed):
-            _check_unchanged(recorded, given.classes, source.specs)
+            _check_unchanged(recorded, given.classes, specs)
         self._tables: dict[Key, np.ndarray] = {}
         self._texts: dict[Key, dict[str, int]] = {}
         for key, classes in wanted.items():
@@ -85,9 +84,11 @@ class Relabelled(View):
                 self._plan(key, recorded.by_key.get(key, unplaced), classes)
             except SchemaError as error:
                 raise error.at(key=key) from None
-        names = keyed_names({**recorded.by_key, **wanted}, self.specs)
-        self.label_names = names.by_key
-        self.classes = (main and names.by_key.get(main)) or names.classes or (given.classes if has_numbers else None)
+        names = keyed_names({**recorded.by_key, **wanted}, specs)
+        of_main = (main and names.by_key.get(main)) or names.classes or (given.classes if has_numbers else None)
+        self.names = Names(of_main, names.by_key)
+        self.changed = [*self._texts, *self._tables]
+        """The keys whose values change."""
 
     def _plan(self, key: Key, recorded: list[str] | None, classes: list[str]) -> None:
         if key not in self.specs:
@@ -107,49 +108,59 @@ class Relabelled(View):
                 )
             self._tables[key] = np.array(numbers, dtype_name(spec.dtype))
 
-    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
-        return {key: self._numbered(key, refs) for key, refs in super().read(rows, keys).items()}
+    def numbered(self, key: Key, value: Any) -> Any:
+        """The new numbers of a label, or of an array of labels.
 
-    def _numbered(self, key: Key, refs: Refs) -> Refs:
+        A number that has no name, such as -1 or 255 for "unlabelled", stays, unless it would get one.
+        """
         if key in self._texts:
-            return array_refs(self._text_labels(key, refs.table.tolist()))
-        if key not in self._tables:
-            return refs
-        layout = layout_of(self.specs[key])
-        if layout.is_fixed:
-            return array_refs(self._mapped(key, layout.gather(refs)))
-        return layout.refs_of_values([self._mapped(key, layout.value(refs, at)) for at in range(len(refs.table))])
-
-    def _text_labels(self, key: Key, texts: list[str]) -> Ints:
-        numbers = self._texts[key]
-        for text in (text for text in texts if text not in numbers):
-            raise SchemaError(f"the class {quote(text)} is not in classes=. Add it at the end").at(key=key)
-        return np.array([numbers[text] for text in texts], np.int64)
-
-    def _mapped(self, key: Key, value: torch.Tensor) -> np.ndarray:
-        """A number that has no name, such as -1 or 255 for "unlabelled", stays, unless it would get one."""
-        labels, table = np.array(to_numpy(value)), self._tables[key]
+            if not isinstance(value, str) or value not in self._texts[key]:
+                raise SchemaError(f"the class {quote(value)} is not in classes=. Add it at the end").at(key=key)
+            return self._texts[key][value]
+        labels, table = np.array(to_numpy(value) if isinstance(value, torch.Tensor) else value), self._tables[key]
+        if labels.dtype.kind not in "iu":
+            return labels  # There are none, or the field refuses them.
         named = (labels >= 0) & (labels < len(table))
-        taken = labels[~named & (labels >= 0) & (labels < len(self.label_names[key]))]
+        taken = labels[~named & (labels >= 0) & (labels < len(self.names.by_key[key]))]
         if taken.size:
-            raise SchemaError(f"label {taken[0]} has no name in the data, so it cannot be numbered as in classes=").at(
-                key=key
-            )
+            reason = f"label {taken[0]} has no name in the data, so it cannot be numbered as in classes="
+            raise SchemaError(reason).at(key=key)
         labels[named] = table[labels[named]]
         return labels
 
+
+class Relabelled(View):
+    """A source with its labels as a `Numbering` has them."""
+
+    def __init__(self, source: Source, given: Names, is_narrowed: bool = False) -> None:
+        super().__init__(source)
+        self._numbering = Numbering(source.specs, names_in(source), given, is_narrowed)
+        self.specs, (self.classes, self.label_names) = self._numbering.specs, self._numbering.names
+
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
+        found = super().read(rows, keys)
+        return found | {key: self._numbered(key, found[key]) for key in self._numbering.changed if key in found}
+
+    def _numbered(self, key: Key, refs: Refs) -> Refs:
+        layout = layout_of(self.inner.specs[key])
+        if layout.is_fixed:
+            return array_refs(self._numbering.numbered(key, layout.gather(refs)))
+        values = [self._numbering.numbered(key, layout.value(refs, at)) for at in range(len(refs.table))]
+        return layout.refs_of_values(values) if layout.is_tensor else array_refs(np.array(values, np.int64))
+
     def sample(self, row: int) -> dict[Key, object]:
-        sample, changed = self.inner.sample(row), [*self._texts, *self._tables]
+        sample, changed = self.inner.sample(row), self._numbering.changed
         for key, refs in self.read_one(row, changed).items() if changed else ():
             sample[key] = Typed(self.specs[key], layout_of(self.specs[key]).value(refs))
         return sample
 
     def identity(self) -> bytes:
-        changed = [self.label_names[key] for key in (*self._texts, *self._tables)]
+        changed = [self.label_names[key] for key in self._numbering.changed]
         return super().identity() + (hashlib.sha256(json.dumps(changed).encode()).digest() if changed else b"")
 
     def measured_specs(self) -> dict[Key, Spec]:
-        return {**self.inner.measured_specs(), **{key: self.specs[key] for key in self._texts}}
+        measured = self.inner.measured_specs()
+        return {key: measured[key] if layout_of(spec).has_size else spec for key, spec in self.specs.items()}
 
 
 def _check_unchanged(recorded: Names, classes: list[str], specs: Mapping[Key, Spec]) -> None:

@@ -40,6 +40,10 @@ class View(Source):
         """The inner row that each of these rows comes from."""
         return rows
 
+    def inner_keys(self, keys: Iterable[Key]) -> Iterable[Key]:
+        """The inner keys that these keys are made from."""
+        return keys
+
     def identity(self) -> bytes:
         return self.inner.identity()
 
@@ -95,10 +99,10 @@ class MappedReadAhead(ReadAhead):
         return self._view.inner.read_ahead if self._view.keeps_order else ReadAhead()
 
     def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:
-        self._inner.will_read(self._inner_spans(spans), keys)
+        self._inner.will_read(self._inner_spans(spans), self._view.inner_keys(keys))
 
     def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
-        self._inner.done_with(self._inner_spans(spans), keys)
+        self._inner.done_with(self._inner_spans(spans), self._view.inner_keys(keys))
 
     def parts(self) -> Ints | None:
         parts = self._inner.parts()

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from batchwire.data import opening
-from batchwire.data.class_names import Doubt, Names, names_in
+from batchwire.data.class_names import Doubt, Names, label_key, names_in
 from batchwire.data.dataset import source_of
 from batchwire.data.first_sample import examined
 from batchwire.data.origins import with_specs
@@ -16,9 +16,10 @@ from batchwire.data.samples import class_names_of, flatten, is_map_style, tuple_
 from batchwire.data.source import Source
 from batchwire.data.sources.options import Options
 from batchwire.data.sources.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
+from batchwire.data.views.relabelled import ClassesLike, Numbering, Relabelled, given_names
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.base import Field
-from batchwire.fields.encoder import whole_keys
+from batchwire.fields.encoder import SampleEncoder, whole_keys
 from batchwire.fields.image import Image
 from batchwire.native.jit import Ints
 from batchwire.rng import permuted, rng_key_of
@@ -34,8 +35,12 @@ _ROWS_AT_ONCE = 4096
 class Feed:
     """The samples of a write. It gives all of them, in their order, unless `select` is called."""
 
-    def __init__(self, samples: Any, names: Sequence[Key] | None, fields: Mapping[Key, Field]) -> None:
-        self._samples, self._names, self._declared, self._named = samples, names, list(fields), False
+    def __init__(
+        self, samples: Any, names: Sequence[Key] | None, fields: Mapping[Key, Field], classes: ClassesLike | None = None
+    ) -> None:
+        self._samples, self._names, self._fields, self._named = samples, names, fields, False
+        self._classes, self._given = classes, given_names(classes)
+        self._numbering: Numbering | None = None
         self.source: Source | None = None
         self.doubts: list[Doubt] = []
         """What to warn of, once the first sample has been read."""
@@ -43,7 +48,7 @@ class Feed:
         if opening.has_own_keys(samples):
             if names is not None:
                 raise SchemaError("an opened dataset has keys of its own. names= is for samples that are tuples")
-            self.source, self.doubts = opening.open_source(samples)
+            self.source, self.doubts = opening.open_source(samples, classes=classes)
             if isinstance(self.source, WrapperSource):
                 self.source = self.source.inner
         elif isinstance(samples, Mapping):
@@ -51,7 +56,8 @@ class Feed:
         elif names is None and wraps_only_ours(samples):
             check_meanings(samples)
             with contextlib.suppress(SchemaError):  # Parts with different fields may still give samples that are alike.
-                self.source = unwrapped(samples, source_of, self.doubts)
+                as_numbered = source_of if hasattr(samples, "classes") else lambda part: self._numbered(source_of(part))
+                self.source = self._numbered(unwrapped(samples, as_numbered, self.doubts))
             self.expect_arrays([key for key, field in fields.items() if not isinstance(field, Image)])
         self.names: Names = class_names_of(samples)[0] if self.source is None else names_in(self.source)
         """The class names. The first sample may add to them."""
@@ -62,6 +68,9 @@ class Feed:
         self.whole = whole_keys(fields)
         """The keys under which a dict is one value."""
         self._rng_key: int | None = None
+
+    def _numbered(self, source: Source) -> Source:
+        return source if self._given is None else Relabelled(source, self._given)
 
     def expect_arrays(self, keys: Iterable[Key]) -> None:
         """These keys are not to be stored as images. A wrapper's images are then taken as the tensors that it gives."""
@@ -75,7 +84,8 @@ class Feed:
         if source is None or source.specs.keys() == set(keys) or source.plain_specs().keys() != set(keys):
             return
         with contextlib.suppress(SchemaError):  # The table was opened without its index. The packer names that key.
-            self.source, self.doubts = opening.open_source(self._samples, Options(list(keys), {}, exif=True))
+            options = Options(list(keys), {}, exif=True)
+            self.source, self.doubts = opening.open_source(self._samples, options, classes=self._classes)
             self.names = names_in(self.source)
             if lost := [key for key in source.specs if key not in keys]:
                 message = (
@@ -131,15 +141,48 @@ class Feed:
             yield self._flat(row, sample)
 
     def _flat(self, row: int, sample: object) -> Numbered:
-        names = self._names if self._named else tuple_names(sample, self._names, self._declared)
+        names = self._names if self._named else tuple_names(sample, self._names, list(self._fields))
         try:
             flat = flatten(sample, names, self.whole)
+            if not self._named:
+                self._kept, self.names, self.doubts = examined(flat, self._samples, self._fields)
+                specs = {} if self._given is None else self._label_specs(flat)
         except SchemaError as error:
             return row, SchemaError(str(error)).at(sample=row)
-        if not self._named:
-            self._kept, self.names, self.doubts = examined(flat, self._samples, self._declared)
+        if not self._named and self._given is not None:
+            self._number_by(self._given, specs)
         self._names, self._named = names, True
+        if self._numbering is not None:
+            try:
+                flat |= {
+                    key: self._numbering.numbered(key, flat[key]) for key in self._numbering.changed if key in flat
+                }
+            except SchemaError as error:
+                return row, error.at(sample=row)
         return row, with_specs(flat, self._kept)
+
+    def _label_specs(self, first: Sample) -> dict[Key, Spec]:
+        """The first sample's specs. The field that is declared for a text is meant for the number that it becomes."""
+        fields = {
+            key: field
+            for key, field in self._fields.items()
+            if not (field.holds_labels and isinstance(first.get(key), str))
+        }
+        encoder = SampleEncoder(with_specs(first, self._kept), fields)
+        encoder.capture(first)
+        return encoder.specs
+
+    def _number_by(self, given: Names, specs: dict[Key, Spec]) -> None:
+        if class_names_of(self._samples)[1]:
+            raise SchemaError(
+                "the parts of this ConcatDataset number their labels differently. To number each part by classes=, "
+                "write batchwire.open(samples, classes=...) in its place"
+            )
+        key = label_key(specs, self.names)
+        by_key = {} if key is None or self.names.classes is None else {key: self.names.classes}
+        self._numbering = Numbering(specs, Names(self.names.classes, {**self.names.by_key, **by_key}), given)
+        self.names = self._numbering.names
+        self._kept = {key: spec for key, spec in self._kept.items() if spec == self._numbering.specs[key]}
 
     def _unmade(self, row: int, cause: Exception) -> SchemaError:
         error = SchemaError(f"{self.name(row)} could not be made: {type(cause).__name__}: {cause}")

@@ -11,6 +11,7 @@ from batchwire.data.dataset import Dataset
 from batchwire.data.destination import target_of
 from batchwire.data.store.parts import PART_BYTES
 from batchwire.data.store.transaction import Mode
+from batchwire.data.views.relabelled import ClassesLike
 from batchwire.data.writing.feed import Feed
 from batchwire.data.writing.job import Job
 from batchwire.data.writing.sharing import require_same_samples
@@ -28,6 +29,7 @@ def write(
     fields: Mapping[KeyLike, Field] | None = None,
     *,
     names: Sequence[KeyLike] | None = None,
+    classes: ClassesLike | None = None,
     mode: Mode = "create",
     shuffle: bool = False,
     seed: int = 0,
@@ -50,6 +52,7 @@ def write(
         fields: How to store some of the keys. Other keys keep the field that they have in the dataset that is appended
             to or read from, or else get one inferred from the first sample.
         names: The keys of tuples. By default, those of `fields` if it names every item, else "0", "1", ...
+        classes: The class names in the order of their labels, or `{key: names}`, as for `open`. They are stored too.
         mode: `"create"` refuses to replace a dataset, `"overwrite"` does replace it, and `"append"` adds rows to it.
             Each makes the dataset if there is none.
         shuffle: Whether to store the samples in random order. An iterable is then packed twice, which takes twice the
@@ -77,7 +80,7 @@ def write(
         target, given = target_of(path, storage_options), declared(fields)
         order = operator.index(seed) if shuffle else None
         job = Job(team, Skipped(on_error), int(part_size), thread_count(num_workers), progress)
-        feed = Feed(samples, None if names is None else [as_key(name) for name in names], given)
+        feed = Feed(samples, None if names is None else [as_key(name) for name in names], given, classes)
         if team.size > 1:
             agreed = {"path": target.name, "mode": mode, "value of sharded": sharded, "seed of the shuffle": order}
             agreed["list of fields"] = dict(sorted(given.items()))
