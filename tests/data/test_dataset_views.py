@@ -163,7 +163,7 @@ def test_the_statistics_of_ragged_keys_leave_padding_out(mixed):
 
 def test_the_statistics_of_images_are_what_normalize_takes(mixed):
     stats = mixed.stats("jpg")
-    strip = TensorDict({"image": torch.cat(mixed["jpg"], 1)[None]}, [1])
+    strip = TensorDict({"image": torch.cat(mixed["jpg"], 1).permute(1, 2, 0)[None]}, [1])
     (batch,) = bw.Loader(strip, 1, stages=[S.Normalize(stats["mean"], stats["std"], keys="image")])
     pixels = batch["image"][0].flatten(1)
     torch.testing.assert_close(torch.std_mean(pixels, 1, correction=0), (torch.ones(3), torch.zeros(3)))
