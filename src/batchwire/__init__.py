@@ -8,7 +8,7 @@ from batchwire.errors import BatchwireError, FormatError, MismatchError, PlanErr
 if TYPE_CHECKING:
     from batchwire import fields, stages
     from batchwire.batch import apply, move
-    from batchwire.buffers.advantage import gae
+    from batchwire.buffers.advantage import gae, vtrace
     from batchwire.buffers.priorities import Prioritized
     from batchwire.buffers.replay import ReplayBuffer
     from batchwire.buffers.rollout import RolloutBuffer
@@ -57,6 +57,7 @@ __all__ = [
     "td_reduce_scatter",
     "td_scatter",
     "verify",
+    "vtrace",
     "write",
 ]
 
@@ -74,6 +75,7 @@ _HOMES = {
     "open": "data.opening",
     "preview": "previews.preview",
     "verify": "data.verification",
+    "vtrace": "buffers.advantage",
     "write": "data.writing.writer",
     **{name: "collectives" for name in __all__ if name.startswith("td_")},
 }

@@ -10,6 +10,7 @@ from tensordict import TensorDict
 
 import batchwire as bw
 from batchwire.integrations.gymnasium import Stepper
+from tests.helpers import lazy_device
 
 NUMBERS = spaces.Box(-1000, 1000, (3,), np.float32)
 
@@ -146,3 +147,45 @@ def test_extras_are_copied_and_cannot_replace_the_observation():
     assert step["hidden"].all()
     assert step["next", "hidden"].all()
     assert torch.equal(step["observation"], before)
+
+
+class Simulator(gymnasium.vector.VectorEnv):
+    """Takes and gives tensors on a device, and reuses them. Environment `e` counts to `e + 2`, and terminates there."""
+
+    num_envs, single_action_space = 3, spaces.Box(0, 9, (1,))
+
+    def __init__(self, device, mode):
+        self.metadata, self.mode = {"autoreset_mode": mode}, mode
+        self.time, self.lengths = torch.zeros(3, 1, device=device), torch.arange(2, 5, device=device)[:, None]
+
+    def reset(self, seed=None, options=None):
+        self.time *= ~options["reset_mask"][:, None] if options else 0
+        return {"time": self.time}, {}
+
+    def step(self, action):
+        self.time.copy_(torch.where(self.time == self.lengths, 0, self.time + 1))
+        reward, done, info = (self.time + action)[:, 0], self.time == self.lengths, {}
+        action.zero_()
+        if self.mode == AutoresetMode.SAME_STEP:
+            info["final_obs"] = {"time": self.time.clone()}
+            self.time *= ~done
+        return {"time": self.time}, reward, done[:, 0].long(), torch.zeros_like(done[:, 0]), info
+
+
+@pytest.mark.parametrize("device", [lambda: "cpu", lazy_device], ids=["host", "device"])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_an_environment_that_speaks_torch_is_stepped_on_its_device(device, mode):
+    device = torch.device(device())
+    stepper = Stepper(Simulator(device, mode))
+    assert stepper.reset()["time"].device.type == device.type
+    steps, masks = zip(*(stepper.step(np.full((3, 1), 0.5, np.float32), t=[t] * 3) for t in range(7)), strict=True)
+    assert {leaf.device.type for leaf in [masks[-1], *steps[-1].values(True, True)]} == {device.type}
+    steps, real = torch.stack([step.cpu() for step in steps], 1), torch.stack(masks, 1).cpu()
+    for env, length in enumerate([2, 3, 4]):
+        of_env = steps[env][real[env]]
+        assert len(of_env) == (7 - 7 // (length + 1) if mode == AutoresetMode.NEXT_STEP else 7)
+        time = (torch.arange(len(of_env)) % length)[:, None].float()
+        following = {"observation": {"time": time + 1}, "reward": time + 1.5, "truncated": time < 0}
+        following |= dict.fromkeys(["done", "terminated"], time == length - 1)
+        expected = {"observation": {"time": time}, "action": 0 * time + 0.5, "next": following}
+        torch.testing.assert_close(of_env.exclude("t").to_dict(), expected)

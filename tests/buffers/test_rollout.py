@@ -189,3 +189,42 @@ def test_gae_refuses_rewards_that_are_sums_already():
     with pytest.raises(bw.SchemaError, match="steps_to_next_obs"):
         bw.gae(sequences)
     assert "advantage" not in sequences
+
+
+@pytest.mark.parametrize("num_envs", [1, 3])
+def test_a_rollout_is_extended_by_tensordicts_dicts_and_other_rollouts(num_envs):
+    expected = filled(9, num_envs, 0.7)[0].data
+    steps, real, rollout = expected.exclude("collector"), expected[MASK], bw.RolloutBuffer(9, num_envs)
+    rollout.extend(steps[:, :2].to_dict(), real[:, :2].numpy())
+    rollout.add(steps[:, 2], real[:, 2])
+    rollout.extend(expected[:, 3:3])
+    rollout.extend(expected[:, 3:4].squeeze(0))
+    with pytest.raises(bw.PlanError, match="room for 5 more of its 9 steps, not 9"):
+        rollout.extend(expected)
+    with pytest.raises(bw.SchemaError, match="make the buffer with num_envs=4"):
+        rollout.extend(World(4).run(2))
+    rollout.extend(expected[:, 4:].squeeze(0).to_dict())
+    assert_same(rollout.data, expected)
+
+
+@pytest.mark.parametrize("device", [lambda: "cpu", lazy_device], ids=["host", "device"])
+def test_a_cut_truncates_the_newest_real_step_of_the_chosen_environments(device):
+    steps, rollout = World(4, end=0).run(4), bw.RolloutBuffer(4, 4, device())
+    steps["next", "done"][2, 1] = steps["next", "terminated"][2, 1] = True
+    real = torch.tensor([[1, 1], [1, 0], [1, 1], [1, 1]]).bool()
+    rollout.cut()
+    rollout.extend(steps[:, :2], real)
+    rollout.cut([True, True, True, False])
+    rollout.extend(steps[:, 2:])
+    data = rollout.data.cpu()
+    assert data["next", "done"].nonzero()[:, :2].tolist() == [[0, 1], [1, 0], [2, 1]]
+    assert data["next", "truncated"].nonzero()[:, :2].tolist() == [[0, 1], [1, 0]]
+    [sequences] = rollout.minibatches(7, length=4)
+    assert sorted(sequences[MASK].sum(1).tolist()) == [1, 2, 2, 2, 2, 2, 4]
+
+
+def test_a_cut_that_no_flag_could_mark_is_refused():
+    rollout = bw.RolloutBuffer(2)
+    rollout.add({"next": {"done": [False]}})
+    with pytest.raises(bw.SchemaError, match="truncated"):
+        rollout.cut()

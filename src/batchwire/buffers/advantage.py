@@ -1,4 +1,4 @@
-"""`batchwire.gae`: generalised advantage estimation."""
+"""`batchwire.gae` and `batchwire.vtrace`: advantages and value targets."""
 
 import math
 from typing import Any, TypeVar
@@ -6,18 +6,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase
 
 from batchwire.arguments import number
-from batchwire.buffers.columns import DONE, END, IS_INIT, MASK, REWARD, STEPS, TERMINATED, TRAJECTORY_ID, TRUNCATED
+from batchwire.buffers.estimator_inputs import Inputs, inputs_of
 from batchwire.buffers.tensors import on_host
-from batchwire.buffers.trajectories import before_starts
-from batchwire.dtypes import dtype_name
-from batchwire.errors import SchemaError
 from batchwire.native.jit import kernel, routine
-from batchwire.schema import Key, KeyLike, key_name
+from batchwire.schema import KeyLike
 
-_VALUE, _NEXT_VALUE = ("state_value",), ("next", "state_value")
 _LINES_AT_ONCE = 4  # A line is the values of one environment and agent through time.
 
 _Steps = TypeVar("_Steps", bound=TensorDictBase)
@@ -25,7 +21,15 @@ _Numbers = NDArray[Any]
 _Flags = NDArray[np.bool_]
 
 
-def gae(td: _Steps, gamma: float = 0.99, lmbda: float = 0.95) -> _Steps:
+def gae(
+    td: _Steps,
+    gamma: float = 0.99,
+    lmbda: float = 0.95,
+    *,
+    last_value: Any = None,
+    time_dim: int | None = None,
+    group: KeyLike | None = None,
+) -> _Steps:
     """Sets `"advantage"` and `"value_target"` in `td`, in the shape of `"state_value"`, and returns `td`.
 
     A step is bootstrapped from `("next", "state_value")` unless it terminated, so a truncated episode gets the value of
@@ -34,109 +38,108 @@ def gae(td: _Steps, gamma: float = 0.99, lmbda: float = 0.95) -> _Steps:
     The results are float32, or float64 if the values are, and carry no gradient.
 
     Args:
-        td: Steps whose last batch dimension is time, unless another is named `"time"`. They have `"state_value"`, and
-            under `"next"` also `"state_value"`, `"reward"`, `"terminated"`, and `"done"` or `"truncated"`.
+        td: Steps that have `"state_value"`, and under `"next"` also `"state_value"`, `"reward"`, `"terminated"`, and
+            `"done"` or `"truncated"`. Flags are bools or integers.
         gamma: The discount.
         lmbda: From 0, for the one-step error, to 1, for the whole return.
+        last_value: The value of the observation after the last step, in the shape of one step's values. Each other
+            step is then bootstrapped from the next step's value, and `("next", "state_value")` is needed only where an
+            episode was truncated. A `"done"` that is the only flag means terminated.
+        time_dim: The batch dimension that is time. By default it is the one named `"time"`, or else the last.
+        group: The key of a group of agents, such as `"agents"`, under which the values and the results are. A reward or
+            flag that the group lacks is the environment's. Without a `"state_value"` at the root, the default is every
+            group that has one.
 
     >>> from tensordict import TensorDict
-    >>> ones, last = torch.ones(3), torch.tensor([False, False, True])
-    >>> following = {"state_value": 0 * ones, "reward": ones, "terminated": last, "done": last}
-    >>> gae(TensorDict({"state_value": 0 * ones, "next": following}, [3]), gamma=0.5, lmbda=1)["advantage"]
-    tensor([1.7500, 1.5000, 1.0000])
+    >>> following = {"reward": torch.ones(3), "done": torch.tensor([0, 1, 0])}
+    >>> steps = TensorDict({"state_value": torch.zeros(3), "next": following}, [3])
+    >>> gae(steps, gamma=0.5, lmbda=1, last_value=4.0)["advantage"]
+    tensor([1.5000, 1.0000, 3.0000])
     """
     gamma, lmbda = number("gamma", gamma), number("lmbda", lmbda)
-    if not is_tensor_collection(td) or not td.batch_dims:
-        raise SchemaError("gae takes a TensorDict whose last batch dimension is time, such as [num_envs, steps]")
-    steps = _Inputs(td)
-    if steps.has(STEPS) and (td.get(STEPS) > 1).any():
-        raise SchemaError(f"gae takes one-step rewards, but {key_name(STEPS)} is above 1. Sample with n_step=1")
-    values = [steps.numbers(key) for key in (_VALUE, _NEXT_VALUE, REWARD)]
-    ends = [steps.flags(key) for key in (DONE, TRUNCATED) if steps.has(key)] or [steps.flags(DONE)]
-    cuts = ends[-1] | steps.flags(END).reshape(ends[-1].shape) if steps.has(END) else ends[-1]
-    if steps.has(IS_INIT) or steps.has(TRAJECTORY_ID):
-        cuts = cuts | steps.before_starts().reshape(cuts.shape)
-    leaves = [*values, steps.flags(TERMINATED), ends[0], cuts]
-    leaves.append(steps.flags(MASK) if steps.has(MASK) else torch.ones_like(ends[0]))
-    if steps.value.is_cpu:
-        arrays = [steps.as_lines(on_host(tensor).numpy()) for tensor in leaves]
-        out = np.empty_like(arrays[0]), np.empty_like(arrays[0])
-        # Rows a little apart, since a CPU confuses addresses that differ by a multiple of 4 KiB.
-        sums, carry = np.zeros((2, _LINES_AT_ONCE, steps.shape[1] + 24))
-        _scan(gamma, gamma * lmbda, sums, carry, *out, *arrays)
-        results = [torch.from_numpy(steps.from_lines(array)) for array in out]
-    else:
-        scanned = _scan_in_torch(gamma, gamma * lmbda, *(tensor.reshape(steps.shape) for tensor in leaves))
-        results = [tensor.view(steps.value.shape) for tensor in scanned]
-    td.set("advantage", results[0]).set("value_target", results[1])
+    for steps in inputs_of("gae", td, last_value, time_dim, group):
+        if steps.value.is_cpu:
+            steps.set_results(*_gae_in_kernel(steps, gamma, gamma * lmbda))
+        else:
+            sums = _traces(steps, _errors(steps, gamma, steps.next_value), torch.full_like(steps.value, gamma * lmbda))
+            steps.set_results(sums, (sums + steps.value).masked_fill(~steps.real, 0))
     return td
 
 
-class _Inputs:
-    """Gives the leaves of the steps with the elements and the device of `"state_value"`.
+def vtrace(
+    td: _Steps,
+    gamma: float = 0.99,
+    *,
+    rho_thresh: float = 1.0,
+    c_thresh: float = 1.0,
+    last_value: Any = None,
+    time_dim: int | None = None,
+    group: KeyLike | None = None,
+) -> _Steps:
+    """Sets IMPALA's `"advantage"` and `"value_target"` in `td`, for steps that an older policy took, and returns `td`.
 
-    `shape` has three sizes: of all dimensions before time together, of time, and of all dimensions after it.
+    Args:
+        td: Steps as for `gae`, with two log-probabilities of each action: `"action_log_prob"` under the policy that
+            took it, and `"target_log_prob"` under the policy that is being trained.
+        gamma: The discount.
+        rho_thresh: The highest importance weight of a step's own error.
+        c_thresh: The highest importance weight by which a trace passes a step.
+        last_value: As for `gae`.
+        time_dim: As for `gae`.
+        group: As for `gae`.
+
+    >>> from tensordict import TensorDict
+    >>> zeros, following = torch.zeros(2), {"reward": torch.ones(2), "done": torch.tensor([0, 1])}
+    >>> steps = TensorDict({"state_value": zeros, "action_log_prob": zeros, "next": following}, [2])
+    >>> steps["target_log_prob"] = torch.tensor([0.5, 1.0]).log()
+    >>> vtrace(steps, gamma=1, last_value=0.0)["value_target"]
+    tensor([1., 1.])
     """
+    gamma = number("gamma", gamma)
+    rho_thresh, c_thresh = number("rho_thresh", rho_thresh, math.inf), number("c_thresh", c_thresh, math.inf)
+    groups = inputs_of("vtrace", td, last_value, time_dim, group)
+    ratios = [(steps.numbers(("target_log_prob",)) - steps.numbers(("action_log_prob",))).exp() for steps in groups]
+    for steps, ratio in zip(groups, ratios, strict=True):
+        rho = ratio.clamp(max=rho_thresh)
+        sums = _traces(steps, rho * _errors(steps, gamma, steps.next_value), gamma * ratio.clamp(max=c_thresh))
+        target = (sums + steps.value).masked_fill(~steps.real, 0)
+        next_target = torch.where(steps.stops, steps.next_value, steps.of_next_step(target, steps.next_value))
+        steps.set_results((rho * _errors(steps, gamma, next_target)).masked_fill(~steps.real, 0), target)
+    return td
 
-    def __init__(self, td: TensorDictBase) -> None:
-        self._td = td
-        self._leaves: dict[KeyLike, Any] = dict(td.items(True, True))
-        self.value = self._leaf(_VALUE)
-        self._dtype = torch.float64 if self.value.dtype == torch.float64 else torch.float32
-        names, sides = td.names, tuple(self.value.shape)
-        self._time = time = names.index("time") if "time" in names else td.batch_dims - 1
-        self.shape = math.prod(sides[:time]), sides[time], math.prod(sides[time + 1 :])
-        self._device, self._alike = self.value.device, (sides, sides[:-1] if sides[-1] == 1 else sides)
 
-    def has(self, key: Key) -> bool:
-        return (key if len(key) > 1 else key[0]) in self._leaves
+def _errors(steps: Inputs, gamma: float, next_value: torch.Tensor) -> torch.Tensor:
+    return steps.reward - steps.value + gamma * next_value.masked_fill(steps.terminated, 0)
 
-    def _leaf(self, key: Key) -> torch.Tensor:
-        leaf = self._leaves.get(key if len(key) > 1 else key[0])
-        if not isinstance(leaf, torch.Tensor):
-            raise SchemaError(f"gae needs a tensor in {key_name(key)}")
-        return leaf
 
-    def numbers(self, key: Key) -> torch.Tensor:
-        leaf = self._like_value(key, self._leaf(key))
-        return leaf if leaf.dtype is self._dtype and not leaf.requires_grad else leaf.detach().to(self._dtype)
+def _traces(steps: Inputs, errors: torch.Tensor, decay: torch.Tensor) -> torch.Tensor:
+    """Sums the errors backwards in time, in torch.
 
-    def flags(self, key: Key) -> torch.Tensor:
-        leaf = self._leaf(key)
-        if leaf.dtype is not torch.bool:
-            raise SchemaError(f"{key_name(key)} must be bool, not {dtype_name(leaf.dtype)}")
-        return self._like_value(key, leaf)
+    Each round doubles the steps that every sum covers, so the launches grow with the logarithm of the length.
+    """
+    sums = errors.masked_fill(~steps.real, 0)
+    carry = decay.masked_fill(steps.stops, 0).masked_fill(~steps.real, 1)
+    reach = 1
+    while reach < sums.shape[1]:
+        near = carry[:, :-reach]
+        later = (near * sums[:, reach:]).masked_fill(near == 0, 0)  # A NaN stays in its own episode.
+        sums = torch.cat([sums[:, :-reach] + later, sums[:, -reach:]], 1)
+        carry = torch.cat([near * carry[:, reach:], carry[:, -reach:]], 1)
+        reach *= 2
+    return sums.masked_fill(~steps.real, 0)
 
-    def before_starts(self) -> torch.Tensor:
-        batch = self._td.batch_size
-        real = torch.ones(batch, dtype=torch.bool, device=self._device)
-        if self.has(MASK):
-            real = self.flags(MASK).unsqueeze(-1).flatten(len(batch)).any(-1)
-        return self._like_value(IS_INIT, before_starts(self._td, real, self._time))
 
-    def _like_value(self, key: Key, leaf: torch.Tensor) -> torch.Tensor:
-        if leaf.shape not in self._alike:
-            batch, shape = self._td.batch_size, self.value.shape
-            if leaf.numel() != batch.numel():
-                raise SchemaError(
-                    f'{key_name(key)} has shape {list(leaf.shape)}, but "state_value" has {list(shape)}. '
-                    "Give it that shape, or one value a step"
-                )
-            leaf = leaf.reshape(*batch, *(1,) * (len(shape) - len(batch))).expand(shape)
-        return leaf if leaf.device == self._device else leaf.to(self._device)
-
-    def as_lines(self, array: _Numbers) -> _Numbers:
-        """Rearranges an array as contiguous `[lines, time]`."""
-        before, steps, after = self.shape
-        if after != 1:
-            array = np.ascontiguousarray(array.reshape(self.shape).swapaxes(1, 2))
-        return array.reshape(before * after, steps)
-
-    def from_lines(self, array: _Numbers) -> _Numbers:
-        before, steps, after = self.shape
-        if after != 1:
-            array = np.ascontiguousarray(array.reshape(before, after, steps).swapaxes(1, 2))
-        return array.reshape(self._alike[0])
+def _gae_in_kernel(steps: Inputs, gamma: float, decay: float) -> list[torch.Tensor]:
+    before, count, after = steps.value.shape
+    leaves = steps.value, steps.next_value, steps.reward, steps.terminated, steps.stops, steps.real
+    lines = [
+        np.ascontiguousarray(on_host(leaf).numpy().swapaxes(1, 2)).reshape(before * after, count) for leaf in leaves
+    ]
+    out = np.empty_like(lines[0]), np.empty_like(lines[0])
+    # Rows a little apart, since a CPU confuses addresses that differ by a multiple of 4 KiB.
+    sums, carry = np.zeros((2, _LINES_AT_ONCE, count + 24))
+    _scan(gamma, decay, sums, carry, *out, *lines)
+    return [torch.from_numpy(np.ascontiguousarray(array.reshape(before, after, count).swapaxes(1, 2))) for array in out]
 
 
 @routine
@@ -158,8 +161,7 @@ def _scan(
     next_value: _Numbers,
     reward: _Numbers,
     terminated: _Flags,
-    done: _Flags,
-    truncated: _Flags,
+    stops: _Flags,
     real: _Flags,
 ) -> None:
     """Sums the errors backwards in time, in float64, since long episodes drift in float32.
@@ -175,7 +177,7 @@ def _scan(
                 delta = np.float64(reward[line, t]) - value[line, t] + (0.0 if over else future)
                 sums[row, t] = delta if keep else 0.0
             for t in range(steps):
-                onward = 0.0 if terminated[line, t] | done[line, t] | truncated[line, t] else decay
+                onward = 0.0 if stops[line, t] else decay
                 carry[row, t] = onward if real[line, t] else 1.0
         a = b = c = d = 0.0  # Each step waits for the one after it, so several lines share the wait.
         for back in range(steps):
@@ -187,27 +189,3 @@ def _scan(
             for t in range(steps):
                 total, now, keep = sums[row, t], value[line, t], real[line, t]
                 advantage[line, t], target[line, t] = (total if keep else 0.0), (total + now if keep else 0.0)
-
-
-def _scan_in_torch(
-    gamma: float,
-    decay: float,
-    value: torch.Tensor,
-    next_value: torch.Tensor,
-    reward: torch.Tensor,
-    terminated: torch.Tensor,
-    done: torch.Tensor,
-    truncated: torch.Tensor,
-    real: torch.Tensor,
-) -> tuple[torch.Tensor, ...]:
-    """Each round doubles the steps that every sum covers, so the launches grow with the logarithm of the length."""
-    sums = (reward - value + gamma * next_value.masked_fill(terminated, 0)).masked_fill(~real, 0)
-    carry = torch.full_like(sums, decay).masked_fill(terminated | done | truncated, 0).masked_fill(~real, 1)
-    reach = 1
-    while reach < sums.shape[1]:
-        near = carry[:, :-reach]
-        later = (near * sums[:, reach:]).masked_fill(near == 0, 0)  # A NaN stays in its own episode.
-        sums = torch.cat([sums[:, :-reach] + later, sums[:, -reach:]], 1)
-        carry = torch.cat([near * carry[:, reach:], carry[:, -reach:]], 1)
-        reach *= 2
-    return sums.masked_fill(~real, 0), (sums + value).masked_fill(~real, 0)

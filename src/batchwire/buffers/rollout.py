@@ -11,14 +11,16 @@ from tensordict import TensorDict, TensorDictBase
 
 from batchwire.arguments import integer
 from batchwire.batch import CPU
-from batchwire.buffers.columns import FLAGS, MASK, Columns, Tensors, leaves_of, one_step
+from batchwire.buffers.columns import DONE, FLAGS, MASK, TERMINATED, TRUNCATED, Columns, Tensors, leaves_of, one_step
 from batchwire.buffers.processes import SentByValue
-from batchwire.buffers.tensors import as_mask
-from batchwire.buffers.trajectories import before_padding, before_starts, stop_traces
+from batchwire.buffers.steps import many_steps
+from batchwire.buffers.tensors import as_mask, spread
+from batchwire.buffers.trajectories import before, before_starts, stopping_flags
 from batchwire.collectives import td_all_gather
-from batchwire.errors import PlanError
+from batchwire.errors import PlanError, SchemaError
 from batchwire.native.jit import Ints
 from batchwire.rng import rng_key_of
+from batchwire.schema import key_name
 
 
 class RolloutBuffer(SentByValue):
@@ -27,7 +29,7 @@ class RolloutBuffer(SentByValue):
     The first step fixes the keys, shapes and dtypes. Bad input raises and changes nothing.
 
     Args:
-        steps: The calls of `add` that fill it.
+        steps: The steps of each environment that fill it.
         num_envs: The environments that a step covers.
         device: Where the steps are kept. `None` is the CPU.
         seed: Of the shuffles.
@@ -86,24 +88,63 @@ class RolloutBuffer(SentByValue):
         """
         if self.full:
             raise PlanError(f"the rollout has all its {self._steps} steps. Call clear() to start the next")
-        batch, shape = (self._num_envs,), (self._num_envs, self._steps)
-        step = one_step(step, *batch)
-        columns = self._columns or Columns.of(step, batch, [MASK])
-        leaves = columns.conform(step, batch)
+        self._store(one_step(step, self._num_envs), (self._num_envs,), mask, 1)
+
+    def extend(self, steps: Any, mask: Any = None) -> None:
+        """Copies in steps of batch size `[num_envs, T]`, or `[T]` for one environment. A dict of arrays will do.
+
+        `mask` has that shape too. A `("collector", "mask")` among the steps serves as one.
+        """
+        steps, mask = many_steps(steps, mask, self._num_envs, self._columns)
+        count, room = steps.batch_size[-1], self._steps - self._added
+        if count > room:
+            raise PlanError(
+                f"the rollout has room for {room} more of its {self._steps} steps, not {count}. "
+                f"Give it steps[..., :{room}], and the rest after clear()"
+            )
+        if count:
+            self._store(steps, tuple(steps.batch_size), mask, count)
+
+    def _store(self, steps: Any, batch: tuple[int, ...], mask: Any, count: int) -> None:
+        """Copies in `count` steps of each environment, which have the batch size `batch`."""
+        shape = (self._num_envs, self._steps)
+        columns = self._columns or Columns.of(steps, batch, [MASK])
+        leaves = columns.conform(steps, batch)
         leaves[MASK] = (
             torch.ones(batch, dtype=torch.bool, device=self._device) if mask is None else as_mask(mask, batch)
         )
         # Steps are often collected in inference mode, whose tensors could not be trained on.
         with torch.inference_mode(False):
             self._leaves = self._leaves or {
-                key: torch.empty((*shape, *leaf.shape[1:]), dtype=leaf.dtype, device=self._device)
+                key: torch.empty((*shape, *leaf.shape[len(batch) :]), dtype=leaf.dtype, device=self._device)
                 for key, leaf in leaves.items()
             }
+        one_each = batch == (self._num_envs,) and count == 1
         for key, leaf in leaves.items():
-            self._leaves[key].select(1, self._added).copy_(leaf)
-        self._columns, self._added = columns, self._added + 1
+            stored = self._leaves[key]
+            (stored.select(1, self._added) if one_each else stored.narrow(1, self._added, count)).copy_(leaf)
+        self._columns, self._added = columns, self._added + count
         if self.full:
             self._data = columns.build(self._leaves, shape, self._leaves[MASK].device)
+
+    def cut(self, mask: Any = None) -> None:
+        """Says that the next step will not go on from the last, as after a reset in mid-episode.
+
+        The newest real step becomes done, and truncated unless its episode ended. `mask` is bool `[num_envs]`, and
+        picks the environments. By default it is all of them.
+        """
+        chosen = None if mask is None else as_mask(mask, (self._num_envs,)).to(self._device)
+        if not self._columns or not self._leaves:
+            return
+        self._columns.require_episodes("cuts")
+        flags = self._columns.flags
+        if TRUNCATED not in flags and not (DONE in flags and TERMINATED in flags):
+            raise SchemaError(f"a cut is marked as a truncation. Give each step a bool {key_name(TRUNCATED)}")
+        added = {key: self._leaves[key][:, : self._added] for key in (MASK, *flags)}
+        real = added[MASK] if chosen is None else added[MASK] & chosen[:, None]
+        newest = real & (real.cumsum(1) == real.sum(1, keepdim=True))
+        for key, flag in stopping_flags(added, flags, newest).items():
+            added[key].copy_(flag)
 
     def gather(self, group: Any = None) -> Self:
         """A full buffer with the environments of every rank, rank 0's first, by `td_all_gather`. All ranks call it.
@@ -136,7 +177,7 @@ class RolloutBuffer(SentByValue):
             items, most = np.flatnonzero(real), real.size
         else:
             items = _sequences(real, self._ends(), integer("length", length, 1))
-            most, data = len(items), _with_traces_stopped(data, items.reshape(-1)[before_padding(items >= 0)])
+            most = len(items)
         count = max(1, min(-(-most // size), len(items) // min(size, 2)))
         rng_keys = [rng_key_of(self._seed, next(self._shuffles), "rollout") for _ in range(epochs)]
         orders = (np.random.default_rng(rng_key).permutation(len(items)) for rng_key in rng_keys)
@@ -149,15 +190,6 @@ class RolloutBuffer(SentByValue):
         found = (data.get(key, None) for key in FLAGS)
         flags = [flag.reshape(data.batch_size) for flag in found if flag is not None]
         return torch.stack([*flags, before_starts(data, data[MASK], time=1)]).any(0).cpu().numpy()
-
-
-def _with_traces_stopped(data: TensorDict, places: Ints) -> TensorDict:
-    """Returns the rollout with new flags, which end a trace at these flat places."""
-    columns, leaves = Columns.of(data, tuple(data.batch_size), []), leaves_of(data)
-    leaves |= {key: leaves[key].to(CPU, copy=True).contiguous() for key in columns.flags}
-    stop_traces(leaves, columns.flags, places)
-    device = data[MASK].device
-    return columns.build({key: leaf.to(device) for key, leaf in leaves.items()}, tuple(data.batch_size), device)
 
 
 def _sequences(real: np.ndarray, ends: np.ndarray, length: int) -> Ints:
@@ -183,6 +215,6 @@ def _deal(data: TensorDict, parts: Iterator[Ints], drop_mask: bool) -> Iterator[
         leaves = {key: leaf[rows] for key, leaf in flat.items()}
         if (part < 0).any():
             padding = rows < 0
-            for key, leaf in leaves.items():
-                leaves[key] = torch.where(padding.view(*part.shape, *(1,) * (leaf.ndim - 2)), leaf.new_zeros(()), leaf)
+            leaves = {key: torch.where(spread(padding, leaf), leaf.new_zeros(()), leaf) for key, leaf in leaves.items()}
+            leaves |= stopping_flags(leaves, columns.flags, ~padding & before(padding))
         yield columns.build(leaves, part.shape, device)

@@ -11,7 +11,7 @@ import torch
 
 from batchwire.buffers.columns import INDEX, MASK, STEPS, WEIGHT, Tensors
 from batchwire.buffers.ring import Ring
-from batchwire.buffers.trajectories import before_padding, stop_traces
+from batchwire.buffers.trajectories import before, stopping_flags
 from batchwire.native.indices import stretch_of
 from batchwire.native.jit import Bytes, Floats, Ints, brief_kernel
 from batchwire.rng import below
@@ -47,7 +47,7 @@ def read_sample(
     if len(batch) > 1:
         real = index >= 0
         leaves[MASK] = torch.from_numpy(real)
-        stop_traces(leaves, ring.columns.flags, before_padding(real))
+        leaves |= stopping_flags(leaves, ring.columns.flags, leaves[MASK] & before(~leaves[MASK]))
         weights = None if weights is None else weights[:, None] * real
     if weights is not None:
         leaves[WEIGHT] = torch.from_numpy(weights)

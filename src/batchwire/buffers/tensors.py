@@ -1,5 +1,6 @@
 """Turns what the buffers are given into plain tensors."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from batchwire.batch import CPU
 from batchwire.dtypes import dtype_name, has_data
 from batchwire.errors import SchemaError
+from batchwire.schema import Key
 
 
 def as_tensor(name: str, value: Any) -> torch.Tensor:
@@ -18,6 +20,14 @@ def as_tensor(name: str, value: Any) -> torch.Tensor:
         return torch.from_numpy(np.array(value, order="C"))
     except (TypeError, ValueError, RuntimeError):
         raise SchemaError(f"{name} must be a tensor or an array of numbers, not this {type(value).__name__}") from None
+
+
+def parts_of(value: Any, key: Key) -> dict[Key, Any]:
+    """Returns the arrays of a value of a Gymnasium space by key. A tuple's items are under "0", "1", ..."""
+    if not isinstance(value, Mapping | tuple):
+        return {key: value}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {at: array for name, child in items for at, array in parts_of(child, (*key, str(name))).items()}
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,3 +45,8 @@ def as_mask(mask: Any, batch: tuple[int, ...]) -> torch.Tensor:
     if tensor.dtype != torch.bool or tensor.shape not in (batch, (*batch, 1)):
         raise SchemaError(f"mask must be bool {list(batch)}, not {dtype_name(tensor.dtype)} {list(tensor.shape)}")
     return tensor if tensor.shape == batch else tensor.squeeze(-1)
+
+
+def spread(marks: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:
+    """Gives one value a step as many dimensions as the leaf has, so that it broadcasts over the leaf's own."""
+    return marks.reshape(marks.shape + (1,) * (leaf.ndim - marks.ndim))

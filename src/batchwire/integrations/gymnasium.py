@@ -9,6 +9,7 @@ from tensordict import TensorDict
 
 from batchwire import extras
 from batchwire.batch import CPU, nest
+from batchwire.buffers.tensors import parts_of, spread
 from batchwire.errors import PlanError, SchemaError
 from batchwire.schema import Key, key_name
 
@@ -20,7 +21,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 __all__ = ["Stepper"]
 
 _OBSERVATION = ("observation",)
-_Arrays = dict[Key, np.ndarray]
+_Tensors = dict[Key, torch.Tensor]
 
 
 class Stepper:
@@ -30,7 +31,8 @@ class Stepper:
     and Tuple spaces are nested, a tuple's under "0", "1", ...
 
     Args:
-        envs: A vector environment that takes and gives NumPy arrays.
+        envs: A vector environment. One whose observations are tensors is given tensors, and its steps stay on their
+            device. Any other is given NumPy arrays, and its steps are on the CPU.
         autoreset_mode: Only for an environment whose metadata does not give it.
 
     Attributes:
@@ -56,21 +58,24 @@ class Stepper:
             raise PlanError(f"autoreset_mode is {autoreset_mode}, but the environment's own is {declared}")
         self.envs, self._mode = envs, modes.pop()
         self.info: Any = {}
-        self._current: _Arrays | None = None
-        self._resetting = np.zeros(envs.num_envs, bool)
+        self._current: _Tensors | None = None
+        self._device, self._speaks_torch = CPU, False
+        self._resetting = torch.zeros(envs.num_envs, dtype=torch.bool, device=CPU)
 
     @property
     def observation(self) -> Any:
-        """What the next action should answer: a new tensor or TensorDict of `[num_envs]`, on the CPU."""
-        tree = _tensors({key: array.copy() for key, array in self._started().items()})["observation"]
-        return tree if isinstance(tree, torch.Tensor) else TensorDict(tree, [self.envs.num_envs], device=CPU)
+        """What the next action should answer: a new tensor or TensorDict of `[num_envs]`, on the steps' device."""
+        tree = nest({key: leaf.clone() for key, leaf in self._started().items()})["observation"]
+        return tree if isinstance(tree, torch.Tensor) else TensorDict(tree, [self.envs.num_envs], device=self._device)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        """Resets the environments and returns `observation`. In mid-episode, also call the replay buffer's `cut`."""
-        chosen = (options or {}).get("reset_mask", np.True_)
+        """Resets the environments and returns `observation`. In mid-episode, also call the buffer's `cut`."""
+        chosen = (options or {}).get("reset_mask", True)
         observation, self.info = self.envs.reset(seed=seed, options=options and dict(options))
-        self._current = _copies(observation, _OBSERVATION)
-        self._resetting = self._resetting & ~chosen
+        devices = [leaf.device for leaf in parts_of(observation, _OBSERVATION).values() if torch.is_tensor(leaf)]
+        self._device, self._speaks_torch = (devices[0], True) if devices else (CPU, False)
+        self._current = self._copies(observation, _OBSERVATION)
+        self._resetting = self._resetting.to(self._device) & ~self._copy(chosen, ("reset_mask",)).bool()
         return self.observation
 
     def step(self, action: Any, **extras: Any) -> tuple[TensorDict, torch.Tensor]:
@@ -81,82 +86,88 @@ class Stepper:
             extras: More keys for the step, such as `action_log_prob`. They are copied.
         """
         before, count = self._started(), self.envs.num_envs
-        actions = _copies(action, ("action",))
+        actions = self._copies(action, ("action",))
+        if not self._speaks_torch:
+            actions = {key: leaf.float() if leaf.dtype == torch.bfloat16 else leaf for key, leaf in actions.items()}
         # Built first, so that a key of the wrong shape raises while the environments are where they were.
-        step = TensorDict(_tensors(before | actions), [count], device=CPU)
+        step = TensorDict(nest(before | actions), [count], device=self._device)
         if "observation" in extras:
             raise SchemaError('"observation" comes from the environment. Give the extra key another name')
         if extras:  # Copied, since a recurrent state is often reset in place before the step is added.
-            step.update(TensorDict(extras, [count], device=CPU).clone())
-        sent = _arranged(self.envs.single_action_space, actions, ("action",))
+            step.update(TensorDict(extras, [count], device=self._device).clone())
+        sent = self._arranged(self.envs.single_action_space, actions, ("action",))
         observation, reward, terminated, truncated, self.info = self.envs.step(sent)
 
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
-        done, real = terminated | truncated, ~self._resetting
-        reached, self._current = _copies(observation, _OBSERVATION), _copies(observation, _OBSERVATION)
+        outcome = self._copies({"reward": reward, "terminated": terminated, "truncated": truncated}, ())
+        outcome = {
+            key: leaf.to(torch.float32 if key == ("reward",) else torch.bool).reshape(count, -1)
+            for key, leaf in outcome.items()
+        }
+        outcome["done",] = outcome["terminated",] | outcome["truncated",]
+        done, real = outcome["done",].any(1), ~self._resetting
+        reached, self._current = self._copies(observation, _OBSERVATION), self._copies(observation, _OBSERVATION)
         if self._mode == AutoresetMode.NEXT_STEP:
-            self._resetting = done.copy()
+            self._resetting = done
         elif self._mode == AutoresetMode.SAME_STEP:
             self._put_final_observations(reached, done)
         elif done.any():
-            self._current = _copies(self.envs.reset(options={"reset_mask": done.copy()})[0], _OBSERVATION)
-        outcome = {
-            "reward": np.array(reward, np.float32),
-            "terminated": terminated,
-            "truncated": truncated,
-            "done": done,
-        }
-        following = reached | {(name,): array.reshape(count, -1) for name, array in outcome.items()}
-        step.update({"next": _tensors(following)})
-        return step, torch.from_numpy(real)
+            self._current = self._copies(self.envs.reset(options={"reset_mask": self._sent(done)})[0], _OBSERVATION)
+        step.update({"next": nest(reached | outcome)})
+        return step, real
 
-    def _started(self) -> _Arrays:
+    def _started(self) -> _Tensors:
         if self._current is None:
             raise PlanError("the environments have not been reset. Call the Stepper's reset() first")
         return self._current
 
-    def _put_final_observations(self, reached: _Arrays, done: np.ndarray) -> None:
-        for env in np.flatnonzero(done):
+    def _put_final_observations(self, reached: _Tensors, done: torch.Tensor) -> None:
+        finals: Any = None if isinstance(self.info, list) else self.info.get("final_obs")
+        if isinstance(finals, torch.Tensor | Mapping):  # One batch, which needs no look at `done` from the host.
+            for key, leaf in self._like(finals, reached).items():
+                reached[key] = torch.where(spread(done, leaf), leaf, reached[key])
+            return
+        for env in done.nonzero()[:, 0].tolist():
             try:
                 final = self.info[env]["final_obs"] if isinstance(self.info, list) else self.info["final_obs"][env]
             except KeyError:
                 raise SchemaError(
                     'an episode ended, but there is no info["final_obs"]. Is autoreset same-step?'
                 ) from None
-            arrays = _copies(final, _OBSERVATION)
-            for key, array in reached.items():
-                if key not in arrays or arrays[key].shape != array.shape[1:]:
-                    raise SchemaError(
-                        f'info["final_obs"] does not match {key_name(key)}. A vector wrapper has changed only one of '
-                        "them: wrap the single environments instead"
-                    )
-                array[env] = arrays[key]
+            for key, leaf in self._like(final, {key: leaf[env] for key, leaf in reached.items()}).items():
+                reached[key][env] = leaf
 
+    def _like(self, final: Any, reached: _Tensors) -> _Tensors:
+        leaves = self._copies(final, _OBSERVATION)
+        for key, leaf in reached.items():
+            if key not in leaves or leaves[key].shape != leaf.shape:
+                raise SchemaError(
+                    f'info["final_obs"] does not match {key_name(key)}. A vector wrapper has changed only one of '
+                    "them: wrap the single environments instead"
+                )
+        return {key: leaves[key].to(leaf.dtype) for key, leaf in reached.items()}
 
-def _copies(value: Any, key: Key) -> _Arrays:
-    """Returns a copy of each array in `value` by key. An environment made with `copy=False` overwrites its arrays."""
-    if isinstance(value, Mapping | tuple):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return {at: array for name, child in items for at, array in _copies(child, (*key, str(name))).items()}
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-    array = np.array(value, order="C")
-    if array.dtype.kind not in "biufc":
-        raise SchemaError(f"{key_name(key)} is not an array of numbers. Leave it out with a wrapper")
-    return {key: array}
+    def _copies(self, value: Any, key: Key) -> _Tensors:
+        """Returns a copy of each array in `value` by key. An environment may overwrite its arrays."""
+        return {at: self._copy(leaf, at) for at, leaf in parts_of(value, key).items()}
 
+    def _copy(self, value: Any, key: Key) -> torch.Tensor:
+        if isinstance(value, torch.Tensor):
+            return value.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
+        array = np.array(value, order="C")
+        if array.dtype.kind not in "biufc":
+            raise SchemaError(f"{key_name(key)} is not an array of numbers. Leave it out with a wrapper")
+        return torch.from_numpy(array).to(self._device)
 
-def _tensors(arrays: _Arrays) -> dict[str, Any]:
-    return nest({key: torch.from_numpy(array) for key, array in arrays.items()})
+    def _sent(self, leaf: torch.Tensor) -> Any:
+        """Returns a copy for the environment, which may clip an action in place."""
+        return leaf.clone() if self._speaks_torch else leaf.numpy().copy()
 
-
-def _arranged(space: spaces.Space[Any], actions: _Arrays, key: Key) -> Any:
-    """Arranges copies of the actions as the space is nested, since an environment may clip an action in place."""
-    if isinstance(space, spaces.Dict):
-        return {name: _arranged(inner, actions, (*key, str(name))) for name, inner in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_arranged(inner, actions, (*key, str(place))) for place, inner in enumerate(space))
-    if key not in actions or (space.shape is not None and actions[key].shape[1:] != space.shape):
-        raise SchemaError(f"{key_name(key)} must have one action of {space} for each environment")
-    return actions[key].copy()
+    def _arranged(self, space: spaces.Space[Any], actions: _Tensors, key: Key) -> Any:
+        """Arranges the actions as the space is nested."""
+        if isinstance(space, spaces.Dict):
+            return {name: self._arranged(inner, actions, (*key, str(name))) for name, inner in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(self._arranged(inner, actions, (*key, str(place))) for place, inner in enumerate(space))
+        if key not in actions or (space.shape is not None and actions[key].shape[1:] != space.shape):
+            raise SchemaError(f"{key_name(key)} must have one action of {space} for each environment")
+        return self._sent(actions[key])
