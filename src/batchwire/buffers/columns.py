@@ -1,6 +1,7 @@
 """The keys that mean something to a buffer, and the schema that its first step fixes for every later one."""
 
 import functools
+import importlib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -123,42 +124,63 @@ class Columns:
 
 
 class AddressFinder:
-    """Finds the addresses of a step's leaves at a microsecond each, if they are exactly as a kernel needs them."""
+    """Finds the addresses of a step's leaves in a microsecond or two, if they are exactly as a kernel needs them."""
 
     def __init__(self, columns: Columns, num_envs: int) -> None:
-        self._count = len(columns.specs)
-        self._expected = nest(
-            {
-                # A complex leaf may be conjugated lazily, so it never matches.
-                key: (place, None if spec.dtype.is_complex else spec.dtype, torch.Size((num_envs, *spec.dims)))
-                for place, (key, spec) in enumerate(columns.specs.items())
-            }
-        )
+        nodes = sorted({key[:depth] for key in columns.specs for depth in range(len(key))})
+        # Each nested TensorDict and each leaf, as the number of its parent and its name there.
+        self._nodes = [(nodes.index(key[:-1]), key[-1]) for key in nodes[1:]]
+        self._leaves = [(nodes.index(key[:-1]), key[-1]) for key in columns.specs]
+        self._entries = len(self._nodes) + len(self._leaves)
+        # A complex leaf may be conjugated lazily, so it never matches.
+        self._forms = [
+            (None if spec.dtype.is_complex else spec.dtype, torch.Size((num_envs, *spec.dims)))
+            for spec in columns.specs.values()
+        ]
+        self._guards: Any = None
 
     def addresses(self, step: Any) -> list[int] | None:
         """Returns each leaf's address in the schema's order, or `None` if the step needs `Columns.conform`."""
-        found = [0] * self._count
-        try:
-            return found if _find(step, self._expected, found) and 0 not in found else None
-        except RuntimeError:  # Some sparse and nested tensors have no shape or strides to ask for.
+        if type(step) is not TensorDict:
             return None
+        try:
+            contents = [step.items().mapping]  # type: ignore[attr-defined]
+            for parent, name in self._nodes:
+                node = contents[parent][name]
+                if type(node) is not TensorDict:
+                    return None
+                contents.append(node.items().mapping)  # type: ignore[attr-defined]
+            leaves = [contents[parent][name] for parent, name in self._leaves]
+            if sum(map(len, contents)) != self._entries:
+                return None
+            if not (self._guards and self._guards.check(*leaves)) and not self._match(leaves):
+                return None
+            found = list(map(torch.Tensor.data_ptr, leaves))
+        except (KeyError, AttributeError, RuntimeError):  # Some sparse and nested tensors have no shape to ask for.
+            return None
+        return None if 0 in found else found
 
-
-def _find(node: Any, expected: dict[str, Any], found: list[int]) -> bool:
-    if type(node) is not TensorDict:
-        return False
-    for name, leaf in node.items():
-        entry = expected.get(name)
-        if type(entry) is tuple:
-            place, dtype, shape = entry
+    def _match(self, leaves: list[Any]) -> bool:
+        for leaf, (dtype, shape) in zip(leaves, self._forms, strict=True):
             if type(leaf) is not torch.Tensor or leaf.dtype is not dtype or leaf.shape != shape:
                 return False
             if not leaf.is_cpu or not leaf.is_contiguous() or leaf.is_neg():
                 return False
-            found[place] = leaf.data_ptr()
-        elif entry is None or not _find(leaf, entry, found):
-            return False
-    return True
+        if self._guards is None:
+            self._guards = _guards_of(leaves)
+        return True
+
+
+def _guards_of(leaves: list[torch.Tensor]) -> Any:
+    """Returns what tells in one call whether other tensors are laid out as these are, or False if torch lacks it.
+
+    This is the private check of `torch.compile`. Asking each leaf from Python takes most of the time of an `add`.
+    """
+    try:
+        guards = importlib.import_module("torch._C._dynamo.guards")
+        return guards.TensorGuards(*leaves, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    except (ImportError, AttributeError, TypeError):
+        return False
 
 
 def one_step(step: Any, num_envs: int) -> Any:

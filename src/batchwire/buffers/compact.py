@@ -5,12 +5,11 @@ reset, a skipped step or a stack in another order costs memory, and nothing else
 """
 
 import warnings
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire.buffers.allocation import Allocation, clear
+from batchwire.buffers.arena import Arena, Block, clear
 from batchwire.buffers.columns import IS_INIT, REWARD, Columns
 from batchwire.errors import FormatError, PlanError, SchemaError
 from batchwire.native.jit import Bytes, Ints, Record, kernel, routine
@@ -19,12 +18,13 @@ from batchwire.schema import Key, Spec, key_name
 
 _SMALL_BYTES = 16  # The links to a frame of this size would cost as much as they save.
 _WARN_BYTES = 256 << 20
-_ADDRESSES = ["frames", "links", "users", "spare"]
-POOL = np.dtype([(name, np.int64) for name in ("now", "next", "depth", "nbytes", "size", "spares", *_ADDRESSES)])
+_SIZE, _SPARES = range(2)
+_ADDRESSES = ["frames", "users", "spare", "links", "tally"]
+POOL = np.dtype([(name, np.int64) for name in ("now", "next", "depth", "nbytes", *_ADDRESSES)])
 """A pool as a kernel sees it.
 
-`now` and `next` are the places of its two leaves in the schema. A stack has `depth` frames of `nbytes` each. The pool
-has room for `size` frames, of which `spares` are free. The other fields are the addresses of its arrays.
+`now` and `next` are the places of its two leaves in the schema. A stack has `depth` frames of `nbytes` each. The other
+fields are the addresses of its arrays. `tally` has the number of frames that there is room for, and of the spare ones.
 """
 
 
@@ -61,7 +61,7 @@ class Pool:
     `links[slot]` has the numbers of the key's frames, and then those of its twin's. A frame with no users is spare.
     """
 
-    def __init__(self, key: Key, depth: int, columns: Columns, slots: int, folder: Path | None, record: Record) -> None:
+    def __init__(self, key: Key, depth: int, columns: Columns, slots: int, arena: Arena, record: Record) -> None:
         if 4 * depth * slots >= 2**31:
             raise PlanError(f"compact storage of {depth} frames a stack holds at most {2**29 // depth:,} transitions")
         places = list(columns.specs)
@@ -69,33 +69,40 @@ class Pool:
         self._places = places.index(key), places.index(("next", *key))
         self.depth, self._frame_bytes = depth, columns.specs[key].nbytes // depth
         record["now"], record["next"], record["depth"], record["nbytes"] = *self._places, depth, self._frame_bytes
-        # The row past the last slot is the kernel's scratch.
-        self.links = np.zeros((slots + 1, 2 * depth), np.int32)
-        self._users, self._spare = np.zeros(0, np.int32), np.zeros(0, np.int32)
-        size = slots + slots // 32 + 2 * depth
-        self._memory = Allocation(size * self._frame_bytes, folder)
-        self._resize(size)
+        # The two rows past the last slot are the kernels' own: a step's new links, and its slot's old ones.
+        self.links, self._tally = arena.array((slots + 2, 2 * depth), np.int32), arena.array((2,), np.int64)
+        # At worst no frame is shared, and a whole lap of steps is reserved for.
+        size, self._limit = slots + slots // 32 + 2 * depth, 4 * depth * slots
+        self._frames = arena.block(size * self._frame_bytes, self._limit * self._frame_bytes, bulk=True)
+        self._users, self._spare = (arena.block(4 * size, 4 * self._limit) for _ in range(2))
+        self._note_addresses()
+        if arena.is_new:
+            self._tally[_SIZE] = size
+            self._list_spares()
 
     @property
     def nbytes(self) -> int:
-        return self._memory.nbytes + self.links.nbytes + self._users.nbytes + self._spare.nbytes
+        return int(self._tally[_SIZE]) * (self._frame_bytes + 8) + self.links.nbytes
 
     @property
     def extent(self) -> int:
         """The number of the frame from which on none is in use."""
-        return int(np.flatnonzero(self._users).max(initial=-1)) + 1
+        return int(np.flatnonzero(self._by_frame(self._users)).max(initial=-1)) + 1
 
     def frames(self, count: int) -> Bytes:
         """Returns the first `count` frames, as a view that must be dropped before the pool grows."""
-        if count > len(self._users):
+        if count > self._limit:
+            raise FormatError(f"{key_name(self._key)} has more frames than its transitions can use")
+        if count > self._tally[_SIZE]:
             self._resize(count)
-        return self._memory.view()[: count * self._frame_bytes]
+        return self._frames.view()[: count * self._frame_bytes]
 
     def reserve(self, steps: int) -> None:
         """Makes room for so many steps, even if they share no frame."""
-        size, short = len(self._users), 2 * self.depth * steps - int(self._record["spares"])
+        size, spares = self._tally.tolist()
+        short = 2 * self.depth * steps - spares
         if short > 0:
-            larger = size + max(short, size // 32)
+            larger = min(size + max(short, size // 32), self._limit)
             if size <= max(1.5 * self._slots, _WARN_BYTES // self._frame_bytes) < larger:
                 warnings.warn(
                     f"compact storage saves little on {key_name(self._key)}: few steps start where the one before "
@@ -104,11 +111,10 @@ class Pool:
                 )
             self._resize(larger)
 
-    def recount(self, links: NDArray[np.int32], extent: int) -> None:
-        """Counts each frame's users, once the stored transitions' links and `extent` frames were read from a save."""
-        if links.size and not 0 <= links.min() <= links.max() < extent:
-            raise FormatError(f"{key_name(self._key)} refers to a frame that was not saved")
-        self._users[:] = np.bincount(links.reshape(-1), minlength=len(self._users))
+    def recount(self, links: NDArray[np.int32]) -> None:
+        """Counts each frame's users anew, from the links of all stored transitions."""
+        users = self._by_frame(self._users)
+        users[:] = np.bincount(links.reshape(-1), minlength=len(users))
         self._list_spares()
 
     def read(self, firsts: Ints, lasts: Ints, targets: Ints) -> None:
@@ -118,22 +124,37 @@ class Pool:
     def read_twin(self, slots: Ints, target: int) -> None:
         _read(target, slots, self.links, 1, self._record["frames"], self._frame_bytes)
 
+    def _by_frame(self, block: Block) -> NDArray[np.int32]:
+        return block.view()[: 4 * self._tally[_SIZE]].view(np.int32)
+
     def _resize(self, size: int) -> None:
-        users, spare = np.pad(self._users, (0, size - len(self._users))), np.empty(size, np.int32)
         try:
-            if size * self._frame_bytes > self._memory.nbytes:
-                self._memory.grow(size * self._frame_bytes)
-            self._users, self._spare = users, spare
+            for block, nbytes in ((self._frames, self._frame_bytes), (self._users, 4), (self._spare, 4)):
+                block.grow(size * nbytes)
+            self._tally[_SIZE] = size
         finally:  # Even after an interrupt, kernels must not see an old address.
-            arrays: list[np.ndarray] = [self._memory.view(), self.links, self._users, self._spare]
-            for name, array in zip(_ADDRESSES, arrays, strict=True):
-                self._record[name] = address_of(array)
+            self._note_addresses()
             self._list_spares()
 
+    def _note_addresses(self) -> None:
+        arrays = (self._frames.view(), self._users.view(), self._spare.view(), self.links, self._tally)
+        for name, array in zip(_ADDRESSES, arrays, strict=True):
+            self._record[name] = address_of(array)
+
     def _list_spares(self) -> None:
-        unused = np.flatnonzero(self._users == 0)[::-1]  # Lowest on top, so that untouched pages stay so.
-        self._spare[: len(unused)] = unused
-        self._record["size"], self._record["spares"] = len(self._users), len(unused)
+        # The lowest is on top, so that untouched pages stay so.
+        unused = np.flatnonzero(self._by_frame(self._users) == 0)[::-1]
+        self._by_frame(self._spare)[: len(unused)] = unused
+        self._tally[_SPARES] = len(unused)
+
+
+@routine
+def remember_links(pool: Record, slot: int, slots: int) -> None:
+    """Copies a slot's links to the pool's last row, from which an unfinished write is undone."""
+    width = 2 * pool.depth
+    links = array_at(pool.links, (slots + 2) * width, np.int32)
+    for j in range(width):
+        links[(slots + 1) * width + j] = links[slot * width + j]
 
 
 @routine
@@ -153,7 +174,8 @@ def link(pool: Record, sources: Ints, item: int, slot: int, previous: int, overw
     """Stores item number `item` of the two leaves in `slot`. `previous` is the slot of the step before, or -1."""
     depth, width = pool.depth, 2 * pool.depth
     links, new = array_at(pool.links, (slots + 1) * width, np.int32), slots * width
-    users, spare = array_at(pool.users, pool.size, np.int32), array_at(pool.spare, pool.size, np.int32)
+    tally = array_at(pool.tally, 2, np.int64)
+    users, spare = array_at(pool.users, tally[_SIZE], np.int32), array_at(pool.spare, tally[_SIZE], np.int32)
     for j in range(width):
         address = sources[pool.now if j < depth else pool.next] + (item * depth + j % depth) * pool.nbytes
         # A stack is expected to be the last step's next one, and the next one to be this one moved up by a frame.
@@ -165,9 +187,9 @@ def link(pool: Record, sources: Ints, item: int, slot: int, previous: int, overw
         if not _holds(pool, frame, address):
             frame = links[new + j - 1] if j else -1  # A reset fills a stack with copies.
             if not _holds(pool, frame, address):
-                pool.spares -= 1
-                frame = spare[pool.spares]
-                frames = array_at(pool.frames, pool.size * pool.nbytes, np.uint8)
+                tally[_SPARES] -= 1
+                frame = spare[tally[_SPARES]]
+                frames = array_at(pool.frames, tally[_SIZE] * pool.nbytes, np.uint8)
                 copy(frames, frame * pool.nbytes, address, pool.nbytes)
         links[new + j] = frame
         users[frame] += 1
@@ -176,8 +198,8 @@ def link(pool: Record, sources: Ints, item: int, slot: int, previous: int, overw
             old = links[slot * width + j]
             users[old] -= 1
             if users[old] == 0:
-                spare[pool.spares] = old
-                pool.spares += 1
+                spare[tally[_SPARES]] = old
+                tally[_SPARES] += 1
         links[slot * width + j] = links[new + j]
 
 

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from batchwire.arguments import number
-from batchwire.buffers.allocation import Allocation
+from batchwire.buffers.arena import Arena
 from batchwire.buffers.tensors import as_tensor, on_host
 from batchwire.dtypes import has_data
 from batchwire.errors import PlanError, SchemaError
@@ -73,14 +73,15 @@ class Prioritized:
 class SumTree:
     """`sums` holds every node, and `lows` the lowest positive leaf under each inner node."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, arena: Arena) -> None:
         first, width = 8, 8
         while width < slots:
             first, width = first + width, 8 * width
-        self.sums: Doubles = Allocation(8 * (first + slots + -slots % 8)).view().view(np.float64)
-        self.lows: Doubles = Allocation(8 * first).view().view(np.float64)
+        self.sums: Doubles = arena.array((first + slots + -slots % 8,), np.float64)
+        self.lows: Doubles = arena.array((first,), np.float64)
         self.leaves, self.ceiling = self.sums[first : first + slots], self.sums[_CEILING : _CEILING + 1]
-        self.ceiling[0] = 1.0
+        if arena.is_new:
+            self.ceiling[0] = 1.0
 
     def draw(self, slots: Ints, rng_key: int, call: int, beta: float) -> Floats:
         """Fills `slots`, and returns their importance weights."""
@@ -119,7 +120,34 @@ class SumTree:
 
     def rebuild(self) -> None:
         """Recomputes the inner nodes, after `leaves` was written to."""
+        self.ceiling[0] = max(self.ceiling[0], self.leaves.max())
         _rebuild(self.sums, self.lows, np.arange(len(self.lows), len(self.sums), 8))
+
+
+def first_priorities(
+    td_error: Any, batch: tuple[int, ...], real: torch.Tensor | None, priority: Prioritized
+) -> Doubles:
+    """Returns the priorities of new steps of batch size `batch`. Only those of the `real` steps must be finite."""
+    errors = as_tensor("priority", td_error)
+    if not has_data(errors) or errors.shape not in (batch, (*batch, 1)) or errors.is_complex():
+        raise SchemaError(f"priority must be a dense tensor with one real number for each step, as {list(batch)}")
+    errors = on_host(errors).double().reshape(batch)
+    values = (errors if real is None else errors.masked_fill(~real, 0)).numpy().flatten()
+    at = _to_priorities(values, priority.alpha, priority.eps)
+    if at >= 0:
+        raise SchemaError(f"priority is {values[at]} at position {at}, which gives no finite priority. None was added")
+    return values
+
+
+@brief_kernel
+def _to_priorities(errors: Doubles, alpha: float, eps: float) -> int:
+    """Turns errors into priorities in place. Returns -1, or else the position of a bad one."""
+    for i in range(len(errors)):
+        value = (abs(errors[i]) + eps) ** alpha
+        if not (math.isfinite(errors[i]) and value < LIMIT):
+            return i
+        errors[i] = value
+    return -1
 
 
 @routine
@@ -149,10 +177,11 @@ def _refresh(sums: Doubles, lows: Doubles, nodes: Ints, count: int) -> None:
 
 
 @routine
-def admit(sums: Doubles, lows: Doubles, slot: int) -> None:
-    """Gives a new transition the highest priority so far."""
+def admit(sums: Doubles, lows: Doubles, slot: int, priority: float) -> None:
+    """Gives a new transition its priority, or the highest so far if that is negative."""
     node = len(lows) + slot
-    sums[node] = sums[_CEILING]
+    sums[_CEILING] = max(sums[_CEILING], priority)
+    sums[node] = sums[_CEILING] if priority < 0 else priority
     while node != _ROOT:
         node = _refresh_parent(sums, lows, node)
 

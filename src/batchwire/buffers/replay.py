@@ -14,15 +14,16 @@ from tensordict import TensorDict, is_tensor_collection
 
 from batchwire.arguments import integer
 from batchwire.buffers import archive, offline, sampling, state
+from batchwire.buffers.arena import Arena
 from batchwire.buffers.columns import END, Columns, one_step
 from batchwire.buffers.compact import pooled_keys
-from batchwire.buffers.priorities import Prioritized
+from batchwire.buffers.priorities import Prioritized, first_priorities
 from batchwire.buffers.processes import SentByValue
-from batchwire.buffers.ring import Ring
+from batchwire.buffers.ring import DRAWS, Ring
 from batchwire.buffers.settings import Settings
 from batchwire.buffers.tensors import as_mask, on_host
 from batchwire.errors import BatchwireError, FormatError, PlanError, SchemaError
-from batchwire.native.jit import Bytes
+from batchwire.native.jit import Bytes, Ints
 from batchwire.rng import rng_key_of
 
 Device = torch.device | str | int | None
@@ -75,11 +76,11 @@ class ReplayBuffer(SentByValue):
         self._folder = None if path is None else Path(path).absolute()
         self._lock = threading.RLock()  # A signal handler may save while its thread holds the lock.
         self._forked = False
-        self._start(None, 0)
+        self._start(None)
         _buffers[id(self)] = self
 
-    def _start(self, ring: Ring | None, draws: int) -> None:
-        self._ring, self._draws, self._episodes, self._has_min_size = ring, draws, sampling.EpisodeSearch(), False
+    def _start(self, ring: Ring | None) -> None:
+        self._ring, self._episodes, self._has_min_size = ring, sampling.EpisodeSearch(), False
         self._rng_key = rng_key_of(self._settings.seed, 0, "replay")
 
     def _note_fork(self) -> None:
@@ -137,20 +138,28 @@ class ReplayBuffer(SentByValue):
             addresses = ring.finder.addresses(step) if ring else None
             if ring and addresses and step.batch_size == batch:
                 real = None if mask is None else on_host(as_mask(mask, batch))
-                ring.append(addresses, 1, 0 if real is None else real.data_ptr(), 0)
+                ring.append(addresses, 1, 0 if real is None else real.data_ptr())
             else:
                 self._store(one_step(step, *batch), batch, mask)
 
-    def extend(self, steps: Any, mask: Any = None) -> None:
-        """Adds steps of batch size `[num_envs, T]`, or `[T]` for one environment; or all rows of an opened dataset."""
+    def extend(self, steps: Any, mask: Any = None, *, envs: Any = None, priority: Any = None) -> None:
+        """Adds a run of steps for each environment, or all rows of an opened dataset.
+
+        Args:
+            steps: Of batch size `[len(envs), T]`, or `[T]` for one environment.
+            mask: Bool in that shape, and False for what is no real step.
+            envs: The numbers of the environments that took these steps. By default, all of them.
+            priority: The steps' TD errors, in that shape. By default, they get the highest priority so far.
+        """
         if self._forked:
             self._warn_or_refuse_in_fork()
+        chosen = None if envs is None else self._settings.environments(envs)
         if not offline.is_dataset(steps):
             with self._lock:
-                self._store_steps(steps, mask)
+                self._store_steps(steps, mask, chosen, priority)
             return
-        if mask is not None:
-            raise PlanError("mask= is for a TensorDict. Every row of a dataset is added")
+        if mask is not None or envs is not None or priority is not None:
+            raise PlanError("mask=, envs= and priority= are for a TensorDict. Every row of a dataset is added")
         with self._lock:
             started = False
             try:
@@ -161,37 +170,56 @@ class ReplayBuffer(SentByValue):
                 if started and self._ring:
                     self._ring.cut()
 
-    def _store_steps(self, steps: Any, mask: Any, cut_first: bool = False) -> None:
+    def _store_steps(
+        self, steps: Any, mask: Any, envs: Ints | None = None, errors: Any = None, cut_first: bool = False
+    ) -> None:
         if not is_tensor_collection(steps):
             raise SchemaError(f"extend takes a TensorDict or an opened dataset, not {type(steps).__name__}")
-        batch = tuple(steps.batch_size)
-        if batch[:-1] != (self.num_envs,) and not (len(batch) == 1 and self.num_envs == 1):
-            raise SchemaError(f"extend takes the batch size [{self.num_envs}, T], with time last, not {list(batch)}")
+        batch, count = tuple(steps.batch_size), self.num_envs if envs is None else len(envs)
+        if batch[:-1] != (count,) and not (len(batch) == 1 and count == 1):
+            raise SchemaError(f"extend takes the batch size [{count}, T], with time last, not {list(batch)}")
         if "time" in steps.names[:-1]:
             raise SchemaError('extend takes time last, but the first dimension is named "time". Transpose the steps')
         cuts = steps.get(END, None)
         if cuts is not None:
             steps = steps.exclude(END)
-        self._store(steps, batch, mask, cuts, cut_first)
+        self._store(steps, batch, mask, cuts, envs, errors, cut_first)
 
-    def _store(self, steps: Any, batch: tuple[int, ...], mask: Any, cuts: Any = None, cut_first: bool = False) -> None:
+    def _store(
+        self,
+        steps: Any,
+        batch: tuple[int, ...],
+        mask: Any,
+        cuts: Any = None,
+        envs: Ints | None = None,
+        errors: Any = None,
+        cut_first: bool = False,
+    ) -> None:
         """Checks and converts steps of any form, and appends them. The first ones make the ring."""
         settings = self._settings
         flags = [None if flag is None else on_host(as_mask(flag, batch)) for flag in (mask, cuts)]
+        priorities = None if errors is None else first_priorities(errors, batch, flags[0], self._prioritized())
         columns = self._ring.columns if self._ring else Columns.of(steps, batch, settings.reserved)
         leaves = [on_host(leaf) for leaf in columns.conform(steps, batch).values()]
         if self._ring is None:
             settings.check(columns)
             pooled = pooled_keys(columns, settings.frame_stack) if settings.compact else {}
             self._ring = Ring(
-                columns, settings.num_envs, settings.length, pooled, bool(settings.priority), self._folder
+                columns, settings.num_envs, settings.length, pooled, bool(settings.priority), Arena(self._folder)
             )
         if cut_first:
             self._ring.cut()
-        count = torch.Size(batch).numel() // settings.num_envs
+        count = torch.Size(batch).numel() // (settings.num_envs if envs is None else len(envs))
         if count:
             real, last = (0 if flag is None else flag.data_ptr() for flag in flags)
-            self._ring.append([leaf.data_ptr() for leaf in leaves], count, real, last)
+            self._ring.append(
+                [leaf.data_ptr() for leaf in leaves],
+                count,
+                real,
+                last,
+                0 if priorities is None else priorities.ctypes.data,
+                envs,
+            )
 
     def cut(self, mask: Any = None) -> None:
         """Says that the next step will not go on from the last, as after a reset in mid-episode. No key changes.
@@ -223,13 +251,13 @@ class ReplayBuffer(SentByValue):
                 if longest < length:
                     raise PlanError(f"length is {length}, but no episode has more than {longest} steps in the buffer")
             if ring.tree and settings.priority:
-                weights = ring.tree.draw(starts, self._rng_key, self._draws, settings.priority.beta)
+                weights = ring.tree.draw(starts, self._rng_key, ring.tally[DRAWS], settings.priority.beta)
             else:
-                sampling.draw_uniform(ring, starts, self._rng_key, self._draws)
+                sampling.draw_uniform(ring, starts, self._rng_key, ring.tally[DRAWS])
             leaves = sampling.read_sample(ring, starts, weights, batch, settings.n_step, settings.gamma)
             if self._forked:
                 ring.require_unchanged()
-            self._draws += 1
+            ring.tally[DRAWS] += 1
         result = ring.columns.build(leaves, batch)
         return result if self._device is None else result.to(self._device)
 
@@ -247,14 +275,19 @@ class ReplayBuffer(SentByValue):
 
         `td_error` has the shape of `index`, or one more dimension of size 1. Both may be on any device.
         """
-        if self.priority is None:
-            raise PlanError("this buffer draws uniformly. Make it with priority=Prioritized()")
+        priority = self._prioritized()
         if self._forked:
             self._warn_or_refuse_in_fork()
         with self._lock:
             if not self._ring or not self._ring.tree:
                 raise PlanError("the buffer is empty, so it has no priorities")
-            self._ring.tree.update(index, td_error, self.priority, self._ring.counts, self._ring.length)
+            self._ring.tree.update(index, td_error, priority, self._ring.counts, self._ring.length)
+
+    def _prioritized(self) -> Prioritized:
+        priority = self._settings.priority
+        if priority is None:
+            raise PlanError("this buffer draws uniformly. Make it with priority=Prioritized()")
+        return priority
 
     def transitions(self) -> offline.Transitions:
         """The stored one-step transitions as a map-style dataset, for `batchwire.write`. Nothing is copied yet.
@@ -317,20 +350,27 @@ class ReplayBuffer(SentByValue):
         """Returns the header and the sections of a save. The sections are views of the ring."""
         ring, sections = state.describe(self._ring) if self._ring else (None, {})
         header = {"format": state.FORMAT, "version": state.VERSION, "settings": self._settings.to_json()}
-        return {**header, "mapped": self._folder is not None, "draws": self._draws, "ring": ring}, sections
+        draws = self._ring.tally[DRAWS] if self._ring else 0
+        return {**header, "mapped": self._folder is not None, "draws": draws, "ring": ring}, sections
 
     def _restore(self, header: Mapping[str, Any], sections: state.Sections) -> None:
         settings, saved, ring = self._settings, Settings.from_json(header["settings"]), None
         draws = integer("draws", header["draws"], 0)
         if header["ring"] is not None:
             ring = state.restore(
-                header["ring"], sections, settings.num_envs, settings.length, bool(settings.priority), self._folder
+                header["ring"],
+                sections,
+                settings.num_envs,
+                settings.length,
+                bool(settings.priority),
+                Arena(self._folder),
             )
             settings.check(ring.columns)
+            ring.tally[DRAWS] = draws
         settings.seed = saved.seed
         if settings.priority and saved.priority:
             settings.priority.beta = saved.priority.beta
-        self._start(ring, draws)
+        self._start(ring)
 
     def __getstate__(self) -> tuple[dict[str, Any], Device, Path | None]:
         return self.state_dict(), self._device, self._folder

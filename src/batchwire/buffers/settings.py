@@ -1,7 +1,12 @@
 """The options of a replay buffer that shape its samples, and are saved with it."""
 
+import reprlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from batchwire.arguments import integer, number
 from batchwire.buffers.columns import END, INDEX, MASK, REWARD, STEPS, WEIGHT, Columns
@@ -43,6 +48,15 @@ class Settings:
     def reserved(self) -> list[Key]:
         """The keys that the buffer writes itself, which a step therefore may not have."""
         return [INDEX, MASK, END, *([WEIGHT] if self.priority else []), *([STEPS] if self.n_step > 1 else [])]
+
+    def environments(self, envs: Any) -> NDArray[np.int64]:
+        """Returns the argument `envs` as an array."""
+        given = envs.tolist() if hasattr(envs, "tolist") else envs
+        chosen = [integer("each of envs", env, 0) for env in given] if isinstance(given, Iterable) else []
+        if not chosen or max(chosen) >= self.num_envs or len(set(chosen)) < len(chosen):
+            wanted = f"a list of environments from 0 to {self.num_envs - 1} (num_envs), each once"
+            raise PlanError(f"envs must be {wanted}, not {reprlib.repr(given)}")
+        return np.array(chosen, np.int64)
 
     def check(self, columns: Columns) -> None:
         """Raises if steps with these columns cannot serve these options."""

@@ -4,13 +4,13 @@ Only filled slots are saved. What can be derived is not: the tree's inner nodes,
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from batchwire.arguments import integer
+from batchwire.buffers.arena import Arena
 from batchwire.buffers.columns import Columns
 from batchwire.buffers.priorities import LIMIT
 from batchwire.buffers.ring import Ring
@@ -18,7 +18,7 @@ from batchwire.buffers.tensors import on_host
 from batchwire.dtypes import as_dtype, dtype_name
 from batchwire.errors import FormatError
 from batchwire.native.jit import Bytes
-from batchwire.schema import Spec, as_key
+from batchwire.schema import Key, Spec, as_key, key_name
 
 FORMAT, VERSION = "batchwire-replay", 1
 
@@ -59,34 +59,42 @@ def check_version(header: Any) -> None:
 def describe(ring: Ring) -> tuple[dict[str, Any], dict[str, list[Bytes]]]:
     """Returns the ring's part of the header, and each section as views of the ring."""
     extents = [pool.extent for pool in ring.pools]
-    header = {
-        "fields": [[list(key), dtype_name(spec.dtype), list(spec.dims)] for key, spec in ring.columns.specs.items()],
-        "nodes": [[list(key), list(dims)] for key, dims in ring.columns.nodes.items()],
-        "pools": [
-            [list(key), depth, extent] for (key, depth), extent in zip(ring.pooled.items(), extents, strict=True)
-        ],
-        "counts": ring.counts.tolist(),
-    }
+    header = {**schema_to_json(ring), "counts": ring.counts.tolist()}
+    header["pools"] = [[*pool, extent] for pool, extent in zip(header["pools"], extents, strict=True)]
     return header, _sections(ring, extents)
 
 
-def _filled(ring: Ring, array: np.ndarray) -> list[np.ndarray]:
-    return [array[env * ring.length :][:stored] for env, stored in enumerate(ring.stored.tolist())]
+def schema_to_json(ring: Ring) -> dict[str, Any]:
+    return {
+        "fields": [[list(key), dtype_name(spec.dtype), list(spec.dims)] for key, spec in ring.columns.specs.items()],
+        "nodes": [[list(key), list(dims)] for key, dims in ring.columns.nodes.items()],
+        "pools": [[list(key), depth] for key, depth in ring.pooled.items()],
+    }
+
+
+def schema_from_json(header: Any) -> tuple[Columns, dict[Key, int]]:
+    """Returns a ring's columns, and the depth of each pooled key."""
+
+    def sides(dims: Any) -> tuple[int, ...]:
+        return tuple(integer("a dimension", side, 0) for side in dims)
+
+    specs = {as_key(tuple(key)): Spec("array", as_dtype(dtype), sides(dims)) for key, dtype, dims in header["fields"]}
+    columns = Columns(specs, {as_key(tuple(key)): sides(dims) for key, dims in header["nodes"]})
+    return columns, {as_key(tuple(key)): integer("a stack's depth", depth, 1) for key, depth, *_ in header["pools"]}
 
 
 def _sections(ring: Ring, extents: list[int]) -> dict[str, list[Bytes]]:
-    sections = {"rows": _filled(ring, ring.rows), "ends": _filled(ring, ring.ends)}
+    sections = {"rows": ring.filled(ring.rows), "ends": ring.filled(ring.ends)}
     if ring.tree:
-        sections["priorities"] = [ring.tree.ceiling, *_filled(ring, ring.tree.leaves)]
+        sections["priorities"] = [ring.tree.ceiling, *ring.filled(ring.tree.leaves)]
     for number, (pool, extent) in enumerate(zip(ring.pools, extents, strict=True)):
-        sections[f"links-{number}"], sections[f"frames-{number}"] = _filled(ring, pool.links), [pool.frames(extent)]
+        sections[f"links-{number}"], sections[f"frames-{number}"] = ring.filled(pool.links), [pool.frames(extent)]
     return {name: [array.reshape(-1).view(np.uint8) for array in arrays] for name, arrays in sections.items()}
 
 
-def restore(header: Any, source: Sections, num_envs: int, length: int, tree: bool, folder: Path | None) -> Ring:
+def restore(header: Any, source: Sections, num_envs: int, length: int, tree: bool, arena: Arena) -> Ring:
     """Makes a ring from a save. Kernels check no bounds, so all that they use as an index or a size is checked here."""
-    columns = _columns(header)
-    pooled = {as_key(tuple(key)): integer("a stack's depth", depth, 1) for key, depth, _ in header["pools"]}
+    columns, pooled = schema_from_json(header)
     extents = [integer("a number of frames", extent, 0) for _, _, extent in header["pools"]]
     for number, ((key, depth), extent) in enumerate(zip(pooled.items(), extents, strict=True)):
         spec = columns.specs[key]
@@ -98,25 +106,17 @@ def restore(header: Any, source: Sections, num_envs: int, length: int, tree: boo
     if len(counts) != num_envs or max(counts) * num_envs >= 2**62:
         raise FormatError(f"it has no proper count of steps for each of {num_envs} environments")
 
-    ring = Ring(columns, num_envs, length, pooled, tree, folder)
+    ring = Ring(columns, num_envs, length, pooled, tree, arena)
     ring.counts[:] = counts
     for name, arrays in _sections(ring, extents).items():
         if source.size(name) != sum(map(len, arrays)):
             raise FormatError(f'"{name}" is not the size that the header gives')
         source.read(name, arrays)
     ring.cut_before_starts()
-    for pool, extent in zip(ring.pools, extents, strict=True):
-        pool.recount(np.concatenate(_filled(ring, pool.links)), extent)
-    if ring.tree:
-        if not 0 <= ring.tree.leaves.min() <= ring.tree.leaves.max() <= ring.tree.ceiling[0] < LIMIT:
-            raise FormatError("it has a priority that is negative or not finite")
-        ring.tree.rebuild()
+    for key, pool, extent in zip(pooled, ring.pools, extents, strict=True):
+        if any(links.size and not 0 <= links.min() <= links.max() < extent for links in ring.filled(pool.links)):
+            raise FormatError(f"{key_name(key)} refers to a frame that was not saved")
+    if ring.tree and not 0 <= ring.tree.leaves.min() <= ring.tree.leaves.max() <= ring.tree.ceiling[0] < LIMIT:
+        raise FormatError("it has a priority that is negative or not finite")
+    ring.derive()
     return ring
-
-
-def _columns(header: Any) -> Columns:
-    def sides(dims: Any) -> tuple[int, ...]:
-        return tuple(integer("a dimension", side, 0) for side in dims)
-
-    specs = {as_key(tuple(key)): Spec("array", as_dtype(dtype), sides(dims)) for key, dtype, dims in header["fields"]}
-    return Columns(specs, {as_key(tuple(key)): sides(dims) for key, dims in header["nodes"]})
