@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,18 @@ from tensordict import is_tensor_collection
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from batchwire.data.costs import guessed_row_bytes
-from batchwire.data.first_sample import examined
-from batchwire.data.origins import sources_in, with_specs
-from batchwire.data.samples import flatten, tuple_names
+from batchwire.data.origins import sources_in
 from batchwire.data.source import Source, sampled_specs
+from batchwire.data.sources.first_read import FirstRead
+from batchwire.data.sources.plain_samples import PlainSamples
+from batchwire.data.sources.sample_reader import SampleReader, on_cpu
 from batchwire.dtypes import to_numpy
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.base import Field
-from batchwire.fields.encoder import SampleEncoder, whole_keys
+from batchwire.fields.encoder import SampleEncoder
 from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
-from batchwire.native.refs import Refs
+from batchwire.native.refs import Refs, array_refs
 from batchwire.schema import Key, Spec
 
 _ROWS_TO_SAMPLE, _ROWS_TO_SHOW_VARIETY = 32, 8
@@ -36,28 +37,21 @@ class IndexedSource(Source):
     def __init__(
         self, dataset: Any, names: Sequence[Key] | None, fields: Mapping[Key, Field], thread_safe: bool
     ) -> None:
-        self._dataset, self._length, self._thread_safe = dataset, len(dataset), thread_safe
+        self.dataset, self._length, self._thread_safe = dataset, len(dataset), thread_safe
         self._locks: dict[int, threading.Lock] = {}  # By process: a fork can copy a lock while it is held.
         if not self._length:
             raise SchemaError("the dataset is empty, so it has no schema")
-        with _on_cpu():
+        self._first_read, self._takes_lists = FirstRead(dataset), _has_getitems(dataset)
+        with on_cpu(), self._first_read.noting():
             first = dataset[0]
-        self._names, self._whole = tuple_names(first, names, list(fields)), whole_keys(fields)
-        try:
-            flat = self._flat(first)
-            self._kept, (self.classes, self.label_names), self.doubts = examined(flat, dataset, fields)
-            flat = with_specs(flat, self._kept)
-            self._encoder = SampleEncoder(flat, fields)
-            self._encoder.capture(flat)
-        except SchemaError as error:
-            raise error.at(sample=0) from None
-        self.specs = {key: encoder.spec for key, encoder in self._encoder.encoders.items()}
-        self._plain_specs = self.specs
-        if any(not layout_of(spec).is_fixed for spec in self._kept.values()):
-            with _on_cpu():
+            self._reader = reader = SampleReader(first, dataset, names, fields)
+            self.specs = self._plain_specs = reader.specs
+            if any(not layout_of(spec).is_fixed for spec in reader.kept.values()):
                 self._plain_specs = inferred_specs(
-                    lambda row: self._flat(dataset[row]), self, fields, may_be_random=True
+                    lambda row: reader.flat(dataset[row]), self, fields, may_be_random=True
                 )
+        (self.classes, self.label_names), self.doubts = reader.class_names, reader.doubts
+        self._short_cut = PlainSamples(first, self.specs) if PlainSamples.suits(first, self.specs) else None
         inner = next(sources_in(dataset), None) if is_tensor_collection(first) else None
         if inner is not None:
             self._plain_specs = with_plain_keys(self._plain_specs, inner)
@@ -68,23 +62,47 @@ class IndexedSource(Source):
     def __len__(self) -> int:
         return self._length
 
-    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
+    def read(self, rows: Ints, keys: Iterable[Key], prepare: Callable[[int], None] | None = None) -> dict[Key, Refs]:
+        """A worker process gives `prepare`, which is called with a row's place in `rows` before that row is made."""
         wanted = list(keys)
-        # A dataset that was written for worker processes may share a file position or a buffer between calls.
-        turn = contextlib.nullcontext() if self._thread_safe else self._locks.setdefault(os.getpid(), threading.Lock())
-        with turn, _on_cpu():
-            samples = [self._encoder.capture(self._sample(row), wanted) for row in rows.tolist()]
-        return {key: self._encoder.refs(key, [sample[key] for sample in samples]) for key in wanted}
+        samples = map(self.dataset.__getitem__, rows.tolist()) if prepare is None else self._made(rows, prepare)
+        with self._turn(), on_cpu():
+            if self._short_cut is None:
+                captured = [self._reader.capture(next(samples), wanted) for _ in range(len(rows))]
+            else:
+                columns = self._short_cut.columns(len(rows))
+                for at in range(len(rows)):
+                    sample = next(samples)
+                    if not self._short_cut.copy(sample, columns, at):
+                        for key, data in self._reader.capture(sample, wanted).items():
+                            columns[key][at : at + 1].reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
+                return {key: array_refs(columns[key]) for key in wanted}
+        return self._reader.refs(captured, wanted)
 
-    def _sample(self, row: int) -> dict[Key, object]:
-        flat = self._flat(self._dataset[row])
-        return with_specs(flat, self._kept) if self._kept else flat
+    def _made(self, rows: Ints, prepare: Callable[[int], None]) -> Iterator[object]:
+        if self._takes_lists:
+            prepare(0)
+            samples = self.dataset.__getitems__(rows.tolist())
+            self._takes_lists = isinstance(samples, list) and len(samples) == len(rows)  # Some collate their samples.
+            if self._takes_lists:
+                yield from samples
+                return
+        for at, row in enumerate(rows.tolist()):
+            prepare(at)
+            yield self.dataset[row]
 
-    def _flat(self, sample: object) -> dict[Key, object]:
-        return flatten(sample, self._names, self._whole)
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        """A dataset that was written for worker processes may share a file position or a buffer between calls."""
+        return contextlib.nullcontext() if self._thread_safe else self._locks.setdefault(os.getpid(), threading.Lock())
+
+    @contextlib.contextmanager
+    def as_given(self) -> Iterator[None]:
+        """Lasts while worker processes start, which get the dataset as it was before we read from it."""
+        with self._turn(), self._first_read.undone():
+            yield
 
     def identity(self) -> bytes:
-        return identity_of(self._dataset)
+        return identity_of(self.dataset)
 
     def plain_specs(self) -> dict[Key, Spec]:
         return self._plain_specs
@@ -93,7 +111,28 @@ class IndexedSource(Source):
         return plain_bytes(self)
 
     def measured_specs(self) -> dict[Key, Spec]:
-        return sampled_specs(self, _ROWS_TO_SAMPLE)
+        with self._first_read.noting():
+            return sampled_specs(self, _ROWS_TO_SAMPLE)
+
+
+def indexed_sources_in(source: object) -> Iterator[IndexedSource]:
+    """Yields the map-style datasets under any views and joins."""
+    if isinstance(source, IndexedSource):
+        yield source
+    elif isinstance(source, Source) and source.runs_python:
+        for held in vars(source).values():
+            for inner in held if isinstance(held, list) else [held]:
+                yield from indexed_sources_in(inner)
+
+
+def _has_getitems(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` that does more than call `__getitem__`, and that no subclass has left behind."""
+    for cls in type(dataset).__mro__:
+        if "__getitems__" in vars(cls):
+            return _has_getitems(dataset.dataset) if cls is Subset else callable(dataset.__getitems__)
+        if "__getitem__" in vars(cls):
+            break
+    return False
 
 
 def inferred_specs(
@@ -150,8 +189,3 @@ def identity_of(dataset: Any) -> bytes:
             to_numpy(tensor[:: len(tensor) // _ROWS_TO_SAMPLE + 1]).tobytes() for tensor in dataset.tensors
         )
     return name
-
-
-def _on_cpu() -> contextlib.AbstractContextManager[Any]:
-    """Threads do not inherit a default device, so the calling thread must not use its own either."""
-    return contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
