@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from batchwire.buffers.replay import ReplayBuffer
     from batchwire.buffers.rollout import RolloutBuffer
     from batchwire.collectives import (
+        micro_batches,
         td_all_gather,
         td_all_reduce,
         td_all_to_all,
+        td_balance,
         td_broadcast,
         td_gather,
         td_reduce,
@@ -44,6 +46,7 @@ __all__ = [
     "apply",
     "fields",
     "gae",
+    "micro_batches",
     "move",
     "open",
     "preview",
@@ -51,6 +54,7 @@ __all__ = [
     "td_all_gather",
     "td_all_reduce",
     "td_all_to_all",
+    "td_balance",
     "td_broadcast",
     "td_gather",
     "td_reduce",
@@ -71,6 +75,7 @@ _HOMES = {
     "RolloutBuffer": "buffers.rollout",
     "apply": "batch",
     "gae": "buffers.advantage",
+    "micro_batches": "collectives",
     "move": "batch",
     "open": "data.opening",
     "preview": "previews.preview",

@@ -14,13 +14,16 @@ from batchwire.collectives.api import (
     td_reduce_scatter,
     td_scatter,
 )
+from batchwire.collectives.balancing import micro_batches, td_balance
 from batchwire.collectives.handle import Handle
 
 __all__ = [
     "Handle",
+    "micro_batches",
     "td_all_gather",
     "td_all_reduce",
     "td_all_to_all",
+    "td_balance",
     "td_broadcast",
     "td_gather",
     "td_reduce",

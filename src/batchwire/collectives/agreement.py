@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from batchwire.collectives.jagged import RAGGED
+from batchwire.collectives.padding import Padding
 from batchwire.collectives.shapes import Axis
 from batchwire.collectives.structure import CACHE_SIZE, Node, Structure, path_name
 from batchwire.dtypes import dtype_name
@@ -50,22 +52,27 @@ def parse_signature(text: bytes) -> Signature:
 
 
 class FreeSizes(NamedTuple):
-    """Says which sizes may differ between ranks: the one along `join`, and with `pad` those after the batch's.
+    """Says which sizes may differ between ranks: the one along `join`, and those that `padding` fills out.
 
     `advice`, if there is any, replaces the usual advice in the error for any other difference.
     """
 
     join: Axis | None = None
-    pad: bool = False
+    padding: Padding | None = None
     advice: str = ""
 
     def fixed_shape(self, node: Node) -> tuple[int | None, ...]:
         """The node's shape, with `None` for each size that is free."""
+        if node.kind == "part":
+            return ()  # Its parent has every size that must agree.
         if self.join is None or not node.shaped:
             return tuple(node.shape)
+        pads = self.padding is not None and node.kind != "jagged"
+        if self.padding and node.kind == "tensor":
+            pads = self.padding.value(node.path) is not None
         along = self.join.position(node) if self.join.mode == "cat" else None
         return tuple(
-            None if dim == along or (self.pad and dim >= (node.batch_dims or 0)) else size
+            None if dim == along or (pads and dim >= (node.batch_dims or 0)) else size
             for dim, size in enumerate(node.shape)
         )
 
@@ -141,10 +148,12 @@ def _advice_for(nodes: list[Node], free_sizes: FreeSizes) -> str:
     if len({(node.kind, node.type_name, node.dtype, len(node.shape), node.names) for node in nodes}) == 1:
         if len({free_sizes.fixed_shape(node) for node in nodes}) == 1:
             return ""
-        if free_sizes.join:
-            can_pad = len({free_sizes._replace(pad=True).fixed_shape(node) for node in nodes}) == 1
+        if free_sizes.join and nodes[0].kind != "jagged":
+            padded = free_sizes._replace(padding=Padding.parse(0, "right"))
+            can_pad = len({padded.fixed_shape(node) for node in nodes}) == 1
             if can_pad and (free_sizes.join.mode == "cat" or nodes[0].batch_dims is not None):
-                return "Pass pad_value= to pad it to the largest size."
+                fix = "Add its key to pad_value" if free_sizes.padding else "Pass pad_value="
+                return f"{fix} to pad it to the largest size."
             if free_sizes.join.mode == "stack":
                 return 'Pass mode="cat" to join ranks of different lengths.'
             return f"Batch sizes may differ only at dim={free_sizes.join.dim}."
@@ -154,6 +163,8 @@ def _advice_for(nodes: list[Node], free_sizes: FreeSizes) -> str:
 def _describe(node: Node) -> str:
     if node.kind == "tensor":
         return f"{dtype_name(node.dtype)} {list(node.shape)}"
+    if node.kind == "jagged":
+        return f"jagged {dtype_name(node.dtype)} {list(node.shape)}".replace(str(RAGGED), "j")
     plain = {"tensordict": "TensorDict", "non-tensor": "non-tensor leaf", "constant": "plain value"}
     noun = plain.get(node.kind) or node.type_name.removeprefix("builtins:").replace(":", ".")
     size = f" of batch size {list(node.shape)}" if node.shaped else ""

@@ -14,6 +14,7 @@ from batchwire.collectives.channel import Channel
 from batchwire.collectives.groups import GroupLike
 from batchwire.collectives.handle import run
 from batchwire.collectives.handshake import Call
+from batchwire.collectives.padding import Padding, PadSide, PadValue
 from batchwire.collectives.routes import Route
 from batchwire.collectives.shapes import Axis, Mode
 
@@ -23,7 +24,8 @@ def td_all_gather(
     *,
     mode: Mode = "stack",
     dim: int = 0,
-    pad_value: float | None = None,
+    pad_value: PadValue = None,
+    pad_side: PadSide = "right",
     return_counts: bool = False,
     sync_grads: bool = False,
     group: GroupLike = None,
@@ -35,9 +37,11 @@ def td_all_gather(
     Args:
         td: A TensorDict, tensorclass or tensor, or a list, tuple, dict or dataclass of them.
         mode: `"stack"` adds a dimension for the ranks. `"cat"` joins along an existing one, on which the
-            ranks may have different or zero lengths.
+            ranks may have different or zero lengths. Jagged leaves need `"cat"` and `dim=0`.
         dim: The batch dimension to add or to join along.
-        pad_value: Fills out leaves whose sizes after the batch dimensions differ between ranks.
+        pad_value: Fills out leaves whose sizes after the batch dimensions differ between ranks. It is a number, or
+            `{key: number}`, in which a nested TensorDict's key covers its leaves.
+        pad_side: Where the padding goes: `"right"`, `"left"`, or `{key: side}`, with the right for any other key.
         return_counts: With `"cat"`, return `(result, counts)`, where `counts` lists each rank's length.
         sync_grads: Keep the result in the graph. Backward sums over ranks, so every rank must run it.
         group: A process group, 1-D `DeviceMesh` or Fabric. By default all ranks, or this process alone.
@@ -57,7 +61,9 @@ def td_all_gather(
     """
 
     def prepare(channel: Channel) -> Call:
-        route = Route(join=Axis.parse(mode, dim), pad_value=pad_value, return_counts=return_counts)
+        route = Route(
+            join=Axis.parse(mode, dim), padding=Padding.parse(pad_value, pad_side), return_counts=return_counts
+        )
         return movement.prepare("td_all_gather", td, route, channel, sync_grads and torch.is_grad_enabled())
 
     return run("td_all_gather", prepare, Channel.of(group), async_op, check)
@@ -69,7 +75,8 @@ def td_gather(
     *,
     mode: Mode = "stack",
     dim: int = 0,
-    pad_value: float | None = None,
+    pad_value: PadValue = None,
+    pad_side: PadSide = "right",
     return_counts: bool = False,
     group: GroupLike = None,
     async_op: bool = False,
@@ -78,7 +85,7 @@ def td_gather(
     """Give one rank the TensorDicts of all ranks.
 
     Args:
-        td, mode, dim, pad_value, return_counts, group, async_op, check: As for `td_all_gather`.
+        td, mode, dim, pad_value, pad_side, return_counts, group, async_op, check: As for `td_all_gather`.
         dst: The global rank that receives.
 
     Returns:
@@ -92,7 +99,7 @@ def td_gather(
 
     def prepare(channel: Channel) -> Call:
         target, join = channel.root("dst", dst), Axis.parse(mode, dim)
-        route = Route(target=target, join=join, pad_value=pad_value, return_counts=return_counts)
+        route = Route(target=target, join=join, padding=Padding.parse(pad_value, pad_side), return_counts=return_counts)
         return movement.prepare("td_gather", td, route, channel)
 
     return run("td_gather", prepare, Channel.of(group), async_op, check)
@@ -162,6 +169,10 @@ def td_all_to_all(
     *,
     mode: Mode = "stack",
     dim: int = 0,
+    dst: Any = None,
+    pad_value: PadValue = None,
+    pad_side: PadSide = "right",
+    return_counts: bool = False,
     group: GroupLike = None,
     async_op: bool = False,
     check: bool = True,
@@ -169,8 +180,11 @@ def td_all_to_all(
     """Split each rank's TensorDict, and give rank r the rth piece of each, in rank order.
 
     Args:
-        td, group, async_op, check: As for `td_all_gather`.
+        td, pad_value, pad_side, group, async_op, check: As for `td_all_gather`.
         mode, dim: How to split, as for `td_scatter`, and to join again, as for `td_all_gather`.
+        dst: With `"cat"`, the global rank that gets each entry along `dim`, as a tensor or a list. Entries that go
+            from one rank to another keep their order.
+        return_counts: With `"cat"`, return `(result, counts)`, where `counts` lists how many came from each rank.
 
     Returns:
         A new TensorDict. At W ranks and `dim=0`, `[W, *B]` stays so, and `"cat"` joins the pieces' lengths.
@@ -179,11 +193,17 @@ def td_all_to_all(
         >>> from tensordict import TensorDict
         >>> td_all_to_all(TensorDict({"a": torch.rand(1, 10)}, [1, 10])).batch_size
         torch.Size([1, 10])
+        >>> td_all_to_all(torch.tensor([7, 8]), mode="cat", dst=[0, 0], return_counts=True)
+        (tensor([7, 8]), [2])
     """
 
     def prepare(channel: Channel) -> Call:
-        axis = Axis.parse(mode, dim)
-        return movement.prepare("td_all_to_all", td, Route(split=axis, join=axis), channel)
+        axis, padding = Axis.parse(mode, dim), Padding.parse(pad_value, pad_side)
+        if dst is not None and mode != "cat":
+            raise ValueError('dst needs mode="cat", since ranks may get any number of rows')
+        arguments = (("dst", "absent" if dst is None else "given"),)
+        route = Route(split=axis, join=axis, padding=padding, return_counts=return_counts, arguments=arguments)
+        return movement.prepare("td_all_to_all", td, route, channel, dst=dst)
 
     return run("td_all_to_all", prepare, Channel.of(group), async_op, check)
 

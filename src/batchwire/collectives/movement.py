@@ -1,34 +1,40 @@
 """The collectives that move data without arithmetic: gather, broadcast, scatter and all-to-all."""
 
 import functools
-import numbers
 from typing import Any
 
 import numpy as np
+import torch
 
-from batchwire.collectives import gradients, shapes, tree, values
+from batchwire.collectives import gradients, rows, shapes, tree, values
 from batchwire.collectives.agreement import Arguments, FreeSizes, signature_of
 from batchwire.collectives.channel import Channel
 from batchwire.collectives.delivery import Delivery
 from batchwire.collectives.handshake import Call, Handshake, Rounds
 from batchwire.collectives.routes import Move, Route
-from batchwire.collectives.structure import CACHE_SIZE, Node, Structure
+from batchwire.collectives.structure import BYTES, CACHE_SIZE, Node, Structure, path_name
+from batchwire.errors import SchemaError
 
 _TEMPLATE = FreeSizes(advice="A receiver passes None, or a template that matches the source's input.")
 
 
-def prepare(operation: str, td: Any, route: Route, channel: Channel, differentiable: bool = False) -> Call:
-    """Checks this rank's arguments and returns its call. The receiver of a broadcast or scatter may pass `None`."""
+def prepare(
+    operation: str, td: Any, route: Route, channel: Channel, differentiable: bool = False, dst: Any = None
+) -> Call:
+    """Checks this rank's arguments and returns its call.
+
+    The receiver of a broadcast or scatter may pass `None`. A split is even, unless `dst` has each row's global rank.
+    """
     sends = route.source in (None, channel.rank)
-    if route.pad_value is not None and (
-        isinstance(route.pad_value, bool) or not isinstance(route.pad_value, numbers.Real)
-    ):
-        raise TypeError(f"pad_value is the number to pad with, such as 0, not {route.pad_value!r}")
     if td is None and route.source is not None:
         if sends:
             raise TypeError(f"rank {channel.ranks[channel.rank]} is src, so it must pass data, not None")
         return _planned(operation, None, route, channel.ranks, channel.rank, differentiable)
-    structure, tensors, leaves = tree.flatten(td, note_grads=differentiable)
+    structure, tensors, leaves = tree.flatten(td, note_grads=differentiable, jagged=True)
+    if route.split:
+        flat = tree.Flat(structure, tensors, leaves if sends else [None] * len(leaves))  # A template's are not pickled.
+        structure, tensors = rows.deal(flat, route.split, channel.ranks, dst)
+        leaves = []  # They are among the tensors.
     call = _planned(operation, structure, route, channel.ranks, channel.rank, differentiable)
     return call.carrying(tensors, values.dump(structure, leaves)) if sends else call
 
@@ -48,37 +54,45 @@ def _planned(
     elif structure and route.join:
         shapes.join((structure,), route.join, 0)
     if structure is None or route.join is None:
-        return call._replace(free_sizes=_TEMPLATE, announces=True)
+        return call._replace(free_sizes=_TEMPLATE, announces=True, needs_metadata=bool(structure and structure.jagged))
+    if structure.jagged and route.join.mode == "stack" and not route.split:
+        raise SchemaError(f'{path_name(structure.jagged[0])} is jagged, and torch cannot stack that; pass mode="cat"')
+    if route.padding:
+        route.padding.check_keys(structure)
     if route.return_counts:
         if route.join.mode != "cat":
             raise ValueError('return_counts needs mode="cat"; stacked ranks all have one length')
         shapes.length(structure, route.join)
-    free_sizes = FreeSizes(route.join, pad=route.pad_value is not None)
-    return call._replace(free_sizes=free_sizes, needs_metadata=route.join.mode == "cat" or free_sizes.pad)
+    sizes_differ = route.join.mode == "cat" or bool(route.padding or structure.jagged)
+    return call._replace(free_sizes=FreeSizes(route.join, route.padding), needs_metadata=sizes_differ)
 
 
 def _arguments(route: Route, ranks: tuple[int, ...], differentiable: bool) -> Arguments:
     """Lists the arguments that must be the same on every rank, as an error shows them."""
-    arguments = [
-        ("pad_value", "None" if route.pad_value is None else f"{float(route.pad_value):.17g}"),
-        ("sync_grads", "on" if differentiable else "off"),
-    ]
+    pad_value, pad_side = route.padding.spelled() if route.padding else ("None", "")
+    arguments = [("pad_value", pad_value), ("pad_side", pad_side), ("sync_grads", "on" if differentiable else "off")]
     axis = route.split or route.join
     if axis:
         arguments += [("mode", f'"{axis.mode}"'), ("dim", str(axis.dim))]
     for name, root in (("src", route.source), ("dst", route.target)):
         if root is not None:
             arguments.append((name, str(ranks[root])))
-    return tuple(arguments)
+    return (*arguments, *route.arguments)
 
 
 def _rounds(route: Route, handshake: Handshake, delivery: Delivery) -> Rounds:
     move = Move(route, handshake)
     tensors = yield from delivery.move(handshake, move)
     arrays = []
-    if move.result.values:
+    if move.result.values and route.split:
+        parts = dict(zip(move.result.tensor_paths, tensors, strict=True))
+        arrays = [
+            _joined_value(handshake, move, node, _dealt_values(move, node, parts[*node.path, BYTES]))
+            for node in move.result.values
+        ]
+    elif move.result.values:
         by_leaf = zip(move.result.values, *map(handshake.values, move.senders), strict=True)
-        arrays = [_received_value(handshake, move, node, by_sender) for node, *by_sender in by_leaf]
+        arrays = [_joined_value(handshake, move, node, by_sender) for node, *by_sender in by_leaf]
     if move.rank not in move.receivers:
         return None
     if handshake.call.differentiable and move.joined:
@@ -89,17 +103,19 @@ def _rounds(route: Route, handshake: Handshake, delivery: Delivery) -> Rounds:
     return result
 
 
-def _received_value(handshake: Handshake, move: Move, node: Node, by_sender: list[Any]) -> np.ndarray:
-    """Splits and joins a leaf that is not a tensor in the same way as the tensors."""
+def _dealt_values(move: Move, node: Node, data: torch.Tensor) -> list[np.ndarray]:
+    """Reads each sender's piece of a leaf that is not a tensor, out of the bytes that `rows.deal` made of it."""
+    sizes = [piece.nodes[*node.path, BYTES].shape[0] for piece in move.pieces]
+    return [values.load(text.numpy().tobytes())[0] for text in data.split_with_sizes(sizes)]
+
+
+def _joined_value(handshake: Handshake, move: Move, node: Node, by_sender: list[np.ndarray]) -> np.ndarray:
+    """Joins a leaf that is not a tensor in the same way as the tensors."""
     if node.kind == "constant":
         return handshake.common_value(node, by_sender)
-    parts = [
-        array[move.cuts(sender, move.rank)[node.path]] if array.ndim and move.route.split else array
-        for sender, array in zip(move.senders, by_sender, strict=True)
-    ]
     if move.joined is None:
-        return np.asarray(parts[0])
+        return by_sender[0]
     joined = np.full(node.shape, None, object)
-    for slot, part in zip(move.joined.slots[node.path], parts, strict=True):
+    for slot, part in zip(move.joined.slots[node.path], by_sender, strict=True):
         joined[slot] = part
     return joined

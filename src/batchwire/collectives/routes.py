@@ -5,9 +5,11 @@ from typing import NamedTuple
 import torch
 
 from batchwire.collectives import shapes
+from batchwire.collectives.agreement import Arguments
 from batchwire.collectives.handshake import Handshake
+from batchwire.collectives.padding import Padding
 from batchwire.collectives.shapes import Axis, Index, Joined
-from batchwire.collectives.structure import Path, Structure, path_name
+from batchwire.collectives.structure import Path, Structure, path_name, structure_of
 from batchwire.dtypes import dtype_name, holds
 from batchwire.errors import SchemaError
 
@@ -19,8 +21,10 @@ class Route(NamedTuple):
     target: int | None = None
     split: Axis | None = None
     join: Axis | None = None
-    pad_value: float | None = None
+    padding: Padding | None = None
     return_counts: bool = False
+    arguments: Arguments = ()
+    """What else must be the same on every rank."""
 
 
 class Move:
@@ -35,13 +39,13 @@ class Move:
         """The structure of what this rank gets from each sender."""
         self.joined: Joined | None = None
         if route.join:
-            self.joined = shapes.join(self.pieces, route.join, self.rank)
+            self.joined = shapes.join(self.pieces, route.join, self.rank, route.padding)
             self.result = self.joined.structure
-            if route.pad_value is not None:
-                _check_pad_value(self.joined, route.pad_value)
+            if route.padding:
+                _check_pad_values(self.joined, route.padding)
         else:
             template = handshake.structures[self.rank]
-            self.result = self._piece(template) if template else self.pieces[0]
+            self.result = _resized(self._piece(template), self.pieces[0]) if template else self.pieces[0]
 
     def cuts(self, sender: int, receiver: int) -> dict[Path, Index]:
         """For each leaf of a sender, the index of the part that is meant for a receiver."""
@@ -64,10 +68,10 @@ class Move:
     def allocate(self) -> list[torch.Tensor]:
         """Returns new tensors for the result, in which only the padding is written."""
         tensors = [torch.empty(node.shape, dtype=node.dtype, device=node.device) for node in self.result.tensors]
-        if self.joined and self.route.pad_value is not None:
+        if self.joined and self.route.padding:
             for tensor, path in zip(tensors, self.result.tensor_paths, strict=True):
                 if path in self.joined.padded:
-                    tensor.fill_(self.route.pad_value)
+                    tensor.fill_(self.route.padding.value(path) or 0)
         return tensors
 
     def _piece(self, structure: Structure) -> Structure:
@@ -75,13 +79,21 @@ class Move:
         return shapes.split(structure, axis, self.size, self.rank).structure if axis else structure
 
 
-def _check_pad_value(joined: Joined, value: float) -> None:
+def _resized(template: Structure, sent: Structure) -> Structure:
+    """Returns the template with the sender's sizes, from which those of its parts may differ."""
+    if template is sent or not (template.jagged or template.values):
+        return template
+    return structure_of(tuple(node._replace(shape=sent.nodes[path].shape) for path, node in template.nodes.items()))
+
+
+def _check_pad_values(joined: Joined, padding: Padding) -> None:
     # Every rank knows every shape by now, so all raise or none does.
     for node in joined.structure.tensors:
-        if node.path in joined.padded and not holds(node.dtype, value):
+        value = padding.value(node.path)
+        if node.path in joined.padded and value is not None and not holds(node.dtype, value):
             raise SchemaError(
                 f"{path_name(node.path)} needs padding, but {dtype_name(node.dtype)} cannot hold "
-                f"pad_value={value}; choose another value, or gather this key in a call of its own"
+                f"pad_value={value}; give each key a value of its own, as in pad_value={{key: 0}}"
             )
 
 

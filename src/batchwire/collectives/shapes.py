@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Literal, NamedTuple, TypeAlias
 
+from batchwire.collectives.padding import Padding
 from batchwire.collectives.structure import CACHE_SIZE, Node, Path, Structure, path_name
 from batchwire.errors import SchemaError
 
@@ -30,13 +31,21 @@ class Axis(NamedTuple):
 
     def position(self, node: Node, *, adding: bool = False) -> int:
         """Counts `dim` from the front of the node's shape. `adding` makes room for a new dimension."""
+        if node.kind == "part":
+            return 0
         dims = len(node.shape) if node.batch_dims is None else node.batch_dims
         if not -dims - adding <= self.dim < dims + adding:
             noun = "shape" if node.batch_dims is None else "batch size"
             found = f"{path_name(node.path)} has {noun} {list(node.shape[:dims])}"
             fix = "give it a batch dimension" if dims == 0 and not adding else "choose another dim"
             raise SchemaError(f'{found}, so mode="{self.mode}" finds no dim={self.dim}; {fix}')
-        return self.dim % (dims + adding)
+        dim = self.dim % (dims + adding)
+        if dim and node.kind == "jagged":
+            raise SchemaError(f"{path_name(node.path)} is jagged, so it splits and joins only by rows; pass dim=0")
+        return dim
+
+    def stacks(self, node: Node) -> bool:
+        return self.mode == "stack" and node.kind != "part"
 
 
 class Piece(NamedTuple):
@@ -60,18 +69,19 @@ def split(structure: Structure, axis: Axis, size: int, rank: int) -> Piece:
     nodes, cuts = [], {}
     for node in structure.nodes.values():
         if node.shaped:
-            node, cuts[node.path] = _split_node(node, axis, size, rank)
+            node, cuts[node.path] = _split_node(node, axis, size, rank, node.edges or structure.nodes[()].edges)
         nodes.append(node)
     return Piece(Structure(nodes), cuts)
 
 
 @functools.lru_cache(CACHE_SIZE)
-def join(structures: tuple[Structure, ...], axis: Axis, rank: int) -> Joined:
+def join(structures: tuple[Structure, ...], axis: Axis, rank: int, padding: Padding | None = None) -> Joined:
     """Joins structures that are known to agree. Key order and devices are those of `structures[rank]`."""
     nodes, slots, padded = [], {}, set()
     for path, node in structures[rank].nodes.items():
         if node.shaped:
-            node, slots[path], even = _join_node(node, [each.nodes[path].shape for each in structures], axis)
+            left = padding is not None and padding.is_left(path)
+            node, slots[path], even = _join_node(node, [each.nodes[path].shape for each in structures], axis, left)
             if not even:
                 padded.add(path)
         nodes.append(node)
@@ -80,23 +90,24 @@ def join(structures: tuple[Structure, ...], axis: Axis, rank: int) -> Joined:
 
 def length(structure: Structure, axis: Axis) -> int:
     """Returns the size along `axis`, which everything in the structure must share."""
-    lengths = {node.shape[axis.position(node)] for node in structure.nodes.values() if node.shaped}
+    nodes = (node for node in structure.nodes.values() if node.shaped and node.kind != "part")
+    lengths = {node.shape[axis.position(node)] for node in nodes}
     if len(lengths) != 1:
         raise SchemaError(
-            f"return_counts needs one length per rank, but the parts of the input have {sorted(lengths)}; "
-            "gather them in separate calls"
+            f"this call needs one length per rank, but the leaves of the input have {sorted(lengths)}; "
+            "pass them in separate calls"
         )
     return lengths.pop()
 
 
-def _split_node(node: Node, axis: Axis, size: int, rank: int) -> tuple[Node, Index]:
+def _split_node(node: Node, axis: Axis, size: int, rank: int, edges: tuple[int, ...]) -> tuple[Node, Index]:
     dim = axis.position(node)
     before, total, after = tuple(node.shape[:dim]), node.shape[dim], tuple(node.shape[dim + 1 :])
     whole = (slice(None),) * dim
-    if axis.mode == "cat":
+    if not axis.stacks(node):
         share, extra = divmod(total, size)
-        start, count = rank * share + min(rank, extra), share + (rank < extra)
-        return node._replace(shape=(*before, count, *after)), (*whole, slice(start, start + count), ...)
+        start, stop = edges[rank : rank + 2] or (edge * share + min(edge, extra) for edge in (rank, rank + 1))
+        return node._replace(shape=(*before, stop - start, *after), edges=()), (*whole, slice(start, stop), ...)
     if total != size:
         raise SchemaError(
             f"{path_name(node.path)} has size {total} at dim={axis.dim}, but the group has {size} rank(s); "
@@ -107,8 +118,8 @@ def _split_node(node: Node, axis: Axis, size: int, rank: int) -> tuple[Node, Ind
     return node._replace(shape=before + after, names=names, batch_dims=batch_dims), (*whole, rank, ...)
 
 
-def _join_node(node: Node, shapes: Sequence[tuple[int, ...]], axis: Axis) -> tuple[Node, list[Index], bool]:
-    stacking = axis.mode == "stack"
+def _join_node(node: Node, shapes: Sequence[tuple[int, ...]], axis: Axis, left: bool) -> tuple[Node, list[Index], bool]:
+    stacking = axis.stacks(node)
     dim = axis.position(node, adding=stacking)
     places: Sequence[int | slice]
     if stacking:
@@ -120,8 +131,8 @@ def _join_node(node: Node, shapes: Sequence[tuple[int, ...]], axis: Axis) -> tup
         total, places = edges[-1], list(itertools.starmap(slice, itertools.pairwise(edges)))
         shapes = [(*shape[:dim], *shape[dim + 1 :]) for shape in shapes]
     widest = [max(sides) for sides in zip(*shapes, strict=True)]
-    slots: list[Index] = [
-        (*map(slice, shape[:dim]), place, *map(slice, shape[dim:]), ...)
-        for shape, place in zip(shapes, places, strict=True)
-    ]
+    slots: list[Index] = []
+    for shape, place in zip(shapes, places, strict=True):
+        spans = [slice(most - size, most) if left else slice(size) for size, most in zip(shape, widest, strict=True)]
+        slots.append((*spans[:dim], place, *spans[dim:], ...))
     return node._replace(shape=(*widest[:dim], total, *widest[dim:])), slots, len(set(shapes)) == 1

@@ -2,8 +2,8 @@
 
 import builtins
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -17,6 +17,8 @@ CACHE_SIZE = 256
 Path: TypeAlias = tuple[str | int, ...]
 Kind: TypeAlias = Literal[
     "tensor",
+    "jagged",
+    "part",  # a tensor that carries some of its parent's data, and is always split and joined along its dim 0
     "non-tensor",  # in a TensorDict, so it has a batch size
     "constant",  # in any other container, so it has none
     "tensordict",
@@ -26,6 +28,11 @@ Kind: TypeAlias = Literal[
     "namedtuple",
     "dataclass",
 ]
+
+VALUES, LENGTHS, BYTES = "values", "lengths", "bytes"
+"""The keys of parts. A jagged leaf has the first two, and a leaf that is not a tensor has the last when it is split."""
+
+_Rule = TypeVar("_Rule")
 
 
 class Node(NamedTuple):
@@ -43,11 +50,13 @@ class Node(NamedTuple):
     type: builtins.type | str = ""
     """A container's class, or its name when the node came from another rank."""
     op: str = ""
+    edges: tuple[int, ...] = ()
+    """Where the ranks' pieces begin and end, if a split is not even. The root's hold for each node that has none."""
 
     @property
     def shaped(self) -> bool:
         """Whether the node has a shape or a batch size, along which it can be split and joined."""
-        return self.kind in ("tensor", "non-tensor", "tensordict", "tensorclass")
+        return self.kind in ("tensor", "jagged", "part", "non-tensor", "tensordict", "tensorclass")
 
     @property
     def type_name(self) -> str:
@@ -59,13 +68,13 @@ class Node(NamedTuple):
     def to_json(self) -> list[Any]:
         device = self.device and self.device.type
         head = [self.path, self.kind, self.shape, self.batch_dims, dtype_name(self.dtype), device]
-        return [*head, self.requires_grad, self.names, self.type_name, self.op]
+        return [*head, self.requires_grad, self.names, self.type_name, self.op, *self.edges]
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Node":
-        path, kind, shape, batch_dims, dtype, device, requires_grad, names, type_name, op = fields
+        path, kind, shape, batch_dims, dtype, device, requires_grad, names, type_name, op, *edges = fields
         head = (tuple(path), kind, tuple(shape), batch_dims, as_dtype(dtype), device and torch.device(device))
-        return cls(*head, requires_grad, tuple(names), type_name, op)
+        return cls(*head, requires_grad, tuple(names), type_name, op, tuple(edges))
 
 
 class Structure:
@@ -78,7 +87,8 @@ class Structure:
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.nodes = {node.path: node for node in nodes}
         self.sorted = sorted(self.nodes.values(), key=lambda node: repr(node.path))
-        self.tensors = [node for node in self.sorted if node.kind == "tensor"]
+        self.tensors = [node for node in self.sorted if node.kind in ("tensor", "part")]
+        self.jagged = [node.path for node in self.sorted if node.kind == "jagged"]
         self.values = [node for node in self.sorted if node.kind in ("non-tensor", "constant")]
         self.tensor_paths = [node.path for node in self.tensors]
         self.devices = {node.device for node in self.tensors if node.device}
@@ -93,7 +103,7 @@ class Structure:
         leaves = {node.path for node in self.tensors + self.values}
         children: dict[Path, list[Path]] = {path: [] for path in self.nodes if path not in leaves}
         for path in self.nodes:
-            if path:
+            if path and path[:-1] in children:
                 children[path[:-1]].append(path)
         return [(self.nodes[path], paths) for path, paths in reversed(children.items())]
 
@@ -102,6 +112,25 @@ class Structure:
         if self.devices <= {found_on}:
             return tensors
         return [tensor.to(node.device) for tensor, node in zip(tensors, self.tensors, strict=True)]
+
+
+@functools.lru_cache(CACHE_SIZE)
+def structure_of(nodes: tuple[tuple[Any, ...], ...]) -> Structure:
+    """Returns the one structure that has these nodes, each of which may be a bare tuple of its first fields."""
+    return Structure(Node(*fields) for fields in nodes)
+
+
+def rules_of(argument: Any) -> tuple[tuple[Path, Any], ...]:
+    """Lists the paths and values of an argument that is a dict by key, or else one value for the whole input."""
+    if not isinstance(argument, Mapping):
+        return (((), argument),)
+    return tuple((key if isinstance(key, tuple) else (key,), value) for key, value in argument.items())
+
+
+def rule_for(path: Path, rules: Mapping[Path, _Rule]) -> _Rule | None:
+    """Returns the rule of the longest prefix of `path` that has one."""
+    prefixes = (path[:length] for length in range(len(path), -1, -1))
+    return next((rules[prefix] for prefix in prefixes if prefix in rules), None)
 
 
 def path_name(path: Path) -> str:

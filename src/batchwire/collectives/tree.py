@@ -2,9 +2,8 @@
 
 import collections
 import dataclasses
-import functools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,8 @@ from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedt
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, UnbatchedTensor, is_tensorclass
 from tensordict.utils import is_non_tensor
 
-from batchwire.collectives.structure import CACHE_SIZE, Kind, Node, Path, Structure, path_name
+from batchwire.collectives.jagged import Offsets, known_offsets, put_together, take_apart
+from batchwire.collectives.structure import LENGTHS, VALUES, Kind, Node, Path, Structure, path_name, structure_of
 from batchwire.errors import SchemaError
 
 
@@ -24,11 +24,14 @@ class Flat(NamedTuple):
     values: list[Any]
 
 
-def flatten(value: object, *, note_grads: bool = False) -> Flat:
-    """Takes an input apart. With `note_grads`, the structure says which tensors require grad."""
-    walk = _Walk(note_grads)
+def flatten(value: object, *, note_grads: bool = False, jagged: bool = False) -> Flat:
+    """Takes an input apart.
+
+    With `note_grads`, the structure says which tensors require grad. Without `jagged`, jagged leaves are refused.
+    """
+    walk = _Walk(note_grads, jagged)
     walk.visit(value, (), None)
-    structure = _structure_of(tuple(walk.nodes))
+    structure = structure_of(tuple(walk.nodes))
     if structure.nodes[()].kind == "constant":
         raise TypeError(
             "the input must be a TensorDict, a tensorclass, a tensor, or a list, tuple, dict or dataclass "
@@ -40,29 +43,44 @@ def flatten(value: object, *, note_grads: bool = False) -> Flat:
     )
 
 
-def build(structure: Structure, tensors: Iterable[torch.Tensor], values: Iterable[object]) -> Any:
-    """Puts a result together from its leaves, which are in the order of the wire."""
+def offsets_in(value: object) -> list[torch.Tensor]:
+    """Lists the offsets of an input's jagged leaves."""
+    walk = _Walk(False, True)
+    walk.visit(value, (), None)
+    return walk.offsets
+
+
+def build(
+    structure: Structure,
+    tensors: Iterable[torch.Tensor],
+    values: Iterable[object],
+    offsets: Sequence[torch.Tensor] = (),
+) -> Any:
+    """Puts a result together from its leaves, which are in the order of the wire.
+
+    Jagged leaves whose rows have the same lengths share their offsets, which are taken from `offsets` if possible.
+    """
+    known = known_offsets(offsets) if offsets else {}
     built: dict[Path, Any] = dict(zip(structure.tensor_paths, tensors, strict=True))
     built.update(zip((node.path for node in structure.values), values, strict=True))
     for node, children in structure.branches:
-        built[node.path] = _container(node, {path[-1]: built[path] for path in children})
+        built[node.path] = _container(node, {path[-1]: built[path] for path in children}, known)
     return built[()]
 
 
-@functools.lru_cache(CACHE_SIZE)
-def _structure_of(nodes: tuple[tuple[Any, ...], ...]) -> Structure:
-    return Structure(Node(*fields) for fields in nodes)
-
-
 class _Walk:
-    def __init__(self, note_grads: bool) -> None:
-        self.note_grads = note_grads
+    def __init__(self, note_grads: bool, jagged: bool) -> None:
+        self.note_grads, self.jagged = note_grads, jagged
+        self.offsets: list[torch.Tensor] = []
         self.nodes: list[tuple[Any, ...]] = []
         self.leaves: dict[Path, Any] = {}
 
     def visit(self, value: Any, path: Path, batch_dims: int | None) -> None:
         if isinstance(value, torch.Tensor):
             if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:
+                if self.jagged and value.layout is torch.jagged and not value.is_meta:
+                    self._visit_jagged(value, path, batch_dims)
+                    return
                 _require_dense(value, path)
             if value.is_meta or value.is_quantized:
                 raise SchemaError(f"{path_name(path)} is a meta or quantized tensor; pass a plain one")
@@ -91,6 +109,18 @@ class _Walk:
             self.nodes.append(Node(path, "constant"))
             self.leaves[path] = value
 
+    def _visit_jagged(self, tensor: Any, path: Path, batch_dims: int | None) -> None:
+        above = (node for node in self.nodes if node[0] == path[: len(node[0])])
+        if any(not isinstance(size, int) or size < 0 for node in above for size in node[2]):
+            raise SchemaError(f"{path_name(path)} is ragged in a batch dimension; end the batch size before that one")
+        shape, values, lengths = take_apart(tensor)
+        self.offsets.append(tensor.offsets())
+        self.nodes.append(Node(path, "jagged", shape, batch_dims, tensor.dtype))
+        for key, part in (VALUES, values), (LENGTHS, lengths):
+            grad = self.note_grads and part.requires_grad
+            self.nodes.append(Node((*path, key), "part", part.shape, None, part.dtype, part.device, grad))
+            self.leaves[*path, key] = part
+
     def _visit_tensordict(self, td: Any, path: Path, batch_dims: int | None) -> None:
         dims = td.batch_dims if batch_dims is None else batch_dims
         node = Node(path, "tensordict", td.batch_size, dims, device=td.device, names=tuple(td.names))
@@ -109,8 +139,10 @@ class _Walk:
 def _require_dense(tensor: torch.Tensor, path: Path) -> None:
     if isinstance(tensor, UnbatchedTensor):
         raise SchemaError(f"{path_name(path)} is an UnbatchedTensor; send its data beside the TensorDict")
+    if tensor.layout is torch.jagged:
+        raise SchemaError(f"{path_name(path)} is jagged, which this call cannot take; pass its values(), or pad it")
     if tensor.is_nested or tensor.layout is not torch.strided:
-        raise SchemaError(f"{path_name(path)} is sparse or jagged; make it dense, or pad it and add lengths")
+        raise SchemaError(f"{path_name(path)} is sparse or nested; make it dense, or give it layout=torch.jagged")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise SchemaError(f"{path_name(path)} is a {type(tensor).__name__}; pass its local, plain tensor")
 
@@ -128,7 +160,9 @@ def _stacked_items(stack: LazyStackedTensorDict, path: Path) -> list[tuple[str, 
         raise SchemaError(f"{path_name(path)} is a lazy stack that needs padding: {error}") from error
 
 
-def _container(node: Node, children: dict[Any, Any]) -> Any:
+def _container(node: Node, children: dict[Any, Any], offsets: Offsets) -> Any:
+    if node.kind == "jagged":
+        return put_together(node.shape, children[VALUES], children[LENGTHS], offsets)
     if node.shaped:
         names: Any = node.names if any(node.names) else None
         td = TensorDict(children, node.shape, device=node.device, names=names)

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,31 +16,47 @@ from batchwire.collectives.structure import Node, Structure, path_name
 from batchwire.errors import MismatchError, SchemaError
 
 
+def as_array(node: Node, leaf: Any) -> np.ndarray:
+    """Returns a leaf's objects. The array has the leaf's batch size, or is 0-d if one value stands for the batch."""
+    if node.kind == "constant" or leaf is None:
+        return _array((), [leaf])
+    if not isinstance(leaf, NonTensorStack):
+        return _array((), [leaf.data])
+    items = leaf.tolist()
+    for _ in node.shape[1:]:
+        items = list(itertools.chain.from_iterable(items))
+    return _array(node.shape, items)
+
+
+def from_array(node: Node, array: np.ndarray) -> Any:
+    """Undoes `as_array`."""
+    if node.kind == "constant":
+        return array.item()
+    if array.ndim == 0:
+        return NonTensorData(data=array.item(), batch_size=node.shape)
+    if array.size == 0:
+        return NonTensorStack() if array.ndim == 1 else NonTensorData(data=None, batch_size=array.shape)
+    return _stack(array)
+
+
 def dump(structure: Structure, leaves: Sequence[Any]) -> bytes:
     """Encodes the leaves of `structure.values` for the handshake's note."""
-    if not leaves:
-        return b""
+    return dump_arrays(structure.values, map(as_array, structure.values, leaves)) if leaves else b""
+
+
+def dump_arrays(nodes: Sequence[Node], arrays: Iterable[np.ndarray]) -> bytes:
     entries = []
-    shape: tuple[int, ...]
-    for node, leaf in zip(structure.values, leaves, strict=True):
-        if node.kind == "constant":
-            shape, items = (), [leaf]
-        elif isinstance(leaf, NonTensorStack):
-            shape, items = node.shape, leaf.tolist()
-            for _ in node.shape[1:]:
-                items = list(itertools.chain.from_iterable(items))
-        else:
-            shape, items = (), [leaf.data]
+    for node, array in zip(nodes, arrays, strict=True):
         try:
-            entries.append((shape, [_encode(item) for item in items]))
+            entries.append((array.shape, [_encode(item) for item in array.flat]))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise SchemaError(f"{path_name(node.path)} cannot be pickled, so exclude it: {error}") from error
     return json.dumps(entries).encode()
 
 
 def load(text: bytes) -> list[np.ndarray]:
-    """Returns an array for each leaf. It has the leaf's batch size, or is 0-d if one value stands for the batch."""
-    return [np.fromiter(items, object, len(items)).reshape(shape) for shape, items in json.loads(text or "[]")]
+    """Returns an array for each leaf, as `as_array` does, but of objects that are still encoded."""
+    return [_array(shape, items) for shape, items in json.loads(text or "[]")]
 
 
 def common(operation: str, ranks: Sequence[int], node: Node, arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -58,19 +74,17 @@ def common(operation: str, ranks: Sequence[int], node: Node, arrays: Sequence[np
 
 def leaf(node: Node, array: np.ndarray) -> Any:
     """Decodes an array from `load` into the leaf that a result holds."""
-    if node.kind == "constant":
-        return _decode(array.item())
-    if array.ndim == 0:
-        return NonTensorData(data=_decode(array.item()), batch_size=node.shape)
-    if array.size == 0:
-        return NonTensorStack() if array.ndim == 1 else NonTensorData(data=None, batch_size=array.shape)
-    return _stack(array)
+    return from_array(node, _array(array.shape, [_decode(item) for item in array.flat]))
+
+
+def _array(shape: Sequence[int], items: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(items, object, len(items)).reshape(shape)
 
 
 def _stack(array: np.ndarray) -> NonTensorStack:
     if array.ndim > 1:
         return NonTensorStack(*map(_stack, array))
-    return NonTensorStack(*(item if type(item) is str else NonTensorData(data=_decode(item)) for item in array))
+    return NonTensorStack(*(item if type(item) is str else NonTensorData(data=item) for item in array))
 
 
 def _equal(left: Any, right: Any) -> bool:
