@@ -113,6 +113,10 @@ STAGES = {
     "recipe": [S.RandomResizedCrop(6), FLIP, S.RandomTranslate(1), S.Cutout(2), NORMALIZE, S.RandomErasing()],
 }
 STAGES_ON_THREE_SIZES = {
+    "Letterbox": [S.Letterbox((6, 7), 9, mask_fill=255)],
+    "PadToLargest": [FLIP, S.PadToLargest(4, 9, mask_fill=255)],
+    "Resize-longer-side": [S.Resize(None, max_size=6), S.PadToLargest()],
+    "ScaleJitter": [S.ScaleJitter((8, 6), (0.4, 1)), S.PadToLargest(8)],
     "RandomCrop-if-needed": [S.RandomCrop((9, 10), pad_if_needed=True)],
     "RandomResizedCrop-sizes": [S.RandomResizedCrop(5)],
     "RandomAffine-sizes": [S.RandomAffine(30, (0.3, 0.3)), S.CenterCrop(6)],
@@ -195,7 +199,9 @@ def test_an_ffcv_pipeline_gives_what_it_gave_in_the_release(name, one_size):
 
 def test_every_stage_is_pinned():
     """Also those that draw nothing: if one began to take a stream, the draws of the stages after it would change."""
-    assert set(S.__all__) <= {type(stage).__name__ for stages in STAGES.values() for stage in stages}
+    assert set(S.__all__) <= {
+        type(stage).__name__ for stages in (STAGES | STAGES_ON_THREE_SIZES).values() for stage in stages
+    }
 
 
 def test_every_ffcv_operation_that_may_draw_is_pinned():

@@ -1,18 +1,16 @@
 """From the refs of images, however encoded, to the pixels inside a region of each."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from batchwire.codecs import jpeg_plain, jpeg_tiles, raw
+from batchwire.codecs import jpeg_plain, jpeg_tiles, planar, raw
 from batchwire.errors import FormatError
 from batchwire.native.jit import Bytes, Ints, Records, brief_kernel, routine
-from batchwire.native.refs import IMAGE_REF, JPEG, RAW, TILED, UNCHECKED_JPEG, StoredImage
+from batchwire.native.refs import IMAGE_REF, JPEG, PLANAR, RAW, TILED, UNCHECKED_JPEG, StoredImage
 from batchwire.native.targets import array_targets, copy_rows
-from batchwire.schema import Spec
 
 REGION = np.dtype([(name, np.int64) for name in ("top", "left", "height", "width", "line")])
 """A rectangle inside an image. `line` is set here, to the index of its top line in `Lines.addresses`."""
@@ -34,10 +32,9 @@ class Codec(Protocol):
         """Writes the address of each of the regions' lines into `lines`. Returns the buffers that they point into."""
 
 
-_CODECS: dict[int, Codec] = {RAW: raw, TILED: jpeg_tiles, JPEG: jpeg_plain, UNCHECKED_JPEG: jpeg_plain}
+_CODECS: dict[int, Codec] = {RAW: raw, PLANAR: planar, TILED: jpeg_tiles, JPEG: jpeg_plain, UNCHECKED_JPEG: jpeg_plain}
 _ENCODINGS = np.array(list(_CODECS))
 _LIMITS = np.array([codec.BYTES_AT_ONCE for codec in _CODECS.values()])
-_USUAL_PHOTO_BYTES = 500 * 375 * 3
 
 
 class Lines(NamedTuple):
@@ -66,17 +63,16 @@ def decode_image(image: StoredImage) -> Bytes:
     return pixels
 
 
-def parts_to_decode(refs: Records, regions: Records, pixel_bytes: int) -> Iterator[slice]:
-    """Cuts the images into runs to decode together, by what their regions cost and their codecs want to hold."""
+def parts_to_decode(refs: Records, regions: Records, pixel_bytes: int) -> tuple[Iterator[slice], int]:
+    """Cuts the images into runs to decode together, by what their regions cost and their codecs want to hold.
+
+    It also returns the work in all, as the bytes of pixels that are decoded and of those that are then read.
+    """
     costs = np.empty(len(refs), np.int64)  # `np.zeros` would let go of the GIL.
     for codec, chosen in _by_codec(refs, regions):
         codec.weigh(refs, regions, pixel_bytes, chosen, costs)
-    return itertools.starmap(slice, itertools.pairwise(_cuts(refs, regions, costs, _ENCODINGS, _LIMITS).tolist()))
-
-
-def expected_cost(spec: Spec) -> int:
-    """The bytes of pixels to reckon with for a picture of varying size, before any has been read."""
-    return min(spec.nbytes * math.prod(spec.extent[1]), _USUAL_PHOTO_BYTES) if spec.extent else _USUAL_PHOTO_BYTES
+    cuts, touched = _cuts(refs, regions, pixel_bytes, costs, _ENCODINGS, _LIMITS)
+    return itertools.starmap(slice, itertools.pairwise(cuts.tolist())), touched
 
 
 def _by_codec(refs: Records, regions: Records) -> list[tuple[Codec, Ints]]:
@@ -124,15 +120,20 @@ def _number_lines(regions: Records) -> Ints:
 
 
 @brief_kernel
-def _cuts(refs: Records, regions: Records, costs: Ints, encodings: Ints, limits: Ints) -> Ints:
-    cuts, count, held = np.empty(len(refs) + 1, np.int64), 1, 0.0
+def _cuts(
+    refs: Records, regions: Records, pixel_bytes: int, costs: Ints, encodings: Ints, limits: Ints
+) -> tuple[Ints, int]:
+    cuts, count, held, touched = np.empty(len(refs) + 1, np.int64), 1, 0.0, 0
     cuts[0] = 0
     for i in range(len(refs)):
-        if regions[i]["height"] == 0 or costs[i] == 0:
+        if regions[i]["height"] == 0:
+            continue
+        touched += costs[i] + regions[i]["height"] * regions[i]["width"] * pixel_bytes
+        if costs[i] == 0:
             continue
         share = costs[i] / limits[_codec_number(refs[i]["encoding"], encodings)]
         if held and held + share > 1:
             cuts[count], count, held = i, count + 1, 0.0
         held += share
     cuts[count] = len(refs)
-    return cuts[: count + 1]
+    return cuts[: count + 1], touched

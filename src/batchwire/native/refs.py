@@ -17,6 +17,8 @@ from batchwire.schema import Spec
 RAW, JPEG, TILED = 0, 1, 2
 UNCHECKED_JPEG = 256
 """A JPEG from outside, which is refused if it has lost part of its picture. It is never stored: a packed one passed."""
+PLANAR = 257
+"""Raw uint8 pixels as `[C, H, W]`. Only an array that is taken for a clip has them, and they are never stored."""
 UPRIGHT = 1
 """The EXIF orientation that needs no turning."""
 
@@ -113,12 +115,12 @@ def object_refs(values: Iterable[object]) -> Refs:
 
 
 @brief_kernel
-def raw_refs(addresses: Ints, height: int, width: int, channels: int) -> Records:
-    """Makes image refs of plain uint8 arrays of one shape."""
+def raw_refs(addresses: Ints, nbytes: int, height: int, width: int, encoding: int) -> Records:
+    """Makes image refs of plain arrays of one shape, which are `RAW` or `PLANAR`."""
     refs = np.empty(len(addresses), IMAGE_REF)
     for i in range(len(addresses)):
         ref = refs[i]
-        ref["address"], ref["length"] = addresses[i], height * width * channels
+        ref["address"], ref["length"] = addresses[i], nbytes
         ref["height"], ref["width"] = height, width
-        ref["encoding"], ref["orientation"] = RAW, UPRIGHT
+        ref["encoding"], ref["orientation"] = encoding, UPRIGHT
     return refs

@@ -45,9 +45,11 @@ def random_resized_crop(
 
 @routine
 def resized(height: int, width: int, target: Size, max_size: int) -> Size:
-    """The size after `resize`. A target with a width of 0 gives the shorter side, and a `max_size` of 0 is none."""
+    """The size after `resize`. A target with a width of 0 gives the shorter side. That or `max_size` may be 0."""
     if target[1]:
         return target
+    if not target[0]:
+        return _fitted(height, width, (max_size, max_size))
     short, long = target[0], int(target[0] * max(height, width) / min(height, width))
     if 0 < max_size < long:
         short, long = max(1, int(max_size * short / long)), max_size
@@ -60,6 +62,32 @@ def resize(viewports: Records, target: Size, max_size: int, filter: int) -> None
         height, width = resized(viewports[i, Y]["size"], viewports[i, X]["size"], target, max_size)
         viewport.resize(viewports[i, Y], height, filter)
         viewport.resize(viewports[i, X], width, filter)
+
+
+@routine
+def _fitted(height: int, width: int, bounds: Size) -> Size:
+    """The largest size of this aspect within `bounds`. The side that falls short is rounded down."""
+    if bounds[0] * width <= bounds[1] * height:
+        return bounds[0], max(1, bounds[0] * width // height)
+    return max(1, bounds[1] * height // width), bounds[1]
+
+
+@brief_kernel
+def fit(viewports: Records, bounds: Size, filter: int) -> None:
+    for i in range(len(viewports)):
+        height, width = _fitted(viewports[i, Y]["size"], viewports[i, X]["size"], bounds)
+        viewport.resize(viewports[i, Y], height, filter)
+        viewport.resize(viewports[i, X], width, filter)
+
+
+@brief_kernel
+def scale_jitter(viewports: Records, rng_key: int, positions: Ints, bounds: Size, scale: Range, filter: int) -> None:
+    for i in range(len(viewports)):
+        down, across = viewports[i, Y], viewports[i, X]
+        factor = scale[0] + (scale[1] - scale[0]) * uniform(rng_key, positions[i], 0)
+        factor *= min(bounds[0] / down["size"], bounds[1] / across["size"])
+        viewport.resize(down, max(1, int(down["size"] * factor)), filter)
+        viewport.resize(across, max(1, int(across["size"] * factor)), filter)
 
 
 @routine

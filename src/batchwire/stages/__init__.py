@@ -10,11 +10,11 @@ from batchwire.stages.affine import RandomAffine, RandomRotation
 from batchwire.stages.colour import ColorJitter, GaussianBlur, Grayscale, RandomGrayscale, RandomSolarize
 from batchwire.stages.combinators import RandomApply, RandomChoice, Views
 from batchwire.stages.conversion import Convert, Normalize
-from batchwire.stages.crops import CenterCrop, RandomResizedCrop, Resize
+from batchwire.stages.crops import CenterCrop, Letterbox, RandomResizedCrop, Resize, ScaleJitter
 from batchwire.stages.erasing import Cutout, RandomErasing
 from batchwire.stages.flips import RandomHorizontalFlip, RandomTranslate, RandomVerticalFlip
 from batchwire.stages.mixing import CutMix, MixUp
-from batchwire.stages.padding import Pad, RandomCrop
+from batchwire.stages.padding import Pad, PadToLargest, RandomCrop
 from batchwire.stages.policies import RandAugment, TrivialAugmentWide
 from batchwire.stages.user import PerBatch, PerSample
 from batchwire.stages.user_kernel import Kernel
@@ -28,9 +28,11 @@ __all__ = [
     "GaussianBlur",
     "Grayscale",
     "Kernel",
+    "Letterbox",
     "MixUp",
     "Normalize",
     "Pad",
+    "PadToLargest",
     "PerBatch",
     "PerSample",
     "RandAugment",
@@ -47,6 +49,7 @@ __all__ = [
     "RandomTranslate",
     "RandomVerticalFlip",
     "Resize",
+    "ScaleJitter",
     "TrivialAugmentWide",
     "Views",
 ]

@@ -10,6 +10,7 @@ import numpy as np
 from batchwire.errors import PlanError
 from batchwire.fields.table import field_of, layout_of
 from batchwire.native.jit import Ints, Records
+from batchwire.pixels.render import MOST_CHANNELS
 from batchwire.schema import Spec
 from batchwire.stages.base import Stage
 
@@ -73,6 +74,26 @@ class Retouching(ImageStage, ABC):
 def is_image(spec: Spec) -> bool:
     """Whether a key holds pixels that lead: those of a mask only follow an image's."""
     return layout_of(spec).has_size and not field_of(spec).follows_image
+
+
+def frame_count(spec: Spec) -> int:
+    """The number of frames in a picture: T for a clip, `[T, C, H, W]`, and otherwise 1."""
+    return spec.dims[0] if len(spec.shape) == 4 else 1
+
+
+def is_planar(array: Spec) -> bool:
+    """Whether a plain array that is taken for a clip is `[T, C, H, W]`, and not `[T, H, W, C]`."""
+    return len(array.dims) == 4 and (array.meaning == "video" or array.dims[-1] > MOST_CHANNELS)
+
+
+def as_image(array: Spec) -> Spec:
+    """The spec of a plain array, of two to four sides, that is taken for an image or a clip."""
+    dims = array.dims
+    if is_planar(array):
+        return Spec("image", array.dtype, dims)
+    if len(dims) == 2 or dims[-1] > MOST_CHANNELS:
+        dims = (*dims, 1)
+    return Spec("image", array.dtype, (*dims[:-3], dims[-1], *dims[-3:-1]))
 
 
 def between(bounds: tuple[Any, Any], draws: np.ndarray) -> Any:

@@ -63,6 +63,33 @@ class Pad(_Padding):
         edits.pad(viewports, self._before, self._added)
 
 
+class PadToLargest(Geometry):
+    """Pads images and their masks, below and to the right, to the largest height and width in their batch.
+
+    The batch gains the true height and width of each image, `[B, 2]`, under its key with `"_size"` added. Boxes and
+    keypoints stay as they are. Stages that change pixels come before it, except for `Normalize` and `Convert`.
+
+    Args:
+        multiple: The batch's height and width are rounded up to a multiple of this, such as a network's stride.
+        fill: The margin's colour: one value, or one per channel. After `Normalize`, 0 is the mean colour.
+        mask_fill: The margin of masks.
+
+    >>> PadToLargest(32)
+    PadToLargest(multiple=32, fill=0)
+    """
+
+    def __init__(self, multiple: int = 1, fill: PerChannel = 0, *, mask_fill: int = 0, keys: Keys = None) -> None:
+        super().__init__(keys, multiple=multiple, fill=fill)
+        self.multiple = self._check.integer("multiple", multiple, 1)
+        self._set_fills(fill, mask_fill)
+
+    def output(self, spec: Spec) -> Spec:
+        return spec.sized(None)
+
+    def edit(self, viewports: Records, rng_key: int, positions: Ints) -> None:
+        """Each image keeps its own size until its batch is whole."""
+
+
 class RandomCrop(_Padding):
     """Keeps a random part of each image, after padding it: `[C, H, W]` becomes `[C, *size]`.
 

@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwire.dtypes import dtype_name, holds
+from batchwire.dtypes import carrier, dtype_name, holds
 from batchwire.errors import PlanError
 from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.planning import fusion
 from batchwire.loading.planning.key_plan import KeyPlan
 from batchwire.loading.steps.base import Cast, Fill, Placed, Step, names_of
-from batchwire.loading.steps.pictures import Render, RenderNearest, RenderWide, RenderWithNoise, Retouch
+from batchwire.loading.steps.pictures import Margin, Render, RenderNearest, RenderWide, RenderWithNoise, Retouch
 from batchwire.pixels.render import MOST_CHANNELS
 from batchwire.schema import Key, Spec
 from batchwire.stages.images import Geometry, ImageStage, Retouching, is_image, per_channel
+from batchwire.stages.images import as_image as as_image
+from batchwire.stages.padding import PadToLargest
 
 _RESIZABLE = (torch.uint8, torch.uint16, torch.float32)
 
@@ -44,11 +46,6 @@ class _Pass:
         return not (padding and self.padding and padding[:2] != self.padding[:2])
 
 
-def as_image(spec: Spec) -> Spec:
-    """The spec of a plain `[H, W]` or `[H, W, C]` array that is taken for an image."""
-    return Spec("image", spec.dtype, (*(spec.dims[2:] or (1,)), *spec.dims[:2]))
-
-
 class PicturePlan(KeyPlan):
     """Conversions commute with geometry, to within rounding, so they run after it whatever their place."""
 
@@ -61,13 +58,16 @@ class PicturePlan(KeyPlan):
         self._private = False
         """Whether those pixels are a copy that no other key shares."""
         self._pass = _Pass()
+        self.padded_by: Placed[PadToLargest] | None = None
+        """The stage that pads it to its batch's size, after which nothing may change its pixels."""
+        self._margin: Fill | None = None
 
     @classmethod
     def of_array(cls, array: KeyPlan) -> "PicturePlan":
         """Carries on the plan of a plain array as that of an image."""
         stored = array.unconverted
         plain = layout_of(stored).is_fixed and stored.dtype == torch.uint8 and len(stored.dims) in (2, 3)
-        if not plain or 0 in stored.dims or as_image(stored).channels > MOST_CHANNELS:
+        if not plain or 0 in stored.dims or len(as_image(stored).shape) > 3:
             raise PlanError(
                 f"is {stored}, which is not an image. Only a uint8 [H, W] or [H, W, C] array with up to "
                 f"{MOST_CHANNELS} channels can be treated as one"
@@ -83,10 +83,17 @@ class PicturePlan(KeyPlan):
         return is_image(self.spec) and self._stored_dtype == torch.uint8 and self.spec.channels <= MOST_CHANNELS
 
     def transform(self, placed: Placed[Any]) -> None:
+        self._check_unpadded()
         if isinstance(placed.stage, Geometry):
             self._edit(placed)
         else:
             self._retouch(placed)
+        if isinstance(placed.stage, PadToLargest):
+            self.padded_by, self._margin = placed, self._fill(placed.stage, placed.label)
+
+    def _check_unpadded(self) -> None:
+        if self.padded_by:
+            raise PlanError(f"was padded to its batch's size by {self.padded_by.label}. Move this stage before that")
 
     def _edit(self, placed: Placed[Geometry]) -> None:
         stage, is_mask = placed.stage, field_of(self.spec).follows_image
@@ -131,12 +138,14 @@ class PicturePlan(KeyPlan):
         self.steps.append(Retouch(self.key, stages, fills, self.spec))
 
     def make_writable(self) -> None:
+        self._check_unpadded()
         super().make_writable()
         if self._pass.edits or not self._private:
             self._close_pass()
 
     def settle(self) -> list[Step]:
         """The steps also decode the pixels."""
+        self._check_unpadded()
         if self._pass.edits or not self._decoded:
             self._close_pass()
         self._private = False
@@ -147,10 +156,19 @@ class PicturePlan(KeyPlan):
             self._close_pass()
         fused = fusion.fusable(self.casts) if self._can_convert else 0
         if not on_cpu:  # Fuse only the conversions that need it, so that uint8 crosses the bus.
-            needed = [fill.casts_before for fill in (self._pass.padding, self._pass.hole) if fill]
+            needed = [fill.casts_before for fill in (self._pass.padding, self._pass.hole, self._margin) if fill]
             needed += [count for count, cast in enumerate(self.casts, 1) if cast.on_host]
             fused = min(fused, max(needed, default=0))
         last = self._render(self.casts[:fused], final=True, planar=planar)
+        if self.padded_by and self._margin:
+            if self._can_convert:
+                pixel = fusion.converting_finish(
+                    self._margin, Fill(), self.casts[:fused], self.spec.channels, planar
+                ).padding
+            else:
+                pixel = fusion.pixel_of(self._margin.colour, last.result, as_bits=False)
+            pixel = pixel.view(carrier(last.result.dtype)).reshape(-1, 1, 1)
+            last = replace(last, margin=Margin(self.padded_by.stage.multiple, pixel))
         return [*self.steps, last], last.result, self.casts[fused:]
 
     def _fill(self, stage: ImageStage, label: str) -> Fill:
@@ -193,3 +211,8 @@ class PicturePlan(KeyPlan):
                 *arguments, *fusion.by_channel(fusion.compose(casts[hole.casts_before :]), spec.channels)
             )
         return Render(*arguments)
+
+
+def padding_of(plan: KeyPlan) -> Placed[PadToLargest] | None:
+    """The stage that pads a key to the size of its batch, if there is one."""
+    return plan.padded_by if isinstance(plan, PicturePlan) else None

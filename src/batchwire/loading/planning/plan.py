@@ -13,11 +13,13 @@ from batchwire.errors import PlanError
 from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.planning import families  # noqa: F401 (they register themselves with the planner)
 from batchwire.loading.planning.key_plan import KeyPlan
+from batchwire.loading.planning.picture_plan import padding_of
 from batchwire.loading.planning.planner import Planner
 from batchwire.loading.planning.scope import Scope, about, expand, leaders_first, plan_key
 from batchwire.loading.steps.base import Cast, Step
 from batchwire.loading.steps.batch import BatchStep, LateConversion, LateFloats
-from batchwire.loading.steps.values import INDEX, Count, Read
+from batchwire.loading.steps.pictures import TO_ONE_SIZE
+from batchwire.loading.steps.values import INDEX, Count, Measure, Read
 from batchwire.schema import Key, KeyLike, Schema, Spec, as_key, clash, key_name, length_key
 from batchwire.stages.base import Stage
 from batchwire.stages.conversion import Convert
@@ -84,7 +86,8 @@ def make_plan(source: Source, request: Request) -> Plan:
     read = Read(source, {key: source.specs[key] for key in chosen}, request.return_index)
     planner, scope = _plan_keys(read, read.specs, request.stages, trusts_sizes=False)
     plans = scope.plans
-    varying = [key for key, plan in plans.items() if layout_of(plan.spec).has_size and plan.spec.varies]
+    unpadded = {key: plan.spec for key, plan in plans.items() if not padding_of(plan)}
+    varying = [key for key, spec in unpadded.items() if layout_of(spec).has_size and spec.varies]
     if varying:
         # A measured size may come from a few samples only, so it is used just where the batch's shape checks it.
         measured = source.measured_specs()
@@ -130,22 +133,30 @@ def _batchable(plan: KeyPlan) -> Spec:
         return plan.spec
     extent = plan.spec.extent
     sizes = " (from {}x{} to {}x{})".format(*extent[0], *extent[1]) if extent else ""
-    raise PlanError(
-        f"varies in size{sizes}, so it cannot form a batch. "
-        "Add Resize((height, width)), CenterCrop or RandomResizedCrop"
-    ).at(stage=plan.last_stage, key=plan.key)
+    error = PlanError(f"varies in size{sizes}, so it cannot form a batch. {TO_ONE_SIZE}")
+    raise error.at(stage=plan.last_stage, key=plan.key)
 
 
 def _length_plans(plans: Mapping[Key, KeyPlan]) -> dict[Key, KeyPlan]:
-    """The plans of the keys that hold the true lengths of padded keys."""
+    """The plans of the keys that hold the true lengths or sizes of padded keys."""
     lengths = {}
+
+    def add(new_key: Key, step: Count | Measure, content: str) -> None:
+        other = clash(new_key, plans)
+        if other:
+            raise PlanError(f"is needed for the {content} of {key_name(step.key)}. Leave it out with keys=").at(
+                key=other
+            )
+        lengths[new_key] = KeyPlan(new_key, step.result)
+        lengths[new_key].steps.append(step)
+
     for key, plan in plans.items():
+        padding = padding_of(plan)
+        if padding and padding.leader == key:
+            measure = Measure(key, padding.label)
+            add(measure.size_key, measure, "sizes")
         if layout_of(plan.spec).has_lengths:
-            other = clash(length_key(key), plans)
-            if other:
-                raise PlanError(f"is needed for the lengths of {key_name(key)}. Leave it out with keys=").at(key=other)
-            lengths[length_key(key)] = KeyPlan(length_key(key), Count.result)
-            lengths[length_key(key)].steps.append(Count(key, plan.spec.pad_to))
+            add(length_key(key), Count(key, plan.spec.pad_to), "lengths")
     return lengths
 
 

@@ -4,30 +4,33 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
 from batchwire.batch import Leaves
-from batchwire.codecs.decode import expected_cost
 from batchwire.data.source import Source
 from batchwire.fields.layouts.base import CollatedLayout
 from batchwire.fields.table import layout_of
 from batchwire.loading.planning.plan import Plan
+from batchwire.loading.runtime.padding import Padder
 from batchwire.loading.runtime.pool import PinnedPool, Pool
 from batchwire.loading.runtime.portions import made_by
 from batchwire.loading.runtime.transfer import uses_cuda_streams
 from batchwire.loading.sampling.protocol import WorkItem
+from batchwire.loading.steps.pictures import Render
 from batchwire.loading.steps.user import RunPerSample
-from batchwire.schema import Key, Spec
+from batchwire.schema import Key
 
 # A chunk should be long enough that its Python, and its waits for the GIL, are lost in its kernels; and short enough
 # to share a batch out.
 _CHUNK_BYTES = 128 << 20
 _JOINED_BYTES = 16 << 20  # Small batches are joined only up to this, since all that are under way take memory.
 _CHUNK_BATCHES = 8
-_PYTHON_SAMPLES = 32
+_SHORT_CHUNK = 32  # The most samples in a chunk whose work is not known.
+
+Collator: TypeAlias = CollatedLayout | Padder
 
 
 @dataclass
@@ -49,24 +52,46 @@ class Piece(NamedTuple):
 
 
 class Chunker:
-    """Either cuts each batch into several chunks, or joins several batches into one."""
+    """Either cuts each batch into several chunks, or joins several batches into one.
+
+    The work on pictures whose size varies is that which the latest chunk took. Until there is one, chunks are short.
+    """
 
     def __init__(self, source: Source, plan: Plan, largest_batch: int) -> None:
-        batch_size = max(largest_batch, 1)
+        self._batch_size = batch_size = max(largest_batch, 1)
+        pool = PinnedPool if uses_cuda_streams(plan.device) else Pool
         layouts = {key: layout_of(spec) for key, spec in plan.staged.items()}
-        self.collated = {key: layout for key, layout in layouts.items() if isinstance(layout, CollatedLayout)}
+        self.collated: dict[Key, Collator] = {
+            key: layout for key, layout in layouts.items() if isinstance(layout, CollatedLayout)
+        }
         """The keys that have no place in a batch until it is whole."""
+        for step in plan.steps:
+            if isinstance(step, Render) and step.margin:
+                memory = pool(step.result, batch_size, plan.channels_last)
+                self.collated[step.key] = Padder(step.result, step.margin, memory)
         self.is_measured = all(layout.is_measured for layout in self.collated.values())
         """Whether the memory that a batch takes is known before it is made."""
-        pool = PinnedPool if uses_cuda_streams(plan.device) else Pool
         placed = {key: spec for key, spec in plan.staged.items() if key not in self.collated}
         self._pools = {key: pool(spec, batch_size, plan.channels_last) for key, spec in placed.items()}
 
-        batch_bytes, most_samples = _bytes_touched(source, plan) * batch_size, math.inf
-        if source.runs_python or any(isinstance(step, RunPerSample) for step in plan.steps):
-            most_samples = _PYTHON_SAMPLES  # A chunk cannot be stopped, and a `break` waits for it.
-        self.pieces_per_batch = math.ceil(max(batch_bytes / _CHUNK_BYTES, batch_size / most_samples))
-        joined = min(_JOINED_BYTES / batch_bytes, most_samples / (3 * batch_size), _CHUNK_BATCHES)
+        specs = [*(spec for step in plan.steps for spec in made_by(step).values()), *plan.staged.values()]
+        known = [spec for spec in specs if not (spec.varies and layout_of(spec).has_size)]
+        self._known_bytes = sum(spec.nbytes * (spec.pad_to or 1) for spec in known)
+        self._least_bytes = _copied_bytes(source)
+        # A chunk cannot be stopped, and a `break` waits for it.
+        self._runs_python = source.runs_python or any(isinstance(step, RunPerSample) for step in plan.steps)
+        self._cut(0, is_short=len(known) < len(specs))
+
+    def observe(self, touched: int, samples: int) -> None:
+        """Hears what a finished chunk has read and written beyond what the specs tell, and cuts later ones by it."""
+        self._cut(touched // samples, is_short=False)
+
+    def _cut(self, varying_bytes: int, is_short: bool) -> None:
+        """The work on a sample is the bytes that it reads or writes. `Portions` bounds its memory apart."""
+        batch_bytes = max(self._known_bytes + varying_bytes, self._least_bytes, 1) * self._batch_size
+        most_samples = _SHORT_CHUNK if is_short or self._runs_python else math.inf
+        self.pieces_per_batch = math.ceil(max(batch_bytes / _CHUNK_BYTES, self._batch_size / most_samples))
+        joined = min(_JOINED_BYTES / batch_bytes, most_samples / (3 * self._batch_size), _CHUNK_BATCHES)
         self._pieces_per_chunk = max(int(joined), 1) if self.is_measured else 1
 
     def chunks(self, items: Iterable[WorkItem]) -> Iterator[list[Piece]]:
@@ -80,24 +105,14 @@ class Chunker:
             count = max(min(self.pieces_per_batch, item.size), 1)
             for n in range(count):
                 pieces.append(Piece(batch, item.size * n // count, item.size * (n + 1) // count))
-                if len(pieces) == self._pieces_per_chunk:
+                if len(pieces) >= self._pieces_per_chunk:
                     yield pieces
                     pieces = []
         if pieces:
             yield pieces
 
 
-def _bytes_touched(source: Source, plan: Plan) -> int:
-    """Estimates the work on one sample, in bytes that are read or written. `Portions` bounds its memory apart."""
-    made = [spec for step in plan.steps for spec in made_by(step).values()]
-    touched = sum(map(_expected_bytes, [*made, *plan.staged.values()]))
+def _copied_bytes(source: Source) -> int:
+    """Rows that lie in many parts are copied whole, with all their keys. This is the size of the largest such."""
     parts = source.read_ahead.parts()
-    if parts is not None:  # Rows that lie in many parts are copied whole, with all their keys.
-        touched = max(touched, int((parts[:, 1] // np.maximum(parts[:, 0], 1)).max(initial=0)))
-    return max(touched, 1)
-
-
-def _expected_bytes(spec: Spec) -> int:
-    if spec.varies and layout_of(spec).has_size:
-        return expected_cost(spec)
-    return spec.nbytes * (spec.pad_to or 1)
+    return 0 if parts is None else int((parts[:, 1] // np.maximum(parts[:, 0], 1)).max(initial=0))

@@ -1,5 +1,6 @@
 """Host memory for one key of the batches, reused only once nothing refers to it."""
 
+import math
 import weakref
 from collections import deque
 
@@ -7,10 +8,10 @@ import numpy as np
 import torch
 
 from batchwire.dtypes import carrier, to_torch
-from batchwire.fields.table import layout_of
 from batchwire.native.jit import Bytes
 from batchwire.native.targets import aligned_bytes
 from batchwire.schema import Spec
+from batchwire.stages.images import is_image
 
 _WORTH_POOLING = 128 << 10  # malloc reuses smaller blocks by itself
 _SPARE_BYTES = 64 << 20
@@ -23,15 +24,22 @@ class Pool:
     """
 
     def __init__(self, spec: Spec, batch_size: int, channels_last: bool) -> None:
-        self._dtype, self._row_bytes = spec.dtype, spec.nbytes
-        self._interleaved = channels_last and layout_of(spec).has_size and len(spec.dims) == 3
-        self._shape = (*spec.dims[1:], spec.dims[0]) if self._interleaved else spec.dims
+        self._dtype, self._dims = spec.dtype, spec.dims
+        self._interleaved = channels_last and is_image(spec)
         self._block_bytes = batch_size * spec.nbytes
-        self._free: deque[Bytes] = deque(maxlen=max(4, _SPARE_BYTES // max(self._block_bytes, 1)))
+        spare = 0 if spec.varies else _SPARE_BYTES // max(self._block_bytes, 1)
+        self._free: deque[Bytes] = deque(maxlen=max(4, spare))
 
-    def take(self, rows: int) -> torch.Tensor:
-        values = self._lease(rows * self._row_bytes).view(carrier(self._dtype)).reshape(rows, *self._shape)
-        return to_torch(values.transpose(0, 3, 1, 2) if self._interleaved else values, self._dtype)
+    def take(self, rows: int, dims: tuple[int, ...] = ()) -> torch.Tensor:
+        """Memory for a batch's leaf. `dims` is the shape of a row, where the spec leaves that open."""
+        dims = dims or self._dims
+        if self._interleaved:
+            return self._empty((rows, *dims[:-3], *dims[-2:], dims[-3])).movedim(-1, -3)
+        return self._empty((rows, *dims))
+
+    def _empty(self, shape: tuple[int, ...]) -> torch.Tensor:
+        lease = self._lease(math.prod(shape) * self._dtype.itemsize)
+        return to_torch(lease.view(carrier(self._dtype)).reshape(shape), self._dtype)
 
     def _lease(self, nbytes: int) -> Bytes:
         if nbytes < _WORTH_POOLING:
@@ -39,7 +47,9 @@ class Pool:
         try:
             block = self._free.pop()
         except IndexError:
-            block = aligned_bytes(self._block_bytes)
+            block = np.empty(0, np.uint8)
+        if len(block) < nbytes:
+            block = aligned_bytes(max(nbytes, self._block_bytes))
         # Through a memoryview, or NumPy would make the lease's views refer to the block instead.
         lease = np.frombuffer(block.data, np.uint8, nbytes)
         weakref.finalize(lease, self._free.append, block).atexit = False
@@ -49,6 +59,5 @@ class Pool:
 class PinnedPool(Pool):
     """Pinned memory for CUDA. torch's host allocator is the pool, and holds a block back until its copy is done."""
 
-    def take(self, rows: int) -> torch.Tensor:
-        values = torch.empty((rows, *self._shape), dtype=self._dtype, device="cpu", pin_memory=True)
-        return values.permute(0, 3, 1, 2) if self._interleaved else values
+    def _empty(self, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.empty(shape, dtype=self._dtype, device="cpu", pin_memory=True)

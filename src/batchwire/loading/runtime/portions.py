@@ -91,6 +91,7 @@ class Portions:
             if meter.held >= costs.PORTION_BYTES or end == len(chunk.rows):
                 portion = chunk.part(slice(begin, end))
                 portion.refs = costs.joined([part.refs for part in made])
+                chunk.touched.append(meter.held)
                 begin, made, meter.held = end, [], 0
                 self.run(portion, finish, number + 1)
                 del portion

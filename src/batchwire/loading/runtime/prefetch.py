@@ -11,9 +11,8 @@ import numpy as np
 from batchwire.batch import Leaves
 from batchwire.data.source import Source
 from batchwire.errors import BatchwireError, faults_in
-from batchwire.fields.layouts.base import CollatedLayout
 from batchwire.loading.planning.plan import Plan
-from batchwire.loading.runtime.chunking import Batch, Chunker, Piece
+from batchwire.loading.runtime.chunking import Batch, Chunker, Collator, Piece
 from batchwire.loading.runtime.portions import Portions
 from batchwire.loading.runtime.stats import Clock
 from batchwire.loading.sampling.protocol import Work, WorkItem
@@ -23,7 +22,7 @@ from batchwire.native.targets import batch_targets
 from batchwire.schema import Key
 from batchwire.threads import Workers
 
-# Ragged keys and Python values may be of any size, so their batches are made ahead by what they turn out to weigh.
+# Collated values may be of any size, so their batches are made ahead by what they turn out to weigh.
 _COLLATED_BYTES = 256 << 20
 _FEWEST_BATCHES_AHEAD = 2
 
@@ -31,7 +30,7 @@ _FEWEST_BATCHES_AHEAD = 2
 class _Result:
     """What a worker has made of a chunk."""
 
-    def __init__(self, pieces: list[Piece], collated: dict[Key, CollatedLayout]) -> None:
+    def __init__(self, pieces: list[Piece], collated: dict[Key, Collator]) -> None:
         self._collated = collated
         self._unfinished = deque(pieces)
         self._taken = 0  # The samples that the first unfinished piece has so far.
@@ -41,6 +40,7 @@ class _Result:
         self._parts: list[tuple[Batch, Key, Any, int]] = []  # Values of the collated keys, each with its bytes.
         self.failure: BatchwireError | None = None
         self.seconds: Mapping[str, float] = {}
+        self.touched: list[int] = []
 
     def add(self, portion: Chunk) -> None:
         """Takes the chunk's next portion, while its refs are still valid."""
@@ -79,9 +79,7 @@ class Prefetcher:
     def batches(self, work: Work, workers: int, clock: Clock) -> Generator[tuple[WorkItem, Leaves], None, None]:
         """Yields each work item with its leaves, in order. A sample's error is raised when its batch is due."""
         chunker = self._chunker
-        most = workers + max(min(workers, 4), chunker.pieces_per_batch)  # The chunks that may be under way.
-        fewest = most if chunker.is_measured else min(most, _FEWEST_BATCHES_AHEAD * chunker.pieces_per_batch)
-        ahead, weights = fewest, deque[int](maxlen=most)
+        ahead, weights = self._ahead(workers, _COLLATED_BYTES), deque[int](maxlen=self._ahead(workers, 0))
         fill, chunks = functools.partial(self._fill, work), chunker.chunks(work.items)
         with Workers(workers) as threads:
             start = threads.submit if workers else functools.partial
@@ -95,7 +93,9 @@ class Prefetcher:
             while pending:
                 result = pending.popleft()()
                 weights.append(result.hand_over())
-                ahead = min(max(_COLLATED_BYTES // max(*weights, 1), fewest), most)
+                if result.touched and result.samples:
+                    chunker.observe(sum(result.touched), result.samples)
+                ahead = self._ahead(workers, max(weights))
                 if workers:
                     top_up()
                 for title, taken in result.seconds.items():
@@ -108,6 +108,14 @@ class Prefetcher:
                 if result.failure:
                     raise result.failure
                 top_up()
+
+    def _ahead(self, workers: int, weight: int) -> int:
+        """How many chunks may be under way, if the collated values of each have this many bytes."""
+        pieces = self._chunker.pieces_per_batch
+        most = workers + max(min(workers, 4), pieces)
+        if self._chunker.is_measured:
+            return most
+        return min(max(_COLLATED_BYTES // max(weight, 1), _FEWEST_BATCHES_AHEAD * pieces), most)
 
     def _take(self, batch: Batch) -> Leaves:
         for key, layout in self._collated.items():
@@ -127,7 +135,7 @@ class Prefetcher:
             for key in self._placed_keys
         }
         chunk = Chunk(work.seed, work.epoch, positions, work.rows(positions), targets)
-        result.seconds = chunk.seconds
+        result.seconds, result.touched = chunk.seconds, chunk.touched
         whole = slice(0, len(positions))
         failure = self._attempt(chunk, result, whole)
         if failure:

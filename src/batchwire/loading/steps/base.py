@@ -39,6 +39,8 @@ class Chunk:
     """By a stage's label, the sizes at which it met an image that masks or boxes follow."""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """The time that each step has taken, and under `DECODING` that of decoding. A chunk's parts share it."""
+    touched: list[int] = field(default_factory=list)
+    """The bytes that steps have read or written of values whose size no spec tells. A chunk's parts share it."""
 
     def part(self, part: slice) -> "Chunk":
         """Some of the samples, as far as they have come. What steps do to the part's refs is not seen here."""
@@ -51,6 +53,7 @@ class Chunk:
             {key: Refs(refs.table[part], refs.owner) for key, refs in self.refs.items()},
             {met: sizes[part] for met, sizes in self.sizes.items()},
             self.seconds,
+            self.touched,
         )
 
 

@@ -1,13 +1,14 @@
 """Steps on images and masks, and on the boxes that follow them.
 
 Each step first makes its draws, which give a viewport or a program for each sample. Kernels then take those with a flat
-list of images, and know nothing of samples.
+list of frames, and know nothing of samples or clips.
 """
 
 import functools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,15 +20,19 @@ from batchwire.fields.table import layout_of
 from batchwire.loading.steps.base import DECODING, Chunk, Fill, Placed, names_of
 from batchwire.loading.steps.values import private_copy
 from batchwire.native.jit import Bytes, Floats, Ints, Records
-from batchwire.native.refs import Refs, raw_refs
+from batchwire.native.refs import PLANAR, RAW, Refs, object_refs, raw_refs
+from batchwire.native.targets import array_targets
 from batchwire.pixels import boxes, render_plain
+from batchwire.pixels.frames import Frames, frames_of, repeated, split
 from batchwire.pixels.programs import NOTHING, OP, copy_grey, run_programs, run_warps
 from batchwire.pixels.render import Finish, paint_noise, render, repaint
 from batchwire.pixels.resample import regions_of
-from batchwire.pixels.viewport import X, Y, all_have_size, room_for, sizes_of, whole_viewports
+from batchwire.pixels.viewport import X, Y, all_have_size, room_for, whole_viewports
 from batchwire.rng import uniforms
 from batchwire.schema import Key, Spec, key_name
-from batchwire.stages.images import Geometry, Retouching, is_image
+from batchwire.stages.images import Geometry, Retouching, as_image, frame_count, is_image, is_planar
+
+TO_ONE_SIZE = "Add Resize((height, width)), CenterCrop or RandomResizedCrop, or end with PadToLargest()"
 
 
 def _edit(placed: Placed[Geometry], chunk: Chunk, viewports: Records) -> None:
@@ -55,6 +60,14 @@ def _programs(stages: Sequence[Placed[Retouching]], chunk: Chunk, sizes: Ints) -
     return programs
 
 
+class Margin(NamedTuple):
+    """How pictures of different sizes are padded to one batch."""
+
+    multiple: int
+    pixel: np.ndarray
+    """The colour, `[channels, 1, 1]`, in the carrier of the batch's dtype."""
+
+
 @dataclass(frozen=True)
 class Render:
     """Decodes an image key and applies fused stages to it, in one pass over its pixels."""
@@ -70,18 +83,20 @@ class Render:
     names: Sequence[str]
     fills: tuple[Fill, Fill]
     """The colours of the padding and of the hole."""
+    margin: Margin | None = field(default=None, kw_only=True)
+    """With this, a final step leaves an array for each sample, since the batch's size is not known yet."""
 
     def room(self, chunk: Chunk) -> Ints:
         """The bytes of pixels that a step which is not final will leave, for each sample."""
-        sizes = self._viewports(chunk, sizes_of(self._images(chunk)))["size"]
-        return np.asarray(sizes[:, Y] * sizes[:, X] * self._pixel_bytes)
+        sizes = self._viewports(chunk, self._frames(chunk).sizes)["size"]
+        return np.asarray(sizes[:, Y] * sizes[:, X] * (self._pixel_bytes * self._count))
 
     def run(self, chunk: Chunk) -> None:
         given = chunk.refs[self.key]  # Its owner must outlive the drawing, though the chunk gets other refs.
-        refs = self._images(chunk)
-        viewports = self._viewports(chunk, sizes_of(refs))
-        targets = self._targets(chunk, viewports)
-        chunk.seconds[DECODING] += self._render(refs, viewports, targets)
+        refs, sizes = self._frames(chunk)
+        viewports = self._viewports(chunk, sizes)
+        viewports, targets = repeated(viewports, self._count), split(self._targets(chunk, viewports), self._count)
+        self._render(chunk, refs, viewports, targets)
         del given
         self._touch_up(chunk, viewports, targets)
 
@@ -90,15 +105,19 @@ class Render:
         return self.result.channels * self.source.dtype.itemsize
 
     @functools.cached_property
-    def _reads_images(self) -> bool:
-        return layout_of(self.source).has_size
+    def _count(self) -> int:
+        return frame_count(self.result)
 
-    def _images(self, chunk: Chunk) -> Records:
-        """The key's refs, as those of images even if it is a plain array."""
-        refs = chunk.refs[self.key].table
-        if self._reads_images:
-            return refs
-        return raw_refs(refs, self.source.dims[0], self.source.dims[1], self._pixel_bytes)
+    @functools.cached_property
+    def _array(self) -> tuple[int, int, int, int] | None:
+        """The bytes, the size and the encoding of a source that is a plain array."""
+        if layout_of(self.source).has_size:
+            return None
+        return self.source.nbytes, *as_image(self.source).size, PLANAR if is_planar(self.source) else RAW
+
+    def _frames(self, chunk: Chunk) -> Frames:
+        table = chunk.refs[self.key].table
+        return frames_of(raw_refs(table, *self._array) if self._array else table, self._count)
 
     def _viewports(self, chunk: Chunk, sizes: Ints) -> Records:
         """How the edits cut each sample's result from a source of its size."""
@@ -112,23 +131,40 @@ class Render:
     def _targets(self, chunk: Chunk, viewports: Records) -> Records:
         """Where the results go: into the batch, or into new memory that the key's refs then point to."""
         if not self.final:
-            refs, targets, owner = room_for(viewports, self._pixel_bytes)
+            refs, targets, owner = room_for(viewports, self._pixel_bytes * self._count)
             chunk.refs[self.key] = Refs(refs, owner)
             return targets
+        if self.margin:
+            return self._arrays(chunk, viewports["size"].tolist())
         if not all_have_size(viewports, *self.result.size):
-            raise SchemaError("its size is not that of the other images. Add Resize, CenterCrop or RandomResizedCrop")
+            raise SchemaError(f"its size is not that of the other images. {TO_ONE_SIZE}")
         return chunk.targets[self.key]
 
-    def _render(self, refs: Records, viewports: Records, targets: Records) -> float:
-        """Draws each image through its viewport into its target. Returns the seconds that went on decoding."""
-        regions, seconds = self._regions(refs, viewports), 0.0
-        for part in parts_to_decode(refs, regions, self._pixel_bytes):
+    def _arrays(self, chunk: Chunk, sizes: list[list[int]]) -> Records:
+        """Gives each sample a new array, which is laid out as the batch will be. Returns their targets."""
+        outer, dtype = self.result.dims, carrier(self.result.dtype)
+        if self.finish.planar or not outer:
+            memory = arrays = [np.empty((*outer, *size), dtype) for size in sizes]
+        else:
+            memory = [np.empty((*outer[:-1], *size, outer[-1]), dtype) for size in sizes]
+            arrays = [np.moveaxis(array, -1, -3) for array in memory]
+        chunk.refs[self.key] = object_refs(arrays)
+        return np.concatenate([array_targets(array[None]) for array in memory])
+
+    def _render(self, chunk: Chunk, refs: Records, viewports: Records, targets: Records) -> None:
+        """Draws each frame through its viewport into its target."""
+        regions = self._regions(refs, viewports)
+        parts, touched = parts_to_decode(refs, regions, self._pixel_bytes)
+        if self.source.varies:
+            chunk.touched.append(touched)
+        if self.result.varies:
+            chunk.touched.append(sum(targets["length"].tolist()))
+        for part in parts:
             began = time.perf_counter()
             lines = decode(refs[part], regions[part], self._pixel_bytes)
-            seconds += time.perf_counter() - began
+            chunk.seconds[DECODING] += time.perf_counter() - began
             self._draw(viewports[part], regions[part], lines, targets[part])
             del lines  # Or two parts would be held while the next is decoded.
-        return seconds
 
     def _regions(self, refs: Records, viewports: Records) -> Records:
         return regions_of(viewports)
@@ -166,7 +202,8 @@ class RenderWithNoise(Render):
         if self.fills[0].casts_before:
             repaint(viewports, self.finish, targets)
         rng_key = next(placed for placed in self.edits if placed.stage.noise).rng_key(chunk.seed, chunk.epoch)
-        paint_noise(viewports, self.finish, self.scale, self.shift, rng_key, chunk.positions, targets)
+        positions = repeated(chunk.positions, self._count)
+        paint_noise(viewports, self.finish, self.scale, self.shift, rng_key, positions, targets)
 
 
 @dataclass(frozen=True)
@@ -203,8 +240,8 @@ class Retouch:
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        refs = chunk.refs[self.key].table
-        sizes = sizes_of(refs)
+        count = frame_count(self.result)
+        refs, sizes = frames_of(chunk.refs[self.key].table, count)
         for placed in self.stages:
             if placed.leader is not None:
                 placed.line_up(chunk, self.key, sizes)
@@ -212,11 +249,11 @@ class Retouch:
         if is_mask:
             programs["bilinear"] = False
         recolours = not is_mask and any(placed.stage.recolours for placed in self.stages)
-        (run_programs if recolours else run_warps)(refs, programs, self.fills)
+        (run_programs if recolours else run_warps)(refs, repeated(programs, count), self.fills)
         channels = self.fills.shape[1]
         if channels != self.result.channels:
-            grey_refs, targets, owner = room_for(whole_viewports(sizes), self.result.channels)
-            copy_grey(refs, channels, targets, self.result.channels)
+            grey_refs, targets, owner = room_for(whole_viewports(sizes), self.result.channels * count)
+            copy_grey(refs, channels, split(targets, count), self.result.channels)
             chunk.refs[self.key] = Refs(grey_refs, owner)
 
     def __str__(self) -> str:

@@ -95,6 +95,25 @@ class Count:
 
 
 @dataclass(frozen=True)
+class Measure:
+    """Makes the true sizes of a padded picture, from those at which the stage with this label met it."""
+
+    key: Key
+    label: str
+    result = Spec("array", torch.int64, (2,))
+
+    @property
+    def size_key(self) -> Key:
+        return (*self.key[:-1], f"{self.key[-1]}_size")
+
+    def run(self, chunk: Chunk) -> None:
+        chunk.refs[self.size_key] = array_refs(chunk.sizes[self.label, self.key])
+
+    def __str__(self) -> str:
+        return f"{key_name(self.key)}: measure"
+
+
+@dataclass(frozen=True)
 class OneHot:
     """Makes labels one-hot. That is done on the host, where a wrong label is found without waiting for a device."""
 

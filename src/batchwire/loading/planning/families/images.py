@@ -7,6 +7,7 @@ from batchwire.loading.planning.planner import Planner, add_to_plan
 from batchwire.loading.planning.scope import Scope, about
 from batchwire.loading.steps.base import Placed
 from batchwire.stages.images import Geometry, Retouching
+from batchwire.stages.padding import PadToLargest
 
 
 @add_to_plan.register
@@ -24,3 +25,16 @@ def _add_image_stage(
         leader = key if key in leaders.values() else leaders.get(key)
         with about(placed.label, scope.prefix + key):
             scope.plans[key].transform(replace(placed, leader=leader and scope.prefix + leader))
+
+
+@add_to_plan.register
+def _add_padding(stage: PadToLargest, placed: Placed[PadToLargest], scope: Scope, planner: Planner) -> None:
+    """No pixel moves, so coordinates stay as they are. A picture that follows no other leads itself."""
+    placed.check_unconditional()
+    keys = scope.targets(placed, as_images=True, with_followers=True)
+    for key in keys:
+        plan = scope.plans[key]
+        if layout_of(plan.spec).has_size:
+            leader = scope.leader(key, keys) if field_of(plan.spec).follows_image else None
+            with about(placed.label, plan.key):
+                plan.transform(replace(placed, leader=scope.prefix + (leader or key)))

@@ -6,6 +6,7 @@ from batchwire.errors import PlanError
 from batchwire.fields.meaning import COORDINATES, family_of
 from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.planning.key_plan import KeyPlan
+from batchwire.loading.planning.picture_plan import padding_of
 from batchwire.loading.planning.planner import Planner, add_to_plan
 from batchwire.loading.planning.scope import Scope, about
 from batchwire.loading.steps.base import Placed
@@ -25,6 +26,8 @@ def _add_mixing(stage: Mixing, placed: Placed[Mixing], scope: Scope, planner: Pl
             raise placed.refusal(f"is {spec}, which cannot be mixed. Leave it out with keys=", key)
         if is_mixed and family_of(spec.meaning) in COORDINATES:
             raise placed.refusal(f"is {quote(spec.meaning)}, which cannot be mixed. Leave it out with keys=", key)
+        if is_mixed and padding_of(scope.plans[key]):
+            raise placed.refusal("is padded, and a mixture has no one true size. Use Letterbox, not PadToLargest", key)
     scope.check_nothing_stays(placed, keys, moves=False)
     if scope.knows_keys:
         if stage.labels not in scope.plans or stage.labels in keys:
