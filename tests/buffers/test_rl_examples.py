@@ -14,3 +14,9 @@ def test_the_short_form_learns(name, steps, least):
     printed = python(f"examples/rl/{name}.py", "--steps", steps)
     assert re.search(r"step \d+: return", printed)
     assert float(re.search(r"Evaluation return: (\S+)", printed)[1]) > least
+
+
+def test_grpo_learns_to_copy():
+    first, *_, last = map(float, re.findall(r"step \d+: reward ([\d.]+)", python("examples/rl/grpo.py", "--steps", 20)))
+    assert first < 0.25
+    assert last > 0.5
