@@ -12,6 +12,9 @@ from typing import IO
 if sys.platform != "win32":
     import fcntl
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The errors of a disk that is full."""
+
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # The last two differ on macOS.
 
 

@@ -120,7 +120,7 @@ def test_a_value_that_would_not_come_back_is_refused_by_sample_and_key(tmp_path,
     [
         ([{"a": 1, "b": 2}, {"a": 1}], {}, 'sample 1: it lacks "b"'),
         ([{"a": 1}, {"a": 1, "\x1b[2J": 2}], {}, r'sample 1: it has the new key "\u001b[2J"'),
-        ([np.zeros(3)], {}, "sample 0: a sample is a dict"),
+        ([None], {}, "sample 0: a sample is a dict"),
         ([{"a": {}}], {}, '"a" is empty'),
         ([{}], {}, "no keys"),
         ([{1: 1}], {}, "keys must be strings"),

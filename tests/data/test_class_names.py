@@ -226,16 +226,15 @@ def test_an_empty_folder_needs_no_warning_once_the_classes_are_named(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "inner"), [("metadata.csv", ""), ("metadata.jsonl", "photos/")])
-def test_a_file_of_metadata_is_pointed_out_with_a_way_to_read_it(tmp_path, monkeypatch, name, inner):
+def test_a_file_of_metadata_gives_the_rows_that_hugging_face_reads(tmp_path, monkeypatch, name, inner):
     root = images(tmp_path / "root", inner)
     text = f'{{"file_name": "{inner}1.png", "label": 5}}\n' if inner else "file_name,label\n1.png,5\n"
     (root / name).write_text(text)
-    with pytest.warns(UserWarning, match=f"{name}.*load_dataset"):
-        assert len(bw.open(root)) == 1
     assert list(bw.open(root, keys="image").schema) == ["image"]
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     theirs = datasets.load_dataset("imagefolder", data_dir=str(root), split="train", cache_dir=tmp_path / "cache")
-    assert_reads(theirs, {"image": [chw(PIXELS)], "label": [5]}, tmp_path)
+    for data in (theirs, root):
+        assert_reads(data, {"image": [chw(PIXELS)], "label": [5]}, tmp_path)
 
 
 def test_a_loader_that_leaves_the_labels_out_is_not_warned_of_them(tmp_path):

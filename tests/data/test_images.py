@@ -130,7 +130,6 @@ def test_rows_of_different_sizes_come_as_a_lazy_stack(lossless, photos):
         (FILES["png"][:-300], Image(quality=90), "truncated"),
         (encoded(np.zeros((4, 4), np.uint16), "PNG"), Image(), "found uint16 pixels where the field is uint8"),
         (b"P6 1 1 65535 " + bytes(6), Image(), "found uint16 pixels"),
-        (encoded(PIXELS, "TIFF", save_all=True, append_images=[PIL.Image.new("RGB", (4, 4))]), Image(), "several"),
         (PIL.Image.new("F", (4, 4)), Image(), "more than 16 bits"),
         (PIXELS[:, :, 0], Image(), 'mode="RGB"'),
         (PIXELS.astype(np.float32), Image(), "must be uint8"),

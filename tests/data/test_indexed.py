@@ -110,7 +110,7 @@ def test_a_loader_over_a_torch_dataset_pickles():
     assert rows_of(pickle.loads(pickle.dumps(loader)), "0") == [[5, 2]]
 
 
-@pytest.mark.parametrize("data", [iter([{"x": 1}]), {"x": [1]}, 3])
+@pytest.mark.parametrize("data", [iter([{"x": 1}]), {"x": 1}, 3])
 def test_what_cannot_be_indexed_is_refused(data):
     with pytest.raises(TypeError, match="cannot open"):
         bw.open(data)

@@ -27,18 +27,20 @@ def open_sources(arguments: Namespace, *others: str) -> Dataset:
     if not any(map(is_url, arguments.sources)) and (arguments.cache_dir or arguments.cache_limit):
         raise UsageError("--cache-dir and --cache-limit are for a SOURCE that is a URL")
     declared = {key: _field(kind, arguments.exif) for key, kind in arguments.fields or ()}
-    options = Options(arguments.keys and list(dict.fromkeys(arguments.keys)), declared, arguments.exif)
+    keys, skips = arguments.keys and list(dict.fromkeys(arguments.keys)), getattr(arguments, "on_error", "") == "skip"
+    options = Options(keys, declared, arguments.exif, dict(arguments.fill or ()), skips)
     remote = arguments.storage_options, arguments.cache_dir, arguments.cache_limit
     try:
         with reaching([*arguments.sources, arguments.classes or ""]):
             classes = None if arguments.classes is None else _classes(arguments.classes, remote)
-            source, doubts = opening.open_source(_data(arguments.sources), options, remote, classes)
+            data = _data(arguments.sources)
+            source, doubts = opening.open_source(data, options, remote, classes, arguments.categories or ())
     except TypeError as error:
-        if not declared and arguments.exif:
+        if not (declared or arguments.fill) and arguments.exif:
             raise
         raise UsageError(
             "--field is for tables, NumPy files and tar shards, and for a folder's image=mask. --no-exif is for those "
-            "and image folders. Other data keeps the fields that it has"
+            "and image folders, and --fill for tables and tar shards. Other data keeps the fields that it has"
         ) from error
     for doubt in doubts:
         warnings.warn(doubt.message, stacklevel=1)

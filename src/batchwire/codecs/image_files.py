@@ -43,7 +43,9 @@ _READERS: dict[tuple[bytes, ...], type[ImageFile]] = {
     tuple(b"P%d" % kind for kind in range(1, 7)): PpmImageFile,
     (b"II", b"MM"): TiffImageFile,
 }
-_UNREADABLE = (OSError, SyntaxError, EOFError, ValueError, struct.error, PIL.Image.DecompressionBombError)
+# These are left to `PIL.Image.open`, since they need a build of Pillow or a plugin that has them, or are rare.
+_RARE_FORMATS = ("AVIF", "HEIF", "JXL", "JPEG2000", "ICO", "PSD", "QOI", "DDS")
+_UNREADABLE = (OSError, SyntaxError, EOFError, ValueError, RuntimeError, struct.error, PIL.Image.DecompressionBombError)
 _WRONG_SIZE = "the stored JPEG is damaged: its size is not the recorded one"
 _INVERSE = {6: 8, 8: 6}  # Each other orientation undoes itself.
 
@@ -65,18 +67,24 @@ def _opened(file: Path | bytes | memoryview) -> Iterator[ImageFile]:
         source: IO[bytes]
         with file.open("rb") if isinstance(file, Path) else io.BytesIO(file) as source:
             reader = reader_of(source.read(4))
-            if reader is None:
-                raise FormatError(
-                    f"not a readable image ({', '.join(str(known.format) for known in _READERS.values())})"
-                )
             source.seek(0)
-            image = reader(source)
+            image = reader(source) if reader else _rare_image(source)
             check_pixels(image.height, image.width)
             yield image
     except FormatError:
         raise
     except _UNREADABLE as error:
         raise DamagedImageError(f"not a readable image: {error}") from error
+
+
+def _rare_image(source: IO[bytes]) -> ImageFile:
+    registered = PIL.Image.registered_extensions().values()
+    rare = [name for name in _RARE_FORMATS if name in registered]
+    try:
+        return PIL.Image.open(source, formats=rare)
+    except PIL.UnidentifiedImageError:
+        known = [*(str(reader.format) for reader in _READERS.values()), *rare]
+        raise FormatError(f"not a readable image ({', '.join(known)})") from None
 
 
 def _load(image: PIL.Image.Image) -> None:
@@ -132,7 +140,7 @@ def _orientation(image: PIL.Image.Image, exif: bool) -> int:
     if exif and image.format == "PNG":
         _load(image)  # Its EXIF may follow its pixels, and damage to those must not be overlooked below.
     if exif != (image.format == "TIFF"):  # Pillow turns a TIFF itself.
-        with contextlib.suppress(SyntaxError, struct.error):  # Viewers show a photo whose EXIF is garbled.
+        with contextlib.suppress(TypeError, *_UNREADABLE):  # Viewers show a photo whose EXIF is garbled.
             tagged = image.getexif().get(Tag.Orientation, UPRIGHT)
     orientation = int(tagged) if tagged in range(2, 9) else UPRIGHT
     return orientation if exif else _INVERSE.get(orientation, orientation)
@@ -218,29 +226,22 @@ def _is_deep(image: Any) -> bool:
     return isinstance(raw, str) and raw.endswith(";16B")
 
 
-def _check_still(image: PIL.Image.Image) -> None:
-    if getattr(image, "is_animated", False):
-        raise FormatError("it has several frames or pages; open it with Pillow and give the one that you want")
-
-
 def read_file(data: bytes, channels: int, exif: bool = True) -> StoredImage:
     """An 8-bit image: a JPEG as its bytes, with only its header checked; any other file as its pixels.
 
-    A 16-bit file gives its high bytes. `exif` is whether to turn the image upright.
+    A 16-bit file gives its high bytes, and an animation its first frame. `exif` is whether to turn the image upright.
     """
     with _opened(data) as image:
         orientation = _orientation(image, exif)
         if image.format == "JPEG":
             size = _turned_size(image, orientation)
             return StoredImage(np.frombuffer(data, np.uint8), *size, channels, UNCHECKED_JPEG, orientation)
-        _check_still(image)
         return StoredImage.of_pixels(_turned(to_pixels(image, channels), orientation))
 
 
 def read_deep_file(data: bytes, exif: bool) -> StoredImage:
     """A 16-bit file with all its bits, in its own channels."""
     with _opened(data) as image:
-        _check_still(image)
         raw = _raw_mode(image)
         orientation = _orientation(image, exif)
         if image.format == "PNG" and image.mode in ("RGB", "RGBA"):
@@ -280,7 +281,8 @@ def labels_of(image: PIL.Image.Image) -> np.ndarray:
 
 def read_labels(data: bytes, exif: bool) -> np.ndarray:
     with _opened(data) as image:
-        _check_still(image)
+        if getattr(image, "is_animated", False):  # The pages of a mask may be instances or slices.
+            raise FormatError("it has several frames or pages; open it with Pillow and give the one that you want")
         orientation = _orientation(image, exif)
         return _turned(labels_of(image), orientation)
 

@@ -12,8 +12,10 @@ from batchwire.data import scans
 from batchwire.data.origins import remember
 from batchwire.data.source import Source
 from batchwire.data.splits import split_rows
+from batchwire.data.views.combined import Combined
 from batchwire.data.views.renamed import Renamed
 from batchwire.data.views.view import Selection
+from batchwire.dtypes import DTypeLike, as_dtype
 from batchwire.errors import SchemaError
 from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
@@ -22,6 +24,7 @@ from batchwire.schema import (
     KeyLike,
     Schema,
     as_key,
+    as_keys,
     check_length_keys,
     key_name,
     key_names,
@@ -39,7 +42,8 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
 
     `ds["label"]` is one key of all rows, as a tensor. Text, bytes, JSON and images of several sizes come as a list.
 
-    `select`, `split` and `rename` give *views*: datasets that copy no data, and keep the fields and class names.
+    `select`, `split`, `rename` and `combine` give *views*: datasets that copy no data, and keep the fields and the
+    class names.
 
     >>> import batchwire as bw
     >>> ds = bw.open(TensorDict({"x": torch.arange(6.0), "y": torch.arange(6) % 2}, [6]))
@@ -116,6 +120,16 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
             keys: The new name of each key that changes. A key takes all that is nested under it along.
         """
         return Dataset(Renamed(self._source, {as_key(old): as_key(new) for old, new in keys.items()}))
+
+    def combine(self, vectors: Mapping[KeyLike, Sequence[KeyLike]], dtype: DTypeLike | None = None) -> "Dataset":
+        """A view in which several keys, such as a table's features, are one vector.
+
+        Args:
+            vectors: For each new key, the numbers and arrays that it replaces. They are flattened and joined in order.
+            dtype: What to cast them to, as `Tensor.to` does. By default, the dtype that NumPy would promote them to.
+        """
+        members = {as_key(key): as_keys(names) for key, names in vectors.items()}
+        return Dataset(Combined(self._source, members, None if dtype is None else as_dtype(dtype)))
 
     def stats(self, key: KeyLike) -> TensorDict:
         """Reads one key of all rows, and returns its `"mean"`, `"std"`, `"min"` and `"max"`.

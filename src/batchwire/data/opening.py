@@ -8,10 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
-from tensordict import is_tensor_collection
+from tensordict import TensorDict, is_tensor_collection
 
+from batchwire.batch import nest
 from batchwire.data import paths
+from batchwire.data.categories import categorised
 from batchwire.data.class_names import LABEL, Doubt, Names, label_key, names_in
 from batchwire.data.dataset import Dataset, source_of
 from batchwire.data.remote.location import is_url
@@ -19,7 +22,10 @@ from batchwire.data.samples import is_hugging_face, is_map_style, parts_of
 from batchwire.data.source import Source
 from batchwire.data.sources.beton import BetonSource
 from batchwire.data.sources.folder import FolderSource
+from batchwire.data.sources.held import HeldSource, held_columns, is_pandas
 from batchwire.data.sources.indexed import IndexedSource
+from batchwire.data.sources.lazy_stacks import uneven_fields
+from batchwire.data.sources.metadata import listed_images
 from batchwire.data.sources.npy import NumpySource
 from batchwire.data.sources.options import Options
 from batchwire.data.sources.packed import PackedSource
@@ -35,6 +41,7 @@ from batchwire.data.views.view import View
 from batchwire.errors import SchemaError
 from batchwire.fields.base import Field
 from batchwire.fields.encoder import declared
+from batchwire.fields.text import TEXT
 from batchwire.schema import Key, KeyLike, as_key, as_keys, is_under, quote
 
 
@@ -45,6 +52,8 @@ def open(
     names: Sequence[KeyLike] | None = None,
     fields: Mapping[KeyLike, Field] | None = None,
     classes: ClassesLike | None = None,
+    categories: KeyLike | Iterable[KeyLike] | None = None,
+    fill: Mapping[KeyLike, Any] | None = None,
     exif: bool = True,
     on_error: Literal["raise", "skip"] = "raise",
     thread_safe: bool = False,
@@ -55,17 +64,21 @@ def open(
     """Opens data for reading, without loading it.
 
     Args:
-        data: The folder of a dataset that `write` made; a folder of images; a `.npy`, `.npz`, Parquet, Arrow,
-            WebDataset `.tar` or FFCV `.beton` file, or a glob of them; a dict with a `.npy` file for each key; a
-            Hugging Face dataset or a pyarrow table; a TensorDict, whose first batch dimension counts the rows; or
-            any map-style dataset of dicts, tuples or TensorDicts. A list of paths and datasets is opened as one.
+        data: The folder of a dataset that `write` made; a folder of images; a `.npy`, `.npz`, CSV, TSV, JSON Lines,
+            Parquet, Arrow, WebDataset `.tar` or FFCV `.beton` file, or a glob of them; a dict with an array, a list or
+            a `.npy` file for each key; a DataFrame, a Hugging Face dataset or a pyarrow table; a TensorDict, whose
+            first batch dimension counts the rows; or any map-style dataset. A list of paths and datasets is opened as
+            one.
         keys: The keys to open, in this order. By default, all.
         names: For a map-style dataset, as for `write`.
         fields: How to read some keys of a map-style dataset, a table, NumPy files or tar shards, as for `write`.
-            An image folder's `"image"` may be a `Mask()`, an `Image()`, or an `Image(dtype="uint8")`, which keeps 8
-            bits of 16-bit files.
+            A column of paths gives its files. An image folder's `"image"` may be a `Mask()`, an `Image()`, or an
+            `Image(dtype="uint8")`, which keeps 8 bits of 16-bit files.
         classes: The class names in the order of their labels, such as another split's `classes`; or `{key: names}`.
             Subfolders, labels that have names and labels that are text are numbered by it. Bare numbers get the names.
+        categories: Keys of text to number by the names that occur in them, in sorted order. Those become class names.
+        fill: For a table or tar shards, the value of each key where a row has none. Without it a missing float is NaN,
+            JSON is `None` and a key that is declared `Ragged()` is empty, unless `on_error="skip"` drops such rows.
         exif: Whether to turn image files upright, as their EXIF orientation says.
         on_error: `"skip"` reads every row now and leaves out those that fail, with a warning. `Dataset.skipped`
             lists them.
@@ -91,27 +104,36 @@ def open(
         raise TypeError("storage_options=, cache_dir= and cache_limit= are for URLs")
     if names is not None and has_own_keys(data):
         raise TypeError("this data has keys of its own. names= is for map-style datasets of tuples")
-    options = Options(None if keys is None else as_keys(keys), declared(fields), exif)
+    fills = {as_key(key): one.item() if isinstance(one, np.generic) else one for key, one in (fill or {}).items()}
+    options = Options(None if keys is None else as_keys(keys), declared(fields), exif, fills, on_error == "skip")
     if options.keys == []:
         raise ValueError("keys= is empty. Name at least one key, or leave it out for all")
     tuple_keys = None if names is None else list(map(as_key, names))
-    opener = _Opener(options, tuple_keys, thread_safe, remote, given_names(classes))
-    return _dataset(data, opener, skip=on_error == "skip")
+    opener = _Opener(options, tuple_keys, thread_safe, remote, given_names(classes), as_keys(categories or []))
+    return _dataset(data, opener)
 
 
 def open_to_load(data: Any, keys: list[Key] | None) -> Dataset:
-    """Opens all keys, as `open` does, but warns only of those that a loader's `keys=` chooses."""
-    return _dataset(data, _Opener(Options(None, {}, exif=True)), skip=False, loaded=keys)
+    """Opens all keys, as `open` does, but warns only of those that a loader's `keys=` chooses.
+
+    If one cannot be read, only the chosen are opened. That is not the first choice, since it is another fingerprint.
+    """
+    try:
+        return _dataset(data, _Opener(Options(None, {}, exif=True)), loaded=keys)
+    except SchemaError:
+        if not keys or not has_own_keys(data):
+            raise
+    return _dataset(data, _Opener(Options(keys, {}, exif=True)))
 
 
-def _dataset(data: Any, opener: "_Opener", skip: bool, loaded: list[Key] | None = None) -> Dataset:
-    source = opener.source(data)
+def _dataset(data: Any, opener: "_Opener", loaded: list[Key] | None = None) -> Dataset:
+    source = opener.whole(data)
     for doubt in opener.doubts:
         key = doubt.key or label_key(source.specs, names_in(source))
         is_loaded = loaded is None or key is None or any(is_under(key, outer) for outer in loaded)
         if is_loaded and not doubt.is_about_storing:
             warnings.warn(doubt.message, stacklevel=3)
-    if skip:
+    if opener.options.skips:
         source = without_unreadable(source)
     else:
         for row in source.known_faults()[:1].tolist():
@@ -124,15 +146,17 @@ def open_source(
     options: Options | None = None,
     remote: tuple[Any, Any, Any] = (None, None, None),
     classes: ClassesLike | None = None,
+    categories: Sequence[Key] = (),
 ) -> tuple[Source, list[Doubt]]:
     """Opens as `open` does, but a row known to be unreadable fails only when it is read, and the caller warns."""
-    opener = _Opener(options or Options(None, {}, exif=True), remote=remote, classes=given_names(classes))
-    return opener.source(data), opener.doubts
+    options = options or Options(None, {}, exif=True)
+    opener = _Opener(options, remote=remote, classes=given_names(classes), categories=categories)
+    return opener.whole(data), opener.doubts
 
 
 def has_own_keys(data: Any) -> bool:
     """Whether this is data that has a source of its own, rather than samples."""
-    whole = _is_path(data) or isinstance(data, Dataset) or is_tensor_collection(data)
+    whole = _is_path(data) or isinstance(data, Dataset) or is_tensor_collection(data) or bool(held_columns(data))
     return whole or _is_several(data) or _is_arrays(data) or is_table(data) or is_hugging_face(data, "DatasetDict")
 
 
@@ -149,7 +173,8 @@ def _is_several(data: Any) -> bool:
     """Whether this is a list of datasets. Only its ends are looked at, since it may be a million samples instead."""
     ends = [*data[:1], *data[-1:]] if isinstance(data, list | tuple) else []
     return any(
-        _is_path(item) or isinstance(item, torch.utils.data.Dataset) or is_hugging_face(item) or _is_arrays(item)
+        isinstance(item, torch.utils.data.Dataset)
+        or any(is_one(item) for is_one in (_is_path, is_hugging_face, is_table, is_pandas, _is_arrays))
         for item in ends
     )
 
@@ -161,8 +186,19 @@ class _Opener:
     thread_safe: bool = False
     remote: tuple[Any, Any, Any] = (None, None, None)
     classes: Names | None = None
+    categories: Sequence[Key] = ()
     doubts: list[Doubt] = field(default_factory=list)
     """What to warn of, for all that has been opened."""
+
+    def whole(self, data: Any) -> Source:
+        """The source, with its categories numbered by the names in all of its parts."""
+        source = self.source(data)
+        return self._categorised(source, self.categories) if self.categories else source
+
+    def _categorised(self, source: Source, keys: Sequence[Key]) -> Source:
+        source, doubts = categorised(source, keys)
+        self.doubts.extend(doubts)
+        return source
 
     def source(self, data: Any) -> Source:
         items = list(data) if _is_several(data) else [data]
@@ -174,16 +210,30 @@ class _Opener:
         if _is_arrays(data):
             files = {as_key(key): paths.existing(path) for key, path in data.items()}
             return self._labelled(NumpySource(files, self.options))
+        columns = held_columns(data)
+        if columns:
+            return self._held(columns)
         if is_table(data):
             return self._labelled(*held_table(data, self.options))
         if is_url(data):
             from batchwire.data.remote.source import open_url  # Its locks are not on Windows.
 
             return self._as_stored(open_url(data, *self.remote))
+        uneven = uneven_fields(data)
+        if uneven:
+            options = self.options._replace(fields={**uneven, **self.options.fields})
+            return replace(self, options=options)._indexed(data.tensordicts)
         if isinstance(data, Dataset) or is_tensor_collection(data):
             return self._as_stored(source_of(data) if isinstance(data, Dataset) else TensorSource(data))
         wrapped = self._wrapped(data)
         return self._indexed(data) if wrapped is None else wrapped
+
+    def _held(self, columns: dict[Key, Any]) -> Source:
+        lengths = {len(column) for column in columns.values()}
+        are_tensors = all(isinstance(column, torch.Tensor) for column in columns.values())
+        if are_tensors and len(lengths) == 1 and not (self.options.fields or self.options.fill):
+            return self._narrowed(TensorSource(TensorDict(nest(columns), list(lengths))))
+        return self._labelled(HeldSource(columns, self.options, Path.cwd()))
 
     def _files(self, files: list[Path], base: Path) -> Source:
         formats = {None if path.is_dir() else paths.format_of(path) for path in files}
@@ -204,6 +254,10 @@ class _Opener:
         tables = paths.partitioned_tables(folder)
         if tables:
             return self._files(tables, folder)
+        listed = listed_images(folder, self.options)
+        if listed is not None:
+            labelled = self._labelled(listed, listed.doubts)
+            return self._categorised(labelled, [LABEL]) if labelled.specs.get(LABEL) == TEXT else labelled
         classes = self.classes and (self.classes.classes or self.classes.by_key.get(LABEL))
         source = FolderSource(folder, self.options.exif, self.options.fields, classes or None)
         if not len(source):
@@ -253,6 +307,8 @@ class _Opener:
 
     def _narrowed(self, source: Source, doubts: Iterable[Doubt] = ()) -> Source:
         """Applies `keys=` and `classes=` to a source that has all the keys of its data."""
+        if self.options.fill:
+            raise TypeError("fill= is for tables and tar shards. Other data has no missing values to fill")
         chosen = self._chosen(source)
         if self.options.keys is not None:
             labels = label_key(source.specs, names_in(source))

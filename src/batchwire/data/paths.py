@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from batchwire.data.sources import text_tables
 from batchwire.errors import FormatError
 from batchwire.schema import quote
 
@@ -16,7 +17,7 @@ Format: TypeAlias = Literal["beton", "numpy", "table", "tar"]
 _FORMATS: dict[Format, tuple[str, ...]] = {
     "beton": (".beton", ".ffcv"),
     "numpy": (".npy", ".npz"),
-    "table": (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc"),
+    "table": (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc", *text_tables.SUFFIXES),
     "tar": (".tar", ".tar.gz", ".tgz"),
 }
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -84,7 +85,10 @@ def format_of(path: Path) -> Format:
     if known and path.is_file():
         return known
     suffixes = ", ".join(itertools.chain(*_FORMATS.values()))
-    raise FormatError(f"{quote(path)} is a file of no known format. Give a folder, or a file that ends in {suffixes}")
+    raise FormatError(
+        f"{quote(path)} is a file of no known format. Give a folder, or a file that ends in {suffixes}. Or read it "
+        "with its own library, and give the DataFrame, the dict of arrays or the list of samples"
+    )
 
 
 def _format(name: str) -> Format | None:
@@ -97,6 +101,7 @@ def no_dataset(folder: Path) -> FormatError:
     A folder of shards is not opened whole: it often holds several splits, or the parts of an unfinished write.
     """
     shards = sorted(path for path in folder.glob("[!.]*") if _format(path.name) and not _OUR_PART.fullmatch(path.name))
+    shards = [path for path in shards if path.suffix != ".json"]  # More often that describes the shards.
     hint = f". For its shards, give a pattern such as {quote(folder / f'*{shards[0].suffix}')}" if shards else ""
     return FormatError(
         f"{quote(folder)} is neither a dataset (it has no manifest.json) nor an image folder (it has no images){hint}"

@@ -1,10 +1,11 @@
 """Users' samples, which are dicts, tuples or TensorDicts, as flat dicts of keys."""
 
 import sys
-from collections.abc import Container, Iterator, Mapping, Sequence, Sized
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
+import PIL.Image
 from tensordict import is_tensor_collection
 from tensordict.utils import is_non_tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
@@ -12,24 +13,37 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 from batchwire.data.class_names import Doubt, Names, keyed_names, names_in, shared_names
 from batchwire.data.dataset import Dataset, source_of
 from batchwire.errors import SchemaError
+from batchwire.fields.numbers import with_dtype
+from batchwire.native.refs import StoredImage
 from batchwire.schema import MAX_DEPTH, Key, key_name, key_names
 
+_NUMBERS = {bool, int, float}
 
-def flatten(sample: object, names: Sequence[Key] | None = None, whole: Container[Key] = ()) -> dict[Key, object]:
-    """The leaves in order. `names` are the keys of a tuple's items, and `whole` those where a dict is one value."""
-    if isinstance(sample, tuple | list):
-        keys = names or [(name,) for name in getattr(sample, "_fields", map(str, range(len(sample))))]
-        if len(keys) != len(sample):
-            raise SchemaError(f"it has {len(sample)} items, but the names are {key_names(keys)}")
-        leaves = [leaf for key, value in zip(keys, sample, strict=True) for leaf in _leaves(key, value, whole)]
-    elif not _is_node(sample):
+
+def flatten(
+    sample: object,
+    names: Sequence[Key] | None = None,
+    whole: Container[Key] = (),
+    declared: Container[Key] | None = None,
+) -> dict[Key, object]:
+    """The leaves in order. `names` are the keys of a tuple's items, and `whole` those where a dict is one value.
+
+    Given the keys that are `declared`, a tuple or list under any other becomes nested keys if it is no one value.
+    """
+    if _is_node(sample):
+        if names:
+            raise SchemaError("it has keys of its own. names= is for samples that are tuples")
+        leaves = list(_leaves((), sample, whole, declared))
+    elif isinstance(sample, tuple | list) or (declared is not None and sample is not None):
+        items = sample if isinstance(sample, tuple | list) else (sample,)
+        keys = names or [(name,) for name in _item_names(items)]
+        if len(keys) != len(items):
+            raise SchemaError(f"it has {len(items)} items, but the names are {key_names(keys)}")
+        leaves = [leaf for key, item in zip(keys, items, strict=True) for leaf in _leaves(key, item, whole, declared)]
+    else:
         raise SchemaError(
             f'a sample is a dict, a tuple or a TensorDict, not {type(sample).__name__}. Wrap it: {{"x": value}}'
         )
-    elif names:
-        raise SchemaError("it has keys of its own. names= is for samples that are tuples")
-    else:
-        leaves = list(_leaves((), sample, whole))
     flat = dict(leaves)
     if not flat:
         raise SchemaError("it has no keys")
@@ -40,9 +54,10 @@ def flatten(sample: object, names: Sequence[Key] | None = None, whole: Container
 
 def tuple_names(first: object, names: Sequence[Key] | None, declared: Sequence[Key]) -> Sequence[Key] | None:
     """The keys of a tuple's items: `names`, or else the declared fields if there is one for each item."""
-    if names is not None or not isinstance(first, tuple | list) or hasattr(first, "_fields"):
+    if names is not None or _is_node(first) or hasattr(first, "_fields"):
         return names
-    return declared if len(first) == len(declared) and not any(key[0].isdigit() for key in declared) else None
+    count = len(first) if isinstance(first, tuple | list) else 1
+    return declared if count == len(declared) and not any(key[0].isdigit() for key in declared) else None
 
 
 def is_map_style(data: object) -> bool:
@@ -110,9 +125,40 @@ def _is_node(value: object) -> bool:
     return (isinstance(value, Mapping) or is_tensor_collection(value)) and not is_non_tensor(value)
 
 
-def _leaves(key: Key, value: Any, whole: Container[Key]) -> Iterator[tuple[Key, object]]:
+def _item_names(items: Sequence[object]) -> Iterable[str]:
+    return getattr(items, "_fields", map(str, range(len(items))))
+
+
+def _is_record(items: Sequence[Any]) -> bool:
+    """Whether the items are separate values, as crops of two sizes are, and form neither an array nor a JSON list."""
+    if set(map(type, items)) <= _NUMBERS or (isinstance(items, list) and _is_json(items, 0)):
+        return False
+    if isinstance(items, list) and isinstance(items[0], PIL.Image.Image):  # They may as well be the frames of a clip.
+        return False
+    if all(hasattr(item, "dtype") and hasattr(item, "shape") for item in items):
+        return len({(tuple(item.shape), str(item.dtype).removeprefix("torch.")) for item in items}) > 1
+    try:
+        with_dtype(items, None)
+    except (ValueError, TypeError):
+        return True
+    return False
+
+
+def _is_json(value: object, depth: int) -> bool:
+    if not isinstance(value, list | tuple | dict):
+        return value is None or isinstance(value, str | int | float | np.generic)
+    items = value.values() if isinstance(value, dict) else value
+    return depth < MAX_DEPTH and (set(map(type, items)) <= _NUMBERS or all(_is_json(item, depth + 1) for item in items))
+
+
+def _leaves(
+    key: Key, value: Any, whole: Container[Key], declared: Container[Key] | None
+) -> Iterator[tuple[Key, object]]:
     if len(key) > MAX_DEPTH:
         raise SchemaError(f"{key_name(key[:1])} is nested more than {MAX_DEPTH} deep, or contains itself")
+    may_split = isinstance(value, tuple | list) and declared is not None and key not in declared and key not in whole
+    if may_split and not isinstance(value, StoredImage) and _is_record(value):
+        value = dict(zip(_item_names(value), value, strict=True))
     if not _is_node(value) or key in whole:
         yield key, value.data if is_non_tensor(value) and not value.batch_dims else value
         return
@@ -123,4 +169,4 @@ def _leaves(key: Key, value: Any, whole: Container[Key]) -> Iterator[tuple[Key, 
         path = name if isinstance(name, tuple) else (name,)
         if not path or not all(isinstance(part, str) for part in path):
             raise SchemaError(f"keys must be strings, not {name!r}")
-        yield from _leaves(key + path, child, whole)
+        yield from _leaves(key + path, child, whole, declared)

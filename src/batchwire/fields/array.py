@@ -75,11 +75,19 @@ class Array(Field):
         if spec is None:
             spec = Spec(self.kind, self.dtype or dtype, array.shape if self.shape is None else self.shape)
         if dtype != spec.dtype or array.shape != spec.shape:
-            fix = "Cast it first" if array.shape == spec.shape else "Sizes may vary in a Ragged, Image or Mask field"
+            fix = "Sizes may vary in a Ragged, Image or Mask field"
+            fix = cast_advice(self, value, dtype) if array.shape == spec.shape else fix
             raise SchemaError(f"found {self.spec_of_array(array, dtype)} where the field is {spec}. {fix}")
         if array.size * (1 + dtype.is_complex) > MAX_ELEMENTS:
             raise SchemaError(f"an Array holds at most {MAX_ELEMENTS} numbers. Store it as Ragged, which has no limit")
         return array.tobytes(), spec
+
+
+def cast_advice(field: Field, value: object, dtype: torch.dtype) -> str:
+    """What to do about a value whose dtype is not that of its field."""
+    if isinstance(value, float | list | tuple) and dtype == torch.float64:
+        return f'Cast it first, or declare the key as fields.{type(field).__name__}("float64"), which takes ints too'
+    return "Cast it first"
 
 
 def as_shape(field: str, shape: Sequence[int] | None) -> tuple[int, ...] | None:

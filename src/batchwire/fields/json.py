@@ -4,7 +4,7 @@ import contextlib
 import json
 import marshal
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -39,6 +39,10 @@ class Json(ObjectField):
     @classmethod
     def layout(cls, spec: Spec) -> ObjectLayout:
         return ObjectLayout(spec, _JSON_TYPE, _parse_json, _compact_bytes)
+
+    @classmethod
+    def inferred(cls, value: Any) -> Self | None:
+        return cls() if isinstance(value, list) and value and all(isinstance(item, str) for item in value) else None
 
     @classmethod
     def kept_spec(cls, former: Spec, value: object, is_untouched: bool) -> Spec | None:

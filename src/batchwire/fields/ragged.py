@@ -10,7 +10,7 @@ import torch
 
 from batchwire.dtypes import DTypeLike
 from batchwire.errors import SchemaError
-from batchwire.fields.array import as_shape
+from batchwire.fields.array import as_shape, cast_advice
 from batchwire.fields.layouts.fixed import MAX_ELEMENTS
 from batchwire.fields.numbers import with_dtype
 from batchwire.fields.padded import PaddedField, check_pad_value
@@ -70,7 +70,7 @@ class Ragged(PaddedField):
         spec = spec or self._first_spec(value, array, dtype)
         fits = (dtype == spec.dtype or not len(array)) and array.shape[1:] == spec.dims
         if not fits and array.shape != (0,):
-            fix = "Cast it first" if array.shape[1:] == spec.dims else "Only the first side may vary"
+            fix = cast_advice(self, value, dtype) if array.shape[1:] == spec.dims else "Only the first side may vary"
             raise SchemaError(f"found {Spec('array', dtype, array.shape)} where the field is {spec}. {fix}")
         self._check_length(len(array))
         return array.tobytes(), spec

@@ -14,7 +14,7 @@ from batchwire.errors import FormatError, SchemaError
 from batchwire.native.jit import Bytes
 from batchwire.schema import as_key
 
-_PARQUET_MAGIC, _IPC_FILE_MAGIC = b"PAR1", b"ARROW1"
+_PARQUET_MAGIC, _IPC_FILE_MAGIC, _FEATHER_1_MAGIC = b"PAR1", b"ARROW1", b"FEA1"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # Checking UTF-8 would read all the text. That is left to the rows that are read.
 _UNCHECKED_TEXT = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
@@ -30,7 +30,14 @@ def read_table(path: Path, data: Bytes, options: Options, others: Collection[str
     if start.startswith(_PARQUET_MAGIC):
         return _parquet(path, options, others)
     buffer, is_file = pa.py_buffer(data), start.startswith(_IPC_FILE_MAGIC)
+    if start.startswith(_FEATHER_1_MAGIC):
+        raise FormatError("it is in the old format Feather V1. Open the table that pyarrow.feather.read_table gives")
     if not is_file and data[-8:].tobytes() != _END_OF_STREAM:  # pyarrow takes a cut between batches for the end.
+        if start[:4] != _END_OF_STREAM[:4] and _has_schema(buffer):
+            raise FormatError(
+                "it is in Arrow's old format, from before 0.15, whose end cannot be told from a cut. Open the table "
+                "that pyarrow.ipc.open_stream(path).read_all() gives"
+            )
         raise FormatError("it is truncated or unfinished, or is neither Parquet nor Arrow")
     schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(buffer).schema
     names = column_names(schema, options, others)
@@ -40,6 +47,13 @@ def read_table(path: Path, data: Bytes, options: Options, others: Collection[str
             return _unpacked_table(schema, _batches(buffer, is_file, names))
         kept.append(batch)
     return pa.Table.from_batches(kept, schema)
+
+
+def _has_schema(stream: pa.Buffer) -> bool:
+    try:
+        return pa.ipc.open_stream(stream).schema is not None
+    except (pa.ArrowException, OSError):
+        return False
 
 
 def column_names(schema: pa.Schema, options: Options, others: Collection[str] = ()) -> list[str]:

@@ -1,7 +1,7 @@
 """Arrow columns of numbers, or of lists of them, read where they lie."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,15 +24,16 @@ class _Flat(NamedTuple):
     nulls: Ints
 
 
-def number_column(chunks: Sequence[pa.Array], ragged: bool = False) -> Column | None:
+def number_column(chunks: Sequence[pa.Array], ragged: bool = False, fill: float | None = None) -> Column | None:
     """The column that these chunks form, or `None` if they are not numbers that an array or a ragged key can hold.
 
     It is an array if every list is as long as the others at its depth, and ragged if only the outermost differ.
+    `fill` stands in for the numbers that are null. A list that is null is missing all the same.
     """
     dtype = number_dtype(chunks[0].type)
     if dtype is None:
         return None
-    flats = [_flatten(chunk, dtype.kind == "b") for chunk in chunks]
+    flats = [_flatten(chunk, dtype, fill) for chunk in chunks]
     sides = [set[int]().union(*seen) for seen in zip(*(flat.sides for flat in flats), strict=True)]
     if any(len(seen) != 1 or 0 in seen for seen in sides[1:]):
         return None
@@ -55,11 +56,11 @@ def number_column(chunks: Sequence[pa.Array], ragged: bool = False) -> Column | 
     return Column(spec, lambda rows: numbers.bounded_refs(rows, bounds), nulls)
 
 
-def _flatten(chunk: pa.Array, is_bool: bool) -> _Flat:
+def _flatten(chunk: pa.Array, dtype: np.dtype[Any], fill: float | None) -> _Flat:
     array, bounds, sides, nulls = chunk, None, list[set[int]](), [NO_ROWS]
     while True:
         kind, array = array.type, plain(array)
-        if array.null_count:
+        if array.null_count and (fill is None or is_list(array.type)):
             at = np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False))
             rows = _bounds(array, bounds, len(chunk)).searchsorted(at, "right") - 1
             nulls.append(rows)
@@ -77,7 +78,11 @@ def _flatten(chunk: pa.Array, is_bool: bool) -> _Flat:
         sides += [{side} for side in kind.shape] if isinstance(kind, pa.FixedShapeTensorType) else [seen]
         array = array.flatten()
     # Arrow's bools are bits, or bytes of which any but 0 is true.
-    numbers = array.cast(pa.bool_()).cast(pa.uint8()) if is_bool else array
+    numbers = array.cast(pa.bool_()).cast(pa.uint8()) if dtype.kind == "b" else array
+    if numbers.null_count and fill is not None:
+        values = np.frombuffer(numbers.buffers()[1], dtype, len(numbers), numbers.offset * dtype.itemsize).copy()
+        values[numbers.is_null().to_numpy(zero_copy_only=False)] = fill
+        numbers = pa.array(values.view(f"u{dtype.itemsize}"))
     return _Flat(numbers, bounds, sides, np.unique(np.concatenate(nulls)))
 
 

@@ -46,6 +46,10 @@ def is_file(kind: pa.DataType) -> bool:
     return types.is_struct(kind) and sorted(kind.names) == ["bytes", "path"]
 
 
+def is_file_list(kind: pa.DataType) -> bool:
+    return is_list(kind) and is_file(kind.value_type)
+
+
 def number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
     """The dtype of a number, or of lists of them at any depth. A date or a time is the count that Arrow holds."""
     if isinstance(kind, pa.FixedShapeTensorType) and (kind.permutation or []) != sorted(kind.permutation or []):

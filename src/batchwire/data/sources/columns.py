@@ -27,15 +27,15 @@ class Column(NamedTuple):
     missing: Ints = NO_ROWS
     """The rows that have no value, in order. `refs` is never asked for them."""
     file: Callable[[int], object] | None = None
-    """A row's image file, for the writer to decode on its own threads and in its own way."""
+    """A row's file, for the writer to decode on its own threads and in its own way."""
     place: Strided | Scattered | None = None
     """Where the rows lie, for a column that is in mapped files."""
+    missing_as: str = "is null"
+    """What an error says of a row that has no value."""
 
 
 class ColumnSource(Source):
     """A source that pickles as the `arguments` of its subclass's constructor, since its columns hold addresses."""
-
-    missing_as = "is null"
 
     def __init__(self, length: int, columns: Mapping[Key, Column], arguments: tuple[Any, ...]) -> None:
         self._length, self._columns, self._arguments = length, columns, arguments
@@ -48,9 +48,10 @@ class ColumnSource(Source):
         return _reopen, (type(self), self._arguments, self.fingerprint())
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
-        refs = {}
+        refs, keys = {}, list(keys)
         for key in keys:
             self._require(key, rows)
+        for key in keys:
             try:
                 refs[key] = self._columns[key].refs(rows)
             except (FormatError, SchemaError) as error:
@@ -61,8 +62,8 @@ class ColumnSource(Source):
         missing = self._columns[key].missing
         if len(missing) and (missing.take(missing.searchsorted(rows), mode="clip") == rows).any():
             raise SchemaError(
-                f"{key_name(key)} {self.missing_as}. Leave the key out with batchwire.open(..., keys=), "
-                'or such rows with on_error="skip"'
+                f"{key_name(key)} {self._columns[key].missing_as}. Give it a value with batchwire.open(..., fill=), or "
+                'leave out the key with keys=, or such rows with on_error="skip"'
             )
 
     @property

@@ -1,7 +1,6 @@
 """Files as mapped bytes."""
 
 import contextlib
-import errno
 import hashlib
 import mmap
 import sys
@@ -14,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire.errors import FormatError, SchemaError
+from batchwire.files import NO_ROOM
 from batchwire.native.jit import Bytes
 from batchwire.schema import quote
 
 _PIECES, _PIECE_BYTES = 32, 4096
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def map_file(path: Path) -> Bytes:
@@ -37,7 +36,7 @@ def unpacked(write: Callable[[IO[bytes]], object]) -> Bytes:
                 return _map_open_file(file)
             return map_file(Path(file.name))
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in NO_ROOM:
             raise
         message = f"{quote(tempfile.gettempdir())} has no room to unpack compressed data. Point TMPDIR at a larger disk"
         raise OSError(error.errno, message) from error
@@ -65,6 +64,6 @@ def naming_file(path: Path, *damage: type[Exception]) -> Iterator[None]:
     except (FormatError, SchemaError) as error:
         raise error.at(quote(path)) from error
     except unreadable as error:
-        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
             raise
         raise FormatError(f"{quote(path)} is damaged or unreadable: {quote(error)}") from error

@@ -23,8 +23,8 @@ def folder_doubt(root: Path, classes: Sequence[str], metadata: Sequence[Path]) -
     if metadata:
         confirm = confirm or 'For the images alone, open the folder with keys="image"'
         return (
-            f"{quote(metadata[0])} is not read, so the labels and other columns in it are left out. To have them, open "
-            f"datasets.load_dataset('imagefolder', data_dir=folder, split='train') instead. {confirm}"
+            f"{quote(metadata[0])} is not read, so its columns are left out. To have them, open that file, with "
+            f"its column of paths declared as fields.Image(). {confirm}"
         )
     if _are_splits(classes):
         split = next(name for name in reversed(classes) if _SPLIT.fullmatch(name))

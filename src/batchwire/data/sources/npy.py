@@ -48,7 +48,7 @@ class NumpySource(ColumnSource):
         try:
             arrays = {key: arrays[key] for key in options.chosen(arrays)}
             length = _rows(arrays)
-            columns = {key: _column(key, array, options) for key, array in arrays.items()}
+            columns = {key: numpy_column(key, array, options) for key, array in arrays.items()}
         except SchemaError as error:
             raise error.at(self._where) from error
         super().__init__(length, columns, (files, options))
@@ -123,7 +123,7 @@ def _rows(arrays: Mapping[Key, np.ndarray]) -> int:
     return int(firsts.pop()[0])
 
 
-def _column(key: Key, array: np.ndarray, options: Options) -> Column:
+def numpy_column(key: Key, array: np.ndarray, options: Options) -> Column:
     strings = array.dtype.kind in "US" and array.ndim == 1
     value = array.item if strings else array.__getitem__
     if key in options.fields:

@@ -1,7 +1,7 @@
 """The arguments of `batchwire.open` that a source needs."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from batchwire.errors import SchemaError
 from batchwire.fields.base import Field
@@ -12,13 +12,23 @@ class Options(NamedTuple):
     keys: list[Key] | None
     fields: Mapping[Key, Field]
     exif: bool
+    fill: Mapping[Key, Any] = {}
+    skips: bool = False
+    """Whether unreadable rows are left out. Those with a null are among them, unless `fill` names its key."""
+    stored_as: Mapping[Key, Field] = {}
+    """The fields in which a write is about to store the keys."""
+
+    def field(self, key: Key) -> Field | None:
+        """The field that says what a key's values are meant to be."""
+        return self.fields.get(key) or self.stored_as.get(key)
 
     def chosen(self, found: Collection[Key]) -> list[Key]:
         """The leaves to open, in the order of `keys`. A key stands for all the leaves under it."""
         chosen = [leaf for key in self.keys or [()] for leaf in keys_under(key, found, "keys=")]
-        unknown = [key for key in self.fields if key not in chosen]
-        if unknown:
-            raise SchemaError(f"fields= names {key_names(unknown)}, but the keys are {key_names(chosen)}")
+        for argument, named in (("fields=", self.fields), ("fill=", self.fill)):
+            unknown = [key for key in named if key not in chosen]
+            if unknown:
+                raise SchemaError(f"{argument} names {key_names(unknown)}, but the keys are {key_names(chosen)}")
         return list(dict.fromkeys(chosen))
 
     def touched(self, outer: Collection[Key]) -> list[Key]:

@@ -21,6 +21,7 @@ class SampleReader:
 
     def __init__(self, first: object, data: object, names: Sequence[Key] | None, fields: Mapping[Key, Field]) -> None:
         self._names, self._whole = tuple_names(first, names, list(fields)), whole_keys(fields)
+        self._declared = set(fields)
         try:
             flat = self.flat(first)
             self.kept, self.class_names, self.doubts = examined(flat, data, fields)
@@ -32,7 +33,7 @@ class SampleReader:
         self.specs = self._encoder.specs
 
     def flat(self, sample: object) -> dict[Key, object]:
-        return flatten(sample, self._names, self._whole)
+        return flatten(sample, self._names, self._whole, self._declared)
 
     def capture(self, sample: object, keys: Iterable[Key]) -> dict[Key, Any]:
         """Checks and copies a sample's values. Call it before the next sample is made."""

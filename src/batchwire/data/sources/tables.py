@@ -1,10 +1,11 @@
-"""The sources for Parquet and Arrow files, and for Hugging Face datasets, which are Arrow tables too."""
+"""The sources for tables in files, and for Hugging Face datasets, which are Arrow tables too."""
 
 import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Collection, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,18 +16,24 @@ from batchwire.data.class_names import Doubt, keyed_names
 from batchwire.data.mask_hints import mask_doubts
 from batchwire.data.samples import is_hugging_face
 from batchwire.data.source import Source, spread_rows
-from batchwire.data.sources.arrow_columns import Leaf, arrow_column, leaves
+from batchwire.data.sources.arrow_columns import Leaf, arrow_column, arrow_columns, leaves
 from batchwire.data.sources.arrow_files import column_names, read_table
 from batchwire.data.sources.arrow_types import outline
-from batchwire.data.sources.columns import ColumnSource
+from batchwire.data.sources.columns import Column, ColumnSource
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest
 from batchwire.data.sources.options import Options
+from batchwire.data.sources.shards import harmonised
 from batchwire.data.sources.table_extras import partitions, range_columns, range_names, repeated, unnamed_index
+from batchwire.data.sources.text_tables import is_text_table, read_text_table
 from batchwire.data.views.view import Selection
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import common_meaning
 from batchwire.fields.table import layout_of
+from batchwire.native.jit import Bytes
 from batchwire.schema import Key, Spec, key_name, key_names, quote
+
+TABLE_DAMAGE = (pa.ArrowException, UnicodeError, EOFError, zlib.error)
+"""What the libraries raise for a file that they cannot parse."""
 
 _ROWS_TO_IDENTIFY = 32
 
@@ -44,18 +51,26 @@ class _LeafSource(ColumnSource):
     """Arrow columns. Those that are `found` are the keys, and the fingerprint covers those that are `stored`."""
 
     def __init__(
-        self, found: Mapping[Key, Leaf], stored: Mapping[Key, Leaf], options: Options, arguments: tuple[Any, ...]
+        self,
+        found: Mapping[Key, Leaf],
+        stored: Mapping[Key, Leaf],
+        options: Options,
+        folder: Callable[[int], Path],
+        arguments: tuple[Any, ...],
     ) -> None:
-        columns = {key: arrow_column(key, leaf, options) for key, leaf in found.items()}
+        columns: dict[Key, Column] = {}
+        for key, leaf in found.items():
+            columns |= arrow_columns(key, leaf, options, folder)
         super().__init__(sum(map(len, next(iter(found.values())).chunks)), columns, arguments)
         named = {key: leaf.classes for key, leaf in found.items() if leaf.classes}
         self.classes, self.label_names = keyed_names(named, found)
         self._plain_specs = self.specs
         with contextlib.suppress(SchemaError):  # An index may be of a type that no key holds.
             self._plain_specs = {
-                key: self.specs.get(key) or arrow_column(key, leaf, options).spec for key, leaf in stored.items()
+                key: self.specs.get(key) or arrow_column(key, leaf, options, folder).spec
+                for key, leaf in stored.items()
             }
-        pictures = [key for key, spec in self.specs.items() if layout_of(spec).has_size]
+        pictures = [key for key, spec in self.specs.items() if layout_of(spec).has_size and key in found]
         undeclared = [key for key in pictures if key not in options.fields and not found[key].feature.get("mode")]
         self.doubts = mask_doubts({key: _first_file(found[key]) for key in undeclared}, len(pictures), len(found))
         self._bytes = 0
@@ -68,49 +83,65 @@ class _LeafSource(ColumnSource):
 
 
 class TableSource(_LeafSource):
-    """Parquet or Arrow files. They are read as one table, so that a column is ragged in all of them or in none."""
+    """Files that are read as one table, so that a column is ragged in all of them or in none."""
 
     def __init__(self, paths: Sequence[Path], options: Options, base: Path) -> None:
         """Folders below `base` that are named `key=value` give their files' rows that key."""
-        self._paths, digest, shards, sizes = paths, hashlib.sha256(), list[_Shard](), []
+        self._paths, digest, tables, doubts = paths, hashlib.sha256(), [], list[Doubt]()
         folders = partitions(paths, base)
         partial = [name for name, values in folders.items() if values.null_count]
-        for index, path in enumerate(paths):
-            with naming_file(path, pa.ArrowException, UnicodeDecodeError):
+        for path in paths:
+            with naming_file(path, *TABLE_DAMAGE):
                 data = map_file(path)
-                table = read_table(path, data, options, folders)
+                tables.append(_read(path, data, options, folders, doubts))
+            digest.update(sampled_digest(data))
+        self._identity, self._ends = digest.digest(), np.cumsum(list(map(len, tables)))
+        stored_bytes = sum(table.get_total_buffer_size() for table in tables)
+        tables = harmonised(tables, all(map(is_text_table, paths)))
+        # A file without rows says nothing of the columns.
+        telling = [index for index, table in enumerate(tables) if len(table)] or [0]
+        shards = []
+        for index in telling:
+            with naming_file(paths[index], *TABLE_DAMAGE):
+                table = tables[index]
+                if is_text_table(paths[index]):
+                    table = table.select(column_names(table.schema, options, folders))
                 implied = {name: repeated(values[index], len(table)) for name, values in folders.items()}
                 shards.append(_shard(table, _recorded_features(table.schema), options, implied, partial))
-            digest.update(sampled_digest(data))
-            sizes.append((len(table), table.get_total_buffer_size()))
-        self._identity, self._ends = digest.digest(), np.cumsum([rows for rows, _ in sizes])
         stored_anywhere = {key for shard in shards for key in shard.stored if key not in shard.hidden}
         chosen = []
-        for path, shard in zip(paths, shards, strict=True):
-            with naming_file(path):
+        for index, shard in zip(telling, shards, strict=True):
+            with naming_file(paths[index]):
                 chosen.append(_chosen(shard._replace(hidden=shard.hidden - stored_anywhere), options))
-                _check_alike(chosen[-1], chosen[0], paths[0])
+                _check_alike(chosen[-1], chosen[0], paths[telling[0]])
         found = _joined(chosen)
         stored = _joined([shard.stored for shard in shards]) if options.keys is None else found
-        with naming_file(paths[0]):
-            super().__init__(found, stored, options, (paths, options, base))
+        with naming_file(paths[telling[0]]):
+            super().__init__(
+                found, stored, options, lambda row: paths[self._file_of(row)].parent, (paths, options, base)
+            )
+        self.doubts += [doubt for doubt in doubts if doubt.key in found or (doubt.key, options.keys) == (None, None)]
         if options.keys is None:
             self.doubts += [_partial_partition(name, paths, folders[name]) for name in partial if (name,) not in found]
-        self._bytes = sum(size for _, size in sizes)
+        self._bytes = stored_bytes
+
+    def _file_of(self, row: int) -> int:
+        return min(int(self._ends.searchsorted(row, "right")), len(self._paths) - 1)
 
     def identity(self) -> bytes:
         return self._identity
 
     def name(self, row: int) -> str:
-        index = min(int(self._ends.searchsorted(row, "right")), len(self._paths) - 1)
+        index = self._file_of(row)
         inside = f"row {row - self._ends[index - 1]} of" if index else "in"
         return f"sample {row} ({inside} {quote(self._paths[index])})"
 
 
-class _HeldTable(_LeafSource):
+class HeldTable(_LeafSource):
     """A pyarrow table, or all the rows under a Hugging Face dataset. It pickles as they do."""
 
-    def __init__(self, data: Any, options: Options) -> None:
+    def __init__(self, data: Any, options: Options, folder: Path) -> None:
+        """Paths in the columns count from `folder`."""
         if isinstance(data, pa.Table):
             table, features = data, _recorded_features(data.schema)
         else:  # It has no index: whatever pandas stored is one of its columns.
@@ -121,7 +152,7 @@ class _HeldTable(_LeafSource):
         shard = _shard(table, features, options, {}, ())
         found = _chosen(shard, options)
         self._leaves = shard.stored if options.keys is None else found
-        super().__init__(found, self._leaves, options, (data, options))
+        super().__init__(found, self._leaves, options, lambda row: folder, (data, options, folder))
         self._bytes = table.get_total_buffer_size()
 
     def identity(self) -> bytes:
@@ -136,15 +167,25 @@ class _HeldTable(_LeafSource):
 
 def is_table(data: Any) -> bool:
     """Whether to read this as Arrow. A Hugging Face dataset with a transform is read through its `__getitem__`."""
-    return isinstance(data, pa.Table) or (is_hugging_face(data) and data.format["type"] != "custom")
+    is_arrow = hasattr(type(data), "__arrow_c_stream__") and hasattr(data, "columns")  # As polars' frames are.
+    return is_arrow or (is_hugging_face(data) and data.format["type"] != "custom")
 
 
 def held_table(data: Any, options: Options) -> tuple[Source, list[Doubt]]:
-    table = _HeldTable(data, options)
+    data = data if is_hugging_face(data) or isinstance(data, pa.Table) else pa.table(data)
+    table = HeldTable(data, options, Path.cwd())
     # What select, shuffle and filter leave has no public name.
     mapping = None if isinstance(data, pa.Table) else data._indices
     source = table if mapping is None else Selection(table, mapping.column(0).to_numpy().astype(np.int64))
     return source, table.doubts
+
+
+def _read(path: Path, data: Bytes, options: Options, others: Collection[str], doubts: list[Doubt]) -> pa.Table:
+    if not is_text_table(path):
+        return read_table(path, data, options, others)
+    table, found = read_text_table(path, options)
+    doubts += found
+    return table
 
 
 def _recorded_features(schema: pa.Schema) -> Mapping[str, Any]:
@@ -167,7 +208,7 @@ def _shard(
             feature = features.get(name)
             metadata = table.field(name).metadata if name in table.column_names else None
             whole = Leaf(chunks, feature if isinstance(feature, dict) else {}, metadata)
-            found.update(leaves((name,), whole, options.fields))
+            found.update(leaves((name,), whole, options))
         return found
 
     ranges = range_columns(table)

@@ -32,7 +32,7 @@ def encoded_column(
         try:
             encoder.encoders[key].capture(value(row))
             break
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, OSError) as error:
             refusals.append(SchemaError(str(error)).at(sample=row, key=key))
     else:
         if refusals:

@@ -17,7 +17,7 @@ from typing import BinaryIO
 from batchwire.data.store.manifest import MANIFEST, PART_NAME, Manifest, Part
 from batchwire.data.store.target import Change, Target
 from batchwire.errors import FormatError
-from batchwire.files import Held, locked, sync, sync_folder
+from batchwire.files import NO_ROOM, Held, locked, sync, sync_folder
 from batchwire.schema import quote
 
 _LEASE = re.compile(r"\.write-([0-9a-f]+)")
@@ -49,7 +49,9 @@ class LocalTarget(Target):
                 self._tidy_dead()
                 sync_folder(self._folder)  # After a power cut, no part is there without its lease.
                 yield
-            except BaseException:
+            except BaseException as error:
+                if isinstance(error, OSError) and error.errno in NO_ROOM and error.filename is None:
+                    error.filename = self.name  # A failed write to an open file names none.
                 with contextlib.suppress(OSError, FormatError):  # Then the lease stays, for a later write.
                     self._tidy(token, self._lease)
                 raise

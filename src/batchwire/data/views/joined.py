@@ -27,8 +27,10 @@ class JoinedSource(Source):
     def __init__(self, sources: Sequence[Source], titles: Sequence[str], strict: bool = True) -> None:
         self._sources = sources
         self._starts = np.cumsum([0, *map(len, sources)])
-        for source, title in zip(sources, titles, strict=True):
-            _check_alike(source.specs, title, sources[0].specs, titles[0])
+        telling = [index for index, source in enumerate(sources) if len(source)]  # No rows say nothing of the keys.
+        for index in telling:
+            _check_alike(sources[index].specs, titles[index], sources[telling[0]].specs, titles[telling[0]])
+        self._first = telling[0] if telling else 0
         merged = _merged([source.specs for source in sources if len(source)] or [sources[0].specs])
         schemas = {f"in {title}": source.specs for source, title in zip(sources, titles, strict=True) if len(source)}
         self.specs = with_common_meanings(merged, schemas)
@@ -47,7 +49,7 @@ class JoinedSource(Source):
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
         wanted, owners = list(keys), self._starts.searchsorted(rows, "right") - 1
         tables, kept = dict[Key, np.ndarray](), []
-        for index in np.unique(owners).tolist() or [0]:
+        for index in np.unique(owners).tolist() or [self._first]:
             places = np.flatnonzero(owners == index)
             for key, refs in self._sources[index].read(rows[places] - self._starts[index], wanted).items():
                 if key not in tables:

@@ -22,8 +22,9 @@ def without_unreadable(source: Source) -> Source:
     has_pictures = any(layout_of(spec).has_size for spec in source.specs.values())
     size = _PICTURES_TO_CHECK if has_pictures else _ROWS_TO_CHECK
     chunks = (np.arange(start, min(start + size, len(source))) for start in range(0, len(source), size))
-    workers = thread_count(None)
-    with ordered_map(lambda rows: _faults(source, rows), chunks, workers, ahead=2 * workers) as results:
+    workers, is_known = thread_count(None), np.zeros(len(source), bool)
+    is_known[source.known_faults()] = True
+    with ordered_map(lambda rows: _faults(source, rows, is_known[rows]), chunks, workers, ahead=2 * workers) as results:
         faults = {row: message for found in results for row, message in found.items()}
     if not faults:
         return source
@@ -38,12 +39,14 @@ def without_unreadable(source: Source) -> Source:
     return selection
 
 
-def _faults(source: Source, rows: Ints) -> dict[int, str]:
-    """The message for each of these rows that cannot be read."""
+def _faults(source: Source, rows: Ints, is_known: np.ndarray) -> dict[int, str]:
+    """The message for each of these rows that cannot be read. Those that are known to fail need no search."""
+    rows, known, keys = np.concatenate([rows[is_known], rows[~is_known]]), int(is_known.sum()), list(source.specs)
 
     def attempt(part: slice) -> Exception | None:
         try:
-            for portion in read_through(source, rows[part], list(source.specs)):
+            is_one = part.stop - part.start == 1
+            for portion in [source.read(rows[part], keys)] if is_one else read_through(source, rows[part], keys):
                 for key, refs in portion.items():
                     layout = layout_of(source.specs[key])
                     for at in np.flatnonzero(refs.table["encoding"] != RAW).tolist() if layout.has_size else ():
@@ -54,10 +57,11 @@ def _faults(source: Source, rows: Ints) -> dict[int, str]:
             return error.with_traceback(None)
         return None
 
-    whole = slice(0, len(rows))
-    failure = attempt(whole)
-    faults = () if failure is None else faults_in(whole, failure, attempt)
-    return {int(rows[at]): f"{source.name(int(rows[at]))}: {error}" for at, error in faults}
+    faults: dict[int, Exception] = {}
+    for part in (*(slice(at, at + 1) for at in range(known)), slice(known, len(rows))):
+        failure = attempt(part)
+        faults.update(() if failure is None else faults_in(part, failure, attempt))
+    return dict(sorted((int(rows[at]), f"{source.name(int(rows[at]))}: {error}") for at, error in faults.items()))
 
 
 def _is_one_rows(error: OSError, source: Source) -> bool:

@@ -36,8 +36,14 @@ class Feed:
     """The samples of a write. It gives all of them, in their order, unless `select` is called."""
 
     def __init__(
-        self, samples: Any, names: Sequence[Key] | None, fields: Mapping[Key, Field], classes: ClassesLike | None = None
+        self,
+        samples: Any,
+        names: Sequence[Key] | None,
+        fields: Mapping[Key, Field],
+        classes: ClassesLike | None = None,
+        skips: bool = False,
     ) -> None:
+        self._options = Options(None, {}, exif=True, skips=skips, stored_as=fields)
         self._samples, self._names, self._fields, self._named = samples, names, fields, False
         self._classes, self._given = classes, given_names(classes)
         self._numbering: Numbering | None = None
@@ -48,11 +54,13 @@ class Feed:
         if opening.has_own_keys(samples):
             if names is not None:
                 raise SchemaError("an opened dataset has keys of its own. names= is for samples that are tuples")
-            self.source, self.doubts = opening.open_source(samples, classes=classes)
+            self.source, self.doubts = opening.open_source(samples, self._options, classes=classes)
             if isinstance(self.source, WrapperSource):
                 self.source = self.source.inner
         elif isinstance(samples, Mapping):
-            raise TypeError("samples is one dict. Give a list of samples, or a TensorDict with a batch size")
+            raise TypeError(
+                "samples is one dict. Give a list of samples, or a dict with an array or a list for each key"
+            )
         elif names is None and wraps_only_ours(samples):
             check_meanings(samples)
             with contextlib.suppress(SchemaError):  # Parts with different fields may still give samples that are alike.
@@ -84,7 +92,7 @@ class Feed:
         if source is None or source.specs.keys() == set(keys) or source.plain_specs().keys() != set(keys):
             return
         with contextlib.suppress(SchemaError):  # The table was opened without its index. The packer names that key.
-            options = Options(list(keys), {}, exif=True)
+            options = self._options._replace(keys=list(keys))
             self.source, self.doubts = opening.open_source(self._samples, options, classes=self._classes)
             self.names = names_in(self.source)
             if lost := [key for key in source.specs if key not in keys]:
@@ -143,7 +151,7 @@ class Feed:
     def _flat(self, row: int, sample: object) -> Numbered:
         names = self._names if self._named else tuple_names(sample, self._names, list(self._fields))
         try:
-            flat = flatten(sample, names, self.whole)
+            flat = flatten(sample, names, self.whole, self._fields)
             if not self._named:
                 self._kept, self.names, self.doubts = examined(flat, self._samples, self._fields)
                 specs = {} if self._given is None else self._label_specs(flat)

@@ -80,7 +80,8 @@ def write(
         target, given = target_of(path, storage_options), declared(fields)
         order = operator.index(seed) if shuffle else None
         job = Job(team, Skipped(on_error), int(part_size), thread_count(num_workers), progress)
-        feed = Feed(samples, None if names is None else [as_key(name) for name in names], given, classes)
+        tuple_keys = None if names is None else [as_key(name) for name in names]
+        feed = Feed(samples, tuple_keys, given, classes, skips=on_error != "raise")
         if team.size > 1:
             agreed = {"path": target.name, "mode": mode, "value of sharded": sharded, "seed of the shuffle": order}
             agreed["list of fields"] = dict(sorted(given.items()))
