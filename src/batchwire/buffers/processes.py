@@ -1,4 +1,4 @@
-"""A buffer belongs to one process. Any other process gets a copy of it."""
+"""A buffer that is not shared belongs to one process. Any other process gets a copy of it."""
 
 import mmap
 import pickle
@@ -17,7 +17,10 @@ class SentByValue:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        ForkingPickler.register(cls, lambda buffer: (pickle.loads, (pickle.dumps(buffer),)))
+        ForkingPickler.register(cls, cls._reduce_for_process)
+
+    def _reduce_for_process(self) -> Any:
+        return pickle.loads, (pickle.dumps(self),)
 
 
 class WriteCounter:

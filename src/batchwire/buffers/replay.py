@@ -4,7 +4,8 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -15,12 +16,14 @@ from tensordict import TensorDict, is_tensor_collection
 from batchwire.arguments import integer
 from batchwire.buffers import archive, offline, sampling, state
 from batchwire.buffers.arena import Arena
-from batchwire.buffers.columns import END, Columns, one_step
+from batchwire.buffers.columns import END, INDEX, Columns, one_step
 from batchwire.buffers.compact import pooled_keys
 from batchwire.buffers.priorities import Prioritized, first_priorities
 from batchwire.buffers.processes import SentByValue
+from batchwire.buffers.rate_limit import RateLimit
 from batchwire.buffers.ring import DRAWS, Ring
 from batchwire.buffers.settings import Settings
+from batchwire.buffers.sharing import SharedState
 from batchwire.buffers.tensors import as_mask, on_host
 from batchwire.errors import BatchwireError, FormatError, PlanError, SchemaError
 from batchwire.native.jit import Bytes, Ints
@@ -34,7 +37,7 @@ class ReplayBuffer(SentByValue):
     """Keeps the newest transitions of each environment, and samples them. All the options combine.
 
     Steps have TorchRL's keys, and any others. The first one fixes the keys, shapes and dtypes. Bad input raises and
-    changes nothing. Any thread may call any method. Processes do not share a buffer: another process gets a copy.
+    changes nothing. Any thread may call any method. Another process gets a copy, unless the buffer is `shared`.
 
     Args:
         capacity: Transitions over all environments, rounded down to a multiple of `num_envs`.
@@ -49,6 +52,10 @@ class ReplayBuffer(SentByValue):
         frame_stack: The frames along the first dimension of an observation, oldest first. Each is kept once.
         path: A folder on whose disk the transitions are kept, memory-mapped. It is scratch space: see `save`.
         min_size: `sample` raises until so many transitions are stored.
+        shared: Every process that is forked, or given the buffer by `multiprocessing`, uses this very buffer.
+        samples_per_insert: Makes `sample`, `add` and `extend` wait for each other, so that each transition past the
+            first `min_size` is sampled about so many times.
+        timeout: The seconds after which such a wait raises a `TimeoutError`.
 
     >>> replay = ReplayBuffer(1000, num_envs=2)
     >>> replay.add(TensorDict({"observation": torch.rand(2, 4), "next": {"reward": torch.ones(2, 1)}}, [2]))
@@ -70,26 +77,54 @@ class ReplayBuffer(SentByValue):
         path: Folder | None = None,
         *,
         min_size: int = 1,
+        shared: bool = False,
+        samples_per_insert: float | None = None,
+        timeout: float = 60.0,
     ) -> None:
         self._settings = Settings(capacity, num_envs, n_step, gamma, priority, seed, compact, frame_stack, min_size)
         self._device = None if device is None else torch.device(device)
         self._folder = None if path is None else Path(path).absolute()
-        self._lock = threading.RLock()  # A signal handler may save while its thread holds the lock.
-        self._forked = False
-        self._start(None)
+        self._limit = None if samples_per_insert is None else RateLimit(samples_per_insert, timeout, min_size)
+        self._connect(SharedState.create(self._folder) if shared else None)
+
+    def _connect(self, shared: SharedState | None) -> None:
+        """Sets all that belongs to this process. The ring of a shared buffer is found when the lock is taken."""
+        self._shared, self._forked = shared, False
+        # A signal handler may save while its thread holds the lock.
+        self._lock: AbstractContextManager[Any] = shared or threading.RLock()
+        self._start(None, self._settings.seed)
+        if shared:
+            shared.tell(self._start)
         _buffers[id(self)] = self
 
-    def _start(self, ring: Ring | None) -> None:
+    def _start(self, ring: Ring | None, seed: int) -> None:
         self._ring, self._episodes, self._has_min_size = ring, sampling.EpisodeSearch(), False
-        self._rng_key = rng_key_of(self._settings.seed, 0, "replay")
+        self._settings.seed, self._rng_key = seed, rng_key_of(seed, 0, "replay")
+
+    def _replace_ring(self, make: Callable[[Arena], Ring | None], seed: int) -> None:
+        """Takes the ring that `make` builds in a new arena. If that raises, the old ring stays."""
+        with self._lock:
+            if self._shared:
+                self._shared.replace(make, seed)
+            else:
+                self._start(make(Arena(self._folder)), seed)
+
+    def _current_ring(self) -> Ring | None:
+        if not self._shared:  # No lock, so that `len` does not wait for a save.
+            return self._ring
+        with self._lock:
+            return self._ring
 
     def _note_fork(self) -> None:
         """Runs in a forked child, where no thread is left to release the lock if one held it."""
-        self._lock, self._forked = threading.RLock(), True
+        if self._shared:
+            self._shared.note_fork()
+        else:
+            self._lock, self._forked = threading.RLock(), True
 
     def _warn_or_refuse_in_fork(self) -> None:
         """Warns a forked child once that it changes only its copy, or raises if it would change its parent's files."""
-        fix = "Make the buffer in this process, or use copy.deepcopy(buffer) here, which is this process's own"
+        fix = "Make the buffer with shared=True, or use copy.deepcopy(buffer) here, which is this process's own"
         if self._folder is not None and self._ring:  # An empty buffer has no files yet.
             raise PlanError(f"a forked process cannot change a buffer with path=, whose files are its parent's. {fix}")
         warnings.warn(
@@ -118,10 +153,12 @@ class ReplayBuffer(SentByValue):
     @property
     def nbytes(self) -> int:
         """The bytes that are allocated, in memory and under `path`. The first step allocates for the whole capacity."""
-        return self._ring.nbytes if self._ring else 0
+        ring = self._current_ring()
+        return ring.nbytes if ring else 0
 
     def __len__(self) -> int:
-        return int(self._ring.stored.sum()) if self._ring else 0
+        ring = self._current_ring()
+        return int(ring.stored.sum()) if ring else 0
 
     def __repr__(self) -> str:
         return f"ReplayBuffer({len(self)} of {self.capacity} transitions, num_envs={self.num_envs})"
@@ -133,6 +170,8 @@ class ReplayBuffer(SentByValue):
         """
         if self._forked:
             self._warn_or_refuse_in_fork()
+        if self._limit:
+            self._limit.before_adding(self._current_ring)
         with self._lock:
             ring, batch = self._ring, (self._settings.num_envs,)
             addresses = ring.finder.addresses(step) if ring else None
@@ -154,9 +193,10 @@ class ReplayBuffer(SentByValue):
         if self._forked:
             self._warn_or_refuse_in_fork()
         chosen = None if envs is None else self._settings.environments(envs)
+        if self._limit:
+            self._limit.before_adding(self._current_ring)
         if not offline.is_dataset(steps):
-            with self._lock:
-                self._store_steps(steps, mask, chosen, priority)
+            self._store_steps(steps, mask, chosen, priority)
             return
         if mask is not None or envs is not None or priority is not None:
             raise PlanError("mask=, envs= and priority= are for a TensorDict. Every row of a dataset is added")
@@ -199,27 +239,26 @@ class ReplayBuffer(SentByValue):
         settings = self._settings
         flags = [None if flag is None else on_host(as_mask(flag, batch)) for flag in (mask, cuts)]
         priorities = None if errors is None else first_priorities(errors, batch, flags[0], self._prioritized())
-        columns = self._ring.columns if self._ring else Columns.of(steps, batch, settings.reserved)
+        ring = self._current_ring()
+        columns = ring.columns if ring else Columns.of(steps, batch, settings.reserved)
         leaves = [on_host(leaf) for leaf in columns.conform(steps, batch).values()]
-        if self._ring is None:
-            settings.check(columns)
-            pooled = pooled_keys(columns, settings.frame_stack) if settings.compact else {}
-            self._ring = Ring(
-                columns, settings.num_envs, settings.length, pooled, bool(settings.priority), Arena(self._folder)
-            )
-        if cut_first:
-            self._ring.cut()
         count = torch.Size(batch).numel() // (settings.num_envs if envs is None else len(envs))
-        if count:
-            real, last = (0 if flag is None else flag.data_ptr() for flag in flags)
-            self._ring.append(
-                [leaf.data_ptr() for leaf in leaves],
-                count,
-                real,
-                last,
-                0 if priorities is None else priorities.ctypes.data,
-                envs,
-            )
+        real, last = (0 if flag is None else flag.data_ptr() for flag in flags)
+        given = 0 if priorities is None else priorities.ctypes.data
+        with self._lock:  # Only from here on, so that others need not wait for the checks.
+            if self._ring is not ring:  # Another thread or process came between, perhaps with another schema.
+                return self._store(steps, batch, mask, cuts, envs, errors, cut_first)
+            if ring is None:
+                settings.check(columns)
+                pooled = pooled_keys(columns, settings.frame_stack) if settings.compact else {}
+                shape = (settings.num_envs, settings.length, pooled, bool(settings.priority))
+                self._replace_ring(lambda arena: Ring(columns, *shape, arena), settings.seed)
+            assert self._ring
+            if cut_first:
+                self._ring.cut()
+            if count:
+                self._ring.append([leaf.data_ptr() for leaf in leaves], count, real, last, given, envs)
+        return None
 
     def cut(self, mask: Any = None) -> None:
         """Says that the next step will not go on from the last, as after a reset in mid-episode. No key changes.
@@ -243,6 +282,8 @@ class ReplayBuffer(SentByValue):
         size, settings = integer("batch_size", batch_size, 1), self._settings
         batch = (size,) if length is None else (size, integer("length", length, 1))
         starts, weights = np.empty(size, np.int64), None
+        if self._limit:
+            self._limit.before_sampling(self._current_ring)
         with self._lock:
             ring = self._ring if self._has_min_size and self._ring else self._filled_ring()
             if length is not None:
@@ -258,6 +299,8 @@ class ReplayBuffer(SentByValue):
             if self._forked:
                 ring.require_unchanged()
             ring.tally[DRAWS] += 1
+            if self._limit:
+                self._limit.count(ring, leaves[INDEX].numel())
         result = ring.columns.build(leaves, batch)
         return result if self._device is None else result.to(self._device)
 
@@ -305,13 +348,21 @@ class ReplayBuffer(SentByValue):
             archive.write(archive.locate(path), *self._describe(), check=self._require_unchanged)
 
     @classmethod
-    def load(cls, path: Folder, *, device: Device = None, storage: Folder | Literal["auto"] | None = "auto") -> Self:
+    def load(
+        cls,
+        path: Folder,
+        *,
+        device: Device = None,
+        storage: Folder | Literal["auto"] | None = "auto",
+        shared: bool | None = None,
+    ) -> Self:
         """A buffer that goes on exactly as the saved one would.
 
         Args:
             path: What `save` was given.
             device: As for the constructor.
             storage: The constructor's `path`. `"auto"` is the save's folder if the saved buffer had one, else memory.
+            shared: As for the constructor. By default it is as the saved buffer's.
         """
         file = archive.locate(path)
         with archive.reading(file) as reader:
@@ -319,7 +370,10 @@ class ReplayBuffer(SentByValue):
             if storage == "auto":
                 storage = file.parent if reader.header["mapped"] else None
             buffer = cls.__new__(cls)
-            ReplayBuffer.__init__(buffer, **vars(Settings.from_json(reader.header["settings"])), path=storage)
+            options = _options_of(reader.header)
+            if shared is not None:
+                options["shared"] = shared
+            ReplayBuffer.__init__(buffer, **options, path=storage)
             buffer._restore(reader.header, reader)
         buffer._device = None if device is None else torch.device(device)
         return buffer
@@ -339,8 +393,7 @@ class ReplayBuffer(SentByValue):
         try:
             state.check_version(state_dict)
             self._settings.require_like(Settings.from_json(state_dict["settings"]))
-            with self._lock:
-                self._restore(state_dict, state.TensorSections(state_dict["sections"]))
+            self._restore(state_dict, state.TensorSections(state_dict["sections"]))
         except BatchwireError:
             raise
         except (ValueError, TypeError, LookupError, AttributeError) as error:
@@ -350,35 +403,58 @@ class ReplayBuffer(SentByValue):
         """Returns the header and the sections of a save. The sections are views of the ring."""
         ring, sections = state.describe(self._ring) if self._ring else (None, {})
         header = {"format": state.FORMAT, "version": state.VERSION, "settings": self._settings.to_json()}
+        if self._shared:
+            header["shared"] = True
+        if self._limit:
+            header["rate_limit"] = self._limit.to_json(self._ring)
         draws = self._ring.tally[DRAWS] if self._ring else 0
         return {**header, "mapped": self._folder is not None, "draws": draws, "ring": ring}, sections
 
     def _restore(self, header: Mapping[str, Any], sections: state.Sections) -> None:
-        settings, saved, ring = self._settings, Settings.from_json(header["settings"]), None
+        settings, saved = self._settings, Settings.from_json(header["settings"])
         draws = integer("draws", header["draws"], 0)
-        if header["ring"] is not None:
-            ring = state.restore(
-                header["ring"],
-                sections,
-                settings.num_envs,
-                settings.length,
-                bool(settings.priority),
-                Arena(self._folder),
-            )
+
+        def make(arena: Arena) -> Ring | None:
+            if header["ring"] is None:
+                return None
+            shape = (settings.num_envs, settings.length, bool(settings.priority))
+            ring = state.restore(header["ring"], sections, *shape, arena)
             settings.check(ring.columns)
             ring.tally[DRAWS] = draws
-        settings.seed = saved.seed
+            if self._limit:
+                self._limit.restore(ring, header.get("rate_limit"))
+            return ring
+
+        self._replace_ring(make, saved.seed)
         if settings.priority and saved.priority:
             settings.priority.beta = saved.priority.beta
-        self._start(ring)
 
     def __getstate__(self) -> tuple[dict[str, Any], Device, Path | None]:
         return self.state_dict(), self._device, self._folder
 
     def __setstate__(self, pickled: tuple[dict[str, Any], Device, Path | None]) -> None:
         saved, device, folder = pickled
-        ReplayBuffer.__init__(self, **vars(Settings.from_json(saved["settings"])), device=device, path=folder)
+        ReplayBuffer.__init__(self, **_options_of(saved), device=device, path=folder)
         self.load_state_dict(saved)
+
+    def _reduce_for_process(self) -> Any:
+        if not self._shared:
+            return super()._reduce_for_process()
+        return _joined, (type(self), {name: value for name, value in vars(self).items() if name != "_ring"})
+
+
+def _options_of(header: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments that a saved buffer was made with, but for its device and path."""
+    limit = header["rate_limit"]["options"] if "rate_limit" in header else {}
+    return {**vars(Settings.from_json(header["settings"])), "shared": header.get("shared", False), **limit}
+
+
+def _joined(cls: type[ReplayBuffer], attributes: dict[str, Any]) -> ReplayBuffer:
+    """Returns this process's face of a shared buffer that another one sent."""
+    buffer = cls.__new__(cls)
+    vars(buffer).update(attributes)
+    buffer._connect(buffer._shared)
+    return buffer
 
 
 def _after_fork() -> None:

@@ -51,6 +51,7 @@ class Ring:
     ) -> None:
         slots = num_envs * length
         self.columns, self.length, self.pooled, self.arena = columns, length, pooled, arena
+        self.arguments = (columns, num_envs, length, pooled, tree)
         self.finder = AddressFinder(columns, num_envs)
         self.counts: Ints = arena.array((num_envs,), np.int64)
         self.ends: Bytes = arena.array((slots,), np.uint8)

@@ -1,0 +1,78 @@
+"""Holds the transitions that are sampled to a multiple of those that are added, by making one side wait.
+
+The learner waits while it is ahead, and the actors while they are more than a *lead* ahead. Neither test looks at the
+size of the call that waits, so one side can always go on. Waiting is polling, in which a killed process leaves nothing.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from batchwire.arguments import Checks, integer, number
+from batchwire.buffers.ring import LAST_BATCH, SAMPLED, Ring
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
+
+
+class RateLimit:
+    def __init__(self, samples_per_insert: Any, timeout: Any, min_size: int) -> None:
+        self._ratio, self._min_size = number("samples_per_insert", samples_per_insert, math.inf), min_size
+        self._timeout = number("timeout", timeout, math.inf)
+        if not self._ratio:
+            raise Checks().refusal("samples_per_insert", "above 0, or None for no limit", samples_per_insert)
+
+    def to_json(self, ring: Ring | None) -> dict[str, Any]:
+        sampled, last_batch = (ring.tally[SAMPLED], ring.tally[LAST_BATCH]) if ring else (0, 0)
+        options = {"samples_per_insert": self._ratio, "timeout": self._timeout}
+        return {"options": options, "sampled": sampled, "last_batch": last_batch}
+
+    def restore(self, ring: Ring, saved: Any) -> None:
+        """Goes on from what `to_json` gave. After a save with another ratio, or with none, neither side is ahead."""
+        if saved and saved["options"]["samples_per_insert"] == self._ratio:
+            ring.tally[SAMPLED], ring.tally[LAST_BATCH] = (
+                integer(name, saved[name], 0) for name in ("sampled", "last_batch")
+            )
+        else:
+            ring.tally[SAMPLED] = max(0, min(int(self._due(ring)), 2**62))
+
+    def count(self, ring: Ring, sampled: int) -> None:
+        ring.tally[SAMPLED] += sampled
+        ring.tally[LAST_BATCH] = sampled
+
+    def _due(self, ring: Ring) -> float:
+        """Returns how many samples the steps that were ever added are worth. The first `min_size` are worth none."""
+        return (int(ring.counts.sum()) - self._min_size) * self._ratio
+
+    def before_sampling(self, current: Callable[[], Ring | None]) -> None:
+        self._wait(
+            lambda: self._may_sample(current()),
+            "for more steps to be added. Check that the actors run, in other threads or with shared=True",
+        )
+
+    def before_adding(self, current: Callable[[], Ring | None]) -> None:
+        self._wait(
+            lambda: self._may_add(current()),
+            "for more samples to be drawn. Check that the learner runs. If it starts only once the buffer holds some "
+            "number of transitions, give that as min_size",
+        )
+
+    def _may_sample(self, ring: Ring | None) -> bool:
+        return bool(ring and ring.stored.sum() >= self._min_size and ring.tally[SAMPLED] <= self._due(ring))
+
+    def _may_add(self, ring: Ring | None) -> bool:
+        if not ring or ring.stored.sum() < self._min_size:
+            return True
+        lead = max(self._min_size * self._ratio, 2 * ring.tally[LAST_BATCH])
+        return self._due(ring) - ring.tally[SAMPLED] <= lead
+
+    def _wait(self, may_go_on: Callable[[], bool], why: str) -> None:
+        deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
+        while not may_go_on():
+            if time.monotonic() >= deadline:
+                raise TimeoutError(
+                    f"with samples_per_insert={self._ratio:g}, the buffer waited {self._timeout:g} s (timeout) {why}. "
+                    "Nothing was changed"
+                )
+            time.sleep(pause)
+            pause = min(1.5 * pause, _LONGEST_PAUSE)
