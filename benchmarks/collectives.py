@@ -1,8 +1,9 @@
 """Times batchwire's collectives on gloo, beside tensordict's, Fabric's and one raw call on a flat tensor.
 
-    python benchmarks/collectives.py
+    python benchmarks/collectives.py [C1 C2 C3 C4 C5 memory]
 
-Every contender starts from the same TensorDict and leaves it unchanged, and batchwire's checks are on.
+Every contender starts from the same TensorDict, and leaves it unchanged except in C5, where all work in place.
+batchwire's checks are on.
 The contenders take turns, and each figure is the median of the turns. Needs lightning; memory needs Linux.
 """
 
@@ -60,10 +61,34 @@ def reductions(fabric, td):
     }
 
 
+def reductions_in_place(fabric, td):
+    flat = torch.cat([leaf.flatten() for leaf in td.values()])
+    return {"batchwire": lambda: bw.td_all_reduce(td, "sum", out=td), "raw": lambda: dist.all_reduce(flat) or flat}
+
+
+def broadcasts_in_place(fabric, td):
+    flat = torch.cat([leaf.flatten() for leaf in td.values()])
+    return {"batchwire": lambda: bw.td_broadcast(td, 0, out=td), "raw": lambda: dist.broadcast(flat, 0) or flat}
+
+
+# Row, operation, contenders, and the workload's leaves, bytes per leaf and calls per turn.
+TABLE = [
+    *((name, "all-gather", gathers, *workload) for name, *workload in WORKLOADS),
+    *((f"C4/{name}", "all-reduce", reductions, *workload) for name, *workload in WORKLOADS),
+    ("C5/reduce", "all-reduce, out=", reductions_in_place, 8, 8 * MIB, 1),
+    ("C5/broadcast", "broadcast, out=", broadcasts_in_place, 8, 8 * MIB, 1),
+]
+NAMES = ["C1", "C2", "C3", "C4", "C5", "memory"]
+PEERS = ("tensordict", "fabric", "raw")
+
+
 def require_same_results(contenders):
     ours = contenders["batchwire"]().to_dict()
-    for peer in ("tensordict", "fabric"):
-        torch.testing.assert_close(ours, dict(contenders[peer]().items()))
+    if "tensordict" in contenders:
+        for peer in ("tensordict", "fabric"):
+            torch.testing.assert_close(ours, dict(contenders[peer]().items()))
+    else:
+        torch.testing.assert_close(torch.cat([leaf.flatten() for leaf in ours.values()]), contenders["raw"]())
 
 
 def median_seconds(contenders, calls, turns):
@@ -107,31 +132,34 @@ def report_memory(fabric):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=NAMES, help=f"any of {', '.join(NAMES)}; by default all")
     parser.add_argument("--ranks", type=int, default=2, help="processes, at least 2")
     parser.add_argument("--turns", type=int, default=25, help="timed turns per contender")
     args = parser.parse_args()
     if args.ranks < 2 or args.turns < 1:
         parser.error("--ranks must be at least 2, and --turns at least 1")
+    if not set(args.rows) <= set(NAMES):
+        parser.error(f"the rows are {', '.join(NAMES)}")
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", ".*all_gather is deprecated")  # from inside Fabric
     fabric = Fabric(accelerator="cpu", devices=args.ranks)
     fabric.launch()
 
     fabric.print(f"{args.ranks} gloo ranks. Milliseconds per call (and that time over batchwire's).")
-    fabric.print(f"{'':<32}{'batchwire':>10}" + "".join(f"{name:>20}" for name in ("tensordict", "fabric", "raw")))
-    for operation, contenders_for in (("all-gather", gathers), ("all-reduce", reductions)):
-        for name, leaves, leaf_bytes, calls in WORKLOADS:
-            contenders = contenders_for(fabric, make(leaves, leaf_bytes, fabric.global_rank))
-            require_same_results(contenders)
-            seconds = median_seconds(contenders, calls, args.turns)
-            ours, *peers = seconds.values()
-            label = name if contenders_for is gathers else f"C4/{name}"
-            if fabric.is_global_zero:
-                record(label, seconds)
-            title = f"{label:<6}{operation} {leaves} x {leaf_bytes // KIB} KiB"
-            cells = "".join(f"{f'{1e3 * peer:.2f} ({peer / ours:.2f}x)':>20}" for peer in peers)
-            fabric.print(f"{title:<32}{1e3 * ours:>10.2f}{cells}")
-    if Path("/proc/self/clear_refs").exists():
+    fabric.print(f"{'':<44}{'batchwire':>10}" + "".join(f"{name:>20}" for name in PEERS))
+    for label, operation, contenders_for, leaves, leaf_bytes, calls in TABLE:
+        if label.split("/")[0] not in args.rows:
+            continue
+        contenders = contenders_for(fabric, make(leaves, leaf_bytes, fabric.global_rank))
+        require_same_results(contenders)
+        seconds = median_seconds(contenders, calls, args.turns)
+        if fabric.is_global_zero:
+            record(label, seconds)
+        ours = seconds["batchwire"]
+        cells = {name: f"{1e3 * peer:.2f} ({peer / ours:.2f}x)" for name, peer in seconds.items()}
+        title = f"{label:<13}{operation} {leaves} x {leaf_bytes // KIB} KiB"
+        fabric.print(f"{title:<44}{1e3 * ours:>10.2f}" + "".join(f"{cells.get(name, ''):>20}" for name in PEERS))
+    if "memory" in args.rows and Path("/proc/self/clear_refs").exists():
         report_memory(fabric)
     dist.destroy_process_group()
 

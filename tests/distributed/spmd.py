@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 
 from batchwire.collectives import channel, handshake, transfer
+from batchwire.collectives.delivery import native
+from tests.distributed.strict_nccl import strict_nccl
 
-WIRES = ("inline", "gathered", "direct", "ordered")
+WIRES = ("inline", "gathered", "direct", "native")
 
 
 def on_ranks(*world_sizes, wires=("inline",)):
@@ -34,19 +36,20 @@ def _run_body(module, name, wire):
 
 
 @contextlib.contextmanager
-def forced(wire):
-    """Send small inputs as in a large group ("gathered"), as large ones go ("direct"), or as on NCCL ("ordered")."""
+def forced(wire, device="cpu"):
+    """Makes small inputs in small gloo groups take one of the `WIRES`. On NCCL's, it yields the backend's calls.
+
+    "inline" changes nothing, and "direct" sends them as large inputs go. "gathered" is a small NCCL group, and
+    "native" a large one, with inputs that fill several buckets.
+    """
     with contextlib.ExitStack() as stack:
-        if wire == "gathered":
-            stack.enter_context(mock.patch.object(handshake, "_DIRECT_RANKS", 0))
-        elif wire != "inline":
-            stack.enter_context(mock.patch.object(handshake, "payload_capacity", return_value=0))
-            stack.enter_context(mock.patch.object(handshake, "_NOTE_BYTES", 0))
-            stack.enter_context(mock.patch.multiple(transfer, SMALL_BYTES=48, _MESSAGE_BYTES=256))
-        if wire == "ordered":
-            stack.enter_context(mock.patch.object(channel._facts_of(dist.group.WORLD), "tagged", False))
-            stack.enter_context(mock.patch.object(channel, "_FIRST_TAG", 1))  # one tag for every call
-        yield
+        if wire == "direct":
+            stack.enter_context(mock.patch.multiple(handshake, _PAYLOAD_BYTES=0, _NOTE_BYTES=0))
+            stack.enter_context(mock.patch.multiple(transfer, SMALL_BYTES=48, MESSAGE_BYTES=256))
+        elif wire == "native":
+            stack.enter_context(mock.patch.object(channel, "_SMALL_GROUP", 0))
+            stack.enter_context(mock.patch.object(native, "_IN_PLACE_BUCKET_BYTES", (200, 4096)))
+        yield stack.enter_context(strict_nccl(device)) if wire in ("gathered", "native") else None
 
 
 def assert_same(actual, expected):

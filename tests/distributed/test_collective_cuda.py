@@ -4,9 +4,14 @@ import torch.distributed as dist
 from tensordict import TensorDict
 
 import batchwire as bw
-from tests.distributed.spmd import assert_same
+from tests.distributed.spmd import assert_same, forced
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def on_one_gpu_as_over_nccl(wire, width):
+    with forced(wire, torch.device("cuda", dist.get_rank() % torch.cuda.device_count())):
+        on_gpus("gloo", width)
 
 
 def on_gpus(backend, width):
@@ -38,6 +43,10 @@ def on_gpus(backend, width):
             assert {leaf.device for leaf in result.values()} == {place}
             assert_same(result.cpu(), expected)
 
+    for collective, expected in [(bw.td_all_reduce, stacked["x"].mean(0)), (bw.td_broadcast, tds[0]["x"])]:
+        x = tds[rank]["x"].to(device)
+        assert_same(collective(x, out=x, group=group).cpu(), expected)
+
     x = tds[rank]["x"].to(device).requires_grad_()
     torch.cuda.set_sync_debug_mode("default" if backend == "gloo" else "error")
     bw.td_all_gather(x, group=group, sync_grads=True, check=False).sum().backward()
@@ -51,3 +60,9 @@ def on_gpus(backend, width):
 def test_results_are_right_and_on_the_inputs_device(ranks, backend, width):
     size = 2 if backend == "gloo" else min(torch.cuda.device_count(), 2)  # NCCL needs a GPU for each rank.
     ranks.run(size, on_gpus, backend, width)
+
+
+@pytest.mark.parametrize("width", [4, 100_000])
+@pytest.mark.parametrize("wire", ["gathered", "native"])
+def test_two_ranks_keep_their_buffers_on_a_gpu_that_they_may_share(ranks, wire, width):
+    ranks.run(2, on_one_gpu_as_over_nccl, wire, width)

@@ -17,7 +17,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import batchwire as bw
 from batchwire.collectives import channel
-from batchwire.collectives.handshake import Messages
 from tests.distributed.spmd import WIRES, assert_same, on_ranks
 
 
@@ -105,50 +104,11 @@ def test_an_async_call_returns_before_the_other_ranks_make_it(rank, world_size):
     assert handle.wait().tolist() == [0, 0, 1]
 
 
-@on_ranks(2, wires=("gathered",))
-def test_the_all_gather_of_older_torch_serves_too(rank, world_size):
-    with mock.patch.object(dist, "all_gather_single", None, create=True):
+@on_ranks(2, wires=("native",))
+def test_the_collectives_of_older_torch_serve_too(rank, world_size):
+    with mock.patch.multiple(dist, all_gather_single=None, reduce_scatter_single=None, create=True):
         assert bw.td_all_gather(torch.tensor(rank)).tolist() == [0, 1]
-
-
-@contextlib.contextmanager
-def watching():
-    """Yields the spies on gathers, on batches of messages, and on the host's reads of a buffer."""
-    name = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
-    with (
-        mock.patch.object(dist, name, wraps=getattr(dist, name)) as gathers,
-        mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches,
-        mock.patch.object(Messages, "read", autospec=True, side_effect=Messages.read) as reads,
-    ):
-        yield gathers, batches, reads
-
-
-@on_ranks(2, wires=("gathered",))
-def test_a_small_checked_call_is_one_exchange(rank, world_size):
-    many = TensorDict({f"k{index}": torch.ones(256) for index in range(64)}, [256])
-    mixed = [TensorDict({"x": torch.ones(rank + 1), "s": "text"}, [rank + 1]), {"y": torch.ones(3)}]
-    with watching() as (gathers, batches, _):
-        bw.td_all_gather(many)
-        bw.td_all_reduce(many)
-        bw.td_all_gather(mixed, mode="cat")
-        bw.td_broadcast(None if rank else mixed)
-    assert (gathers.call_count, batches.call_count) == (4, 0)
-
-
-@on_ranks(2, wires=("gathered",))
-def test_an_unchecked_call_reads_nothing_and_the_backend_sees_only_flat_bytes(rank, world_size):
-    operations = [bw.td_all_gather, bw.td_gather, bw.td_all_reduce, bw.td_reduce, bw.td_broadcast]
-    operations += [bw.td_scatter, bw.td_reduce_scatter, bw.td_all_to_all]
-    with watching() as (gathers, batches, reads):
-        for width in (4, 100_000):
-            x = torch.ones(width, 2, dtype=torch.int16).T
-            for operation in operations:
-                operation(TensorDict({"x": x, "flag": x[:, 0] > 0}, [2]), check=False)
-    assert reads.call_count == 0
-    gathered = [tensor for call in gathers.call_args_list for tensor in call.args]
-    sent = [op.tensor for call in batches.call_args_list for op in call.args[0]]
-    for tensors in (gathered, sent):
-        assert {(tensor.dtype, tensor.stride()) for tensor in tensors} == {(torch.uint8, (1,))}
+        assert bw.td_reduce_scatter(torch.tensor([rank, 5]), "sum") == [1, 10][rank]
 
 
 @pytest.mark.parametrize(

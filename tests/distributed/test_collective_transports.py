@@ -12,7 +12,7 @@ import torch.distributed as dist
 from tensordict import TensorDict
 
 import batchwire as bw
-from tests.distributed.spmd import WIRES, forced
+from tests.distributed.spmd import forced
 
 LINUX, MAC, WINDOWS, LINUX_UV = ("linux", None), ("darwin", None), ("win32", None), ("linux", "UV")
 
@@ -78,7 +78,7 @@ def _senders_of_short_messages(ranks, systems, wire="inline"):
     return {key[0] for key in sent if sent[key] != received[key]}
 
 
-@pytest.mark.parametrize("wire", [wire for wire in WIRES if wire != "ordered"])
+@pytest.mark.parametrize("wire", ["inline", "direct"])
 def test_off_linux_tcp_every_message_is_as_long_as_its_buffer(ranks, wire):
     assert _senders_of_short_messages(ranks, [MAC, WINDOWS, LINUX_UV], wire) == set()
 

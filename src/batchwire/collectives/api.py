@@ -12,13 +12,14 @@ from batchwire.collectives import movement, reduction
 from batchwire.collectives.arithmetic import OpLike
 from batchwire.collectives.channel import Channel
 from batchwire.collectives.groups import GroupLike
-from batchwire.collectives.handle import run
+from batchwire.collectives.handle import run, uncompiled
 from batchwire.collectives.handshake import Call
 from batchwire.collectives.padding import Padding, PadSide, PadValue
 from batchwire.collectives.routes import Route
 from batchwire.collectives.shapes import Axis, Mode
 
 
+@uncompiled
 def td_all_gather(
     td: Any,
     *,
@@ -69,6 +70,7 @@ def td_all_gather(
     return run("td_all_gather", prepare, Channel.of(group), async_op, check)
 
 
+@uncompiled
 def td_gather(
     td: Any,
     dst: int = 0,
@@ -105,30 +107,38 @@ def td_gather(
     return run("td_gather", prepare, Channel.of(group), async_op, check)
 
 
-def td_broadcast(td: Any, src: int = 0, *, group: GroupLike = None, async_op: bool = False, check: bool = True) -> Any:
+@uncompiled
+def td_broadcast(
+    td: Any, src: int = 0, *, out: Any = None, group: GroupLike = None, async_op: bool = False, check: bool = True
+) -> Any:
     """Give every rank a copy of one rank's TensorDict.
 
     Args:
         td: On `src`, anything that `td_all_gather` takes. Elsewhere `None`, or a template of the same
             schema, which sets the result's devices and key order and is not written to.
         src: The global rank that sends.
+        out: Is overwritten with the result, and returned. It has the result's keys, dtypes and shapes, and may be `td`.
         group, async_op, check: As for `td_all_gather`.
 
     Returns:
-        A new TensorDict with the batch size of the source's.
+        `out`, or else a new TensorDict with the batch size of the source's.
 
     Example:
         >>> from tensordict import TensorDict
         >>> td_broadcast(TensorDict({"step": torch.tensor(7)}), src=0)["step"]
         tensor(7)
+        >>> params = TensorDict.from_module(torch.nn.Linear(2, 2))
+        >>> td_broadcast(params, src=0, out=params) is params
+        True
     """
 
     def prepare(channel: Channel) -> Call:
-        return movement.prepare("td_broadcast", td, Route(source=channel.root("src", src)), channel)
+        return movement.prepare("td_broadcast", td, Route(source=channel.root("src", src)), channel, out=out)
 
     return run("td_broadcast", prepare, Channel.of(group), async_op, check)
 
 
+@uncompiled
 def td_scatter(
     td: Any,
     src: int = 0,
@@ -164,6 +174,7 @@ def td_scatter(
     return run("td_scatter", prepare, Channel.of(group), async_op, check)
 
 
+@uncompiled
 def td_all_to_all(
     td: Any,
     *,
@@ -208,11 +219,13 @@ def td_all_to_all(
     return run("td_all_to_all", prepare, Channel.of(group), async_op, check)
 
 
+@uncompiled
 def td_all_reduce(
     td: Any,
     op: OpLike = "mean",
     *,
     weight: SupportsFloat | None = None,
+    out: Any = None,
     sync_grads: bool = False,
     group: GroupLike = None,
     async_op: bool = False,
@@ -225,11 +238,12 @@ def td_all_reduce(
         op: `"mean"`, `"sum"`, `"prod"`, `"min"`, `"max"`, a `ReduceOp`, or `{key: op}` covering every
             tensor. A nested TensorDict's key covers its leaves.
         weight: This rank's weight in each mean, such as its number of samples. A rank of weight 0 is ignored.
+        out: As for `td_broadcast`. It cannot be combined with `sync_grads`.
         sync_grads, group, async_op, check: As for `td_all_gather`.
 
     Returns:
-        A new TensorDict of the same batch size. For integers and bools, a mean is float64 and a sum or
-        product int64. Other results keep their dtype.
+        `out`, or else a new TensorDict of the same batch size. For integers and bools, a mean is float64 and a
+        sum or product int64. Other results keep their dtype.
 
     Example:
         >>> from tensordict import TensorDict
@@ -240,11 +254,14 @@ def td_all_reduce(
 
     def prepare(channel: Channel) -> Call:
         differentiable = sync_grads and torch.is_grad_enabled()
-        return reduction.prepare("td_all_reduce", td, op, weight, channel, differentiable=differentiable)
+        if differentiable and out is not None:
+            raise ValueError("out is written outside the graph, so it cannot go with sync_grads; leave one of them out")
+        return reduction.prepare("td_all_reduce", td, op, weight, channel, differentiable=differentiable, out=out)
 
     return run("td_all_reduce", prepare, Channel.of(group), async_op, check)
 
 
+@uncompiled
 def td_reduce(
     td: Any,
     dst: int = 0,
@@ -276,6 +293,7 @@ def td_reduce(
     return run("td_reduce", prepare, Channel.of(group), async_op, check)
 
 
+@uncompiled
 def td_reduce_scatter(
     td: Any,
     op: OpLike = "mean",

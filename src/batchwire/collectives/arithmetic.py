@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from batchwire.collectives.structure import CACHE_SIZE, Path, Structure, path_name
+from batchwire.collectives.structure import CACHE_SIZE, Path, Structure, path_name, rule_for, rules_of
 from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError
 
@@ -25,6 +25,13 @@ _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "min": torch.minimum,
     "max": torch.maximum,
 }
+BACKEND_OPS = {
+    "mean": dist.ReduceOp.SUM,
+    "sum": dist.ReduceOp.SUM,
+    "prod": dist.ReduceOp.PRODUCT,
+    "min": dist.ReduceOp.MIN,
+    "max": dist.ReduceOp.MAX,
+}
 _ALIASES = {"avg": "mean", "product": "prod"}
 _OPAQUE = re.compile(r"bits|float4|u?int[1-7]$")
 _SIGN_BIT = -(1 << 63)
@@ -32,9 +39,7 @@ _SIGN_BIT = -(1 << 63)
 
 def with_ops(structure: Structure, op: OpLike) -> Structure:
     """Returns the structure with an op for each leaf, or raises if a tensor has none that suits it."""
-    if not isinstance(op, Mapping):
-        return _with_ops(structure, (((), _op_name(op)),))
-    return _with_ops(structure, tuple((k if isinstance(k, tuple) else (k,), _op_name(v)) for k, v in op.items()))
+    return _with_ops(structure, tuple([(path, _op_name(rule)) for path, rule in rules_of(op)]))
 
 
 def require_no_plain_sums(structure: Structure, leaves: Sequence[Any]) -> None:
@@ -62,6 +67,13 @@ def result_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
     return dtype if dtype == torch.uint64 else torch.int64
 
 
+@functools.lru_cache(CACHE_SIZE)
+def result_structure(structure: Structure) -> Structure:
+    """Returns a structure that has ops, with the dtypes that they give."""
+    nodes = structure.nodes.values()
+    return Structure(n._replace(dtype=result_dtype(n.dtype, n.op)) if n.kind == "tensor" else n for n in nodes)
+
+
 def working_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
     """Returns the dtype in which values are combined."""
     if dtype.is_complex:
@@ -76,7 +88,7 @@ def working_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
 def fold(
     parts: Sequence[torch.Tensor], op: str, weights: Sequence[float], out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Combines one tensor from each rank into `out` or a new tensor.
+    """Combines one tensor from each rank into a new tensor or into `out`, which may be one of them.
 
     Every operation is elementwise and in rank order, so the bits do not depend on which rank does the work.
     """
@@ -84,7 +96,8 @@ def fold(
     working = working_dtype(first.dtype, op)
     if out is None:
         out = torch.empty(first.shape, dtype=result_dtype(first.dtype, op), device=first.device)
-    total = out if out.dtype == working else torch.empty(out.shape, dtype=working, device=out.device)
+    overwrites_part = len(parts) > 2 and any(part.data_ptr() == out.data_ptr() for part in parts[2:])
+    total = out if out.dtype == working and not overwrites_part else out.new_empty(out.shape, dtype=working)
     # As int64, the upper half of uint64 sorts first. Flipping the sign bit restores the order.
     flip = first.dtype == torch.uint64 and op in ("min", "max")
     if op == "mean":
@@ -103,6 +116,52 @@ def fold(
     return out if running is out else out.copy_(running ^ _SIGN_BIT if flip else running)
 
 
+def backend_can(dtype: torch.dtype, op: str) -> bool:
+    """Whether a backend's reduction serves. It would multiply real and imaginary parts separately."""
+    return not (dtype.is_complex and op == "prod")
+
+
+def backend_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
+    """Returns the working dtype, or a wider one where backends lack that."""
+    working = working_dtype(dtype, op)
+    return {torch.bool: torch.uint8, torch.int16: torch.int32}.get(working, working)
+
+
+def to_terms(values: torch.Tensor, dtype: torch.dtype, op: str, weight: float) -> torch.Tensor:
+    """Changes flat values in place, so that a backend's reduction gives the op's answer, and returns the view for it.
+
+    The values were of `dtype`, and are of its `backend_dtype`.
+    """
+    if op in ("min", "max") and dtype.is_floating_point:
+        # A backend's min and max drop or keep a NaN by the rank that holds it. The extreme integers read as NaN.
+        missing, keys = values.isnan(), _flip_negatives(values)
+        return keys.masked_fill_(missing, getattr(torch.iinfo(keys.dtype), op))
+    if op in ("min", "max") and dtype == torch.uint64:
+        values ^= _SIGN_BIT
+    elif op == "mean" and not weight:
+        values.zero_()
+    elif op == "mean" and weight != 1:
+        values *= weight
+    return torch.view_as_real(values).view(-1) if dtype.is_complex else values
+
+
+def from_terms(values: torch.Tensor, dtype: torch.dtype, op: str, total_weight: float) -> None:
+    """Turns what a backend made of the ranks' `to_terms` into the result, in place."""
+    if op == "mean":
+        values /= total_weight
+    elif op in ("min", "max") and dtype.is_floating_point:
+        _flip_negatives(values)
+    elif op in ("min", "max") and dtype == torch.uint64:
+        values ^= _SIGN_BIT
+
+
+def _flip_negatives(floats: torch.Tensor) -> torch.Tensor:
+    """Changes floats in place into integers of the same order, and returns those. Doing so twice undoes it."""
+    keys = floats.view(torch.int32 if floats.itemsize == 4 else torch.int64)
+    keys ^= (keys >> (8 * keys.itemsize - 1)) & torch.iinfo(keys.dtype).max
+    return keys
+
+
 def _op_name(op: Any) -> str:
     name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "")
     name = _ALIASES.get(name.lower(), name.lower())
@@ -119,9 +178,9 @@ def _with_ops(structure: Structure, rules: tuple[tuple[Path, str], ...]) -> Stru
             raise SchemaError(f"op names {path_name(path)}, which is not in the input; remove it from op")
     nodes = dict(structure.nodes)
     for node in structure.values:
-        nodes[node.path] = node._replace(op=_op_for(node.path, ops) or "")
+        nodes[node.path] = node._replace(op=rule_for(node.path, ops) or "")
     for node in structure.tensors:
-        op = _op_for(node.path, ops)
+        op = rule_for(node.path, ops)
         if op is None:
             raise SchemaError(f"op has no entry for {path_name(node.path)}; add one, or exclude the key")
         found = f"{path_name(node.path)} is {dtype_name(node.dtype)}"
@@ -131,9 +190,3 @@ def _with_ops(structure: Structure, rules: tuple[tuple[Path, str], ...]) -> Stru
             raise SchemaError(f'{found}, which has no "{op}"; give this key another op')
         nodes[node.path] = node._replace(op=op)
     return Structure(nodes.values())
-
-
-def _op_for(path: Path, ops: Mapping[Path, str]) -> str | None:
-    """Returns the op of the longest prefix of `path` that has one."""
-    prefixes = (path[:length] for length in range(len(path), -1, -1))
-    return next((ops[prefix] for prefix in prefixes if prefix in ops), None)

@@ -18,7 +18,7 @@ from batchwire.collectives import movement, partition, shapes, tree
 from batchwire.collectives.agreement import Arguments
 from batchwire.collectives.channel import Channel
 from batchwire.collectives.groups import GroupLike
-from batchwire.collectives.handle import run
+from batchwire.collectives.handle import run, uncompiled
 from batchwire.collectives.handshake import Call
 from batchwire.collectives.padding import Padding, PadSide, PadValue
 from batchwire.collectives.routes import Route
@@ -28,6 +28,7 @@ from batchwire.collectives.shapes import Axis
 _ROWS = Axis("cat", 0)
 
 
+@uncompiled
 def td_balance(
     td: Any,
     cost: Any,
@@ -83,6 +84,7 @@ def td_balance(
     order, offsets = outward.argsort(kind="stable").argsort(), tree.offsets_in(td)
     arguments = (("the call of td_balance", f"number {channel.serial}"),)
 
+    @uncompiled
     def restore(result: Any, *, pad_value: PadValue = None, pad_side: PadSide = "right") -> Any:
         returned = _exchange("restore", result, ranks[homeward], pad_value, pad_side, channel.group, arguments)
         return _rows_of(returned).take(order, offsets)
@@ -90,6 +92,7 @@ def td_balance(
     return balanced, restore
 
 
+@uncompiled
 def micro_batches(
     td: Any, lengths: Any, max_tokens: int, *, packed: bool = False, group: GroupLike = None
 ) -> list[tuple[Any, torch.Tensor]]:

@@ -15,10 +15,10 @@ from batchwire.batch import CPU
 from batchwire.collectives import arithmetic, tree
 from batchwire.collectives.agreement import signature_of
 from batchwire.collectives.channel import Channel
-from batchwire.collectives.delivery import Delivery
+from batchwire.collectives.delivery import delivery_for
 from batchwire.collectives.handle import run
 from batchwire.collectives.handshake import Call, Handshake, Rounds
-from batchwire.collectives.shapes import Joined
+from batchwire.collectives.shapes import Index, Joined
 
 _Tensors: TypeAlias = list[torch.Tensor]
 
@@ -27,8 +27,12 @@ def of_gather(handshake: Handshake, joined: Joined, results: _Tensors) -> _Tenso
     """Attaches the results of a gather to the graph. Each rank's input gets the sum of its slots' gradients."""
     wanted = _wanted(handshake)
     paths = [joined.structure.tensor_paths[index] for index in wanted]
-    cuts = [[joined.slots[path][rank] for path in paths] for rank in range(handshake.channel.size)]
-    exchange = _exchange(handshake, lambda backward, delivery: delivery.reduce_pieces(backward, cuts))
+    even = handshake.uniform
+
+    def cuts(rank: int) -> list[Index]:
+        return [joined.slots[path][rank] for path in paths]
+
+    exchange = _exchange(handshake, lambda backward: delivery_for(backward).reduce_pieces(backward, cuts, even))
     return _attach(handshake, wanted, results, lambda grads, _: exchange(grads, ["sum"] * len(grads)), [])
 
 
@@ -38,7 +42,7 @@ def of_reduction(handshake: Handshake, results: _Tensors) -> _Tensors:
     ops = [handshake.structure(handshake.channel.rank).tensors[index].op for index in wanted]
     weight = handshake.weights[handshake.channel.rank]
     share = weight and weight / math.fsum(handshake.weights)
-    exchange = _exchange(handshake, lambda backward, delivery: delivery.reduce_whole(backward, None))
+    exchange = _exchange(handshake, lambda backward: delivery_for(backward).reduce_whole(backward, None))
     nonlinear = [(place, op) for place, op in enumerate(ops) if op not in ("sum", "mean")]
     saved = [t for place, _ in nonlinear for t in (handshake.call.tensors[wanted[place]], results[wanted[place]])]
 
@@ -75,12 +79,12 @@ def _widen(tensor: torch.Tensor) -> torch.Tensor:
 
 def _wanted(handshake: Handshake) -> list[int]:
     """Lists the numbers of the tensors that require grad on some rank."""
-    columns = zip(*(handshake.structure(rank).tensors for rank in range(handshake.channel.size)), strict=True)
+    columns = zip(*(structure.tensors for structure in set(handshake.structures) if structure), strict=True)
     return [index for index, nodes in enumerate(columns) if any(node.requires_grad for node in nodes)]
 
 
 def _exchange(
-    forward: Handshake, rounds: Callable[[Handshake, Delivery], Rounds]
+    forward: Handshake, rounds: Callable[[Handshake], Rounds]
 ) -> Callable[[_Tensors, Sequence[str]], _Tensors]:
     """Returns a function that reduces tensors, each by its op, in a call of its own on the forward call's group."""
     operation = f"the backward pass of {forward.call.signature.operation}"

@@ -1,23 +1,32 @@
 """Runs a call, at once or behind a handle, without ever changing the order of calls on the group.
 
 The handshake is issued before a call returns, so it keeps its place among the program's own collectives.
-On gloo all that follows is point to point under the call's own tag, so a thread can see it through.
-NCCL has no tags, so there every round is issued before the call returns, and only the last is left open.
+In a small gloo group all that follows is point to point under the call's own tag, so a thread can see it through.
+A backend's collectives have no tags, so they are all issued before the call returns, and only the last is left open.
 """
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from batchwire.batch import CPU
 from batchwire.collectives.agreement import Signature
 from batchwire.collectives.channel import Channel
-from batchwire.collectives.delivery import Delivery, inline, point_to_point
 from batchwire.collectives.handshake import Call, Handshake, Rounds
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: _Function) -> _Function:
+    """Keeps `torch.compile` out of a function. It would trace our caches and counters, and compile on every call."""
+    disable: Any = torch.compiler.disable  # torch gives it no types
+    wrapped: _Function = disable(function)
+    return wrapped
 
 
 class Handle:
@@ -35,7 +44,14 @@ class Handle:
         self._inference = torch.is_inference_mode_enabled()
         self._outcome: Future[Any] = Future()
         self._thread: threading.Thread | None = None
+        self._works: Sequence[dist.Work] = ()
 
+    @uncompiled
+    def is_completed(self) -> bool:
+        """Tell, without blocking, whether `wait()` would return or raise without waiting for another rank."""
+        return self._outcome.done() or (self._thread is None and all(work.is_completed() for work in self._works))
+
+    @uncompiled
     def wait(self) -> Any:
         """Block until the collective is done, then return its result or raise its error. May be repeated."""
         if self._thread is None:
@@ -48,7 +64,7 @@ class Handle:
             return
         try:
             with torch.inference_mode(self._inference), torch.no_grad():
-                next(self._rounds)
+                self._works = next(self._rounds)
                 if to_end:
                     self._outcome.set_result(_finish(self._rounds))
         except StopIteration as stop:
@@ -81,23 +97,22 @@ def run(operation: str, prepare: Callable[[Channel], Call], channel: Channel, as
     if call.differentiable:
         # Autograd runs nodes in the reverse order of their making, which must not depend on wait().
         handle._advance(to_end=True)
-    elif channel.tagged and channel.size > 1 and all(tensor.device == CPU for tensor in call.tensors):
+    elif channel.direct and channel.size > 1 and all(tensor.device == CPU for tensor in call.tensors):
         handle._advance_in_thread()
     else:
         # A thread would not share the caller's CUDA stream, so gloo finishes such a call here.
-        handle._advance(to_end=channel.tagged)
+        handle._advance(to_end=channel.direct)
     return handle
 
 
 def _rounds(handshake: Handshake) -> Rounds:
     handshake.agree()
-    delivery: Delivery = inline if handshake.inline else point_to_point
-    result = yield from handshake.call.rounds(handshake, delivery)
+    result = yield from handshake.call.rounds(handshake)
     handshake.close()
     return result
 
 
-def _fail(error: Exception, handshake: Handshake, delivery: Delivery) -> Rounds:
+def _fail(error: Exception, handshake: Handshake) -> Rounds:
     raise error
 
 

@@ -9,8 +9,9 @@ import torch
 from batchwire.collectives import gradients, rows, shapes, tree, values
 from batchwire.collectives.agreement import Arguments, FreeSizes, signature_of
 from batchwire.collectives.channel import Channel
-from batchwire.collectives.delivery import Delivery
+from batchwire.collectives.delivery import delivery_for
 from batchwire.collectives.handshake import Call, Handshake, Rounds
+from batchwire.collectives.outputs import Output
 from batchwire.collectives.routes import Move, Route
 from batchwire.collectives.structure import BYTES, CACHE_SIZE, Node, Structure, path_name
 from batchwire.errors import SchemaError
@@ -19,7 +20,13 @@ _TEMPLATE = FreeSizes(advice="A receiver passes None, or a template that matches
 
 
 def prepare(
-    operation: str, td: Any, route: Route, channel: Channel, differentiable: bool = False, dst: Any = None
+    operation: str,
+    td: Any,
+    route: Route,
+    channel: Channel,
+    differentiable: bool = False,
+    dst: Any = None,
+    out: Any = None,
 ) -> Call:
     """Checks this rank's arguments and returns its call.
 
@@ -29,14 +36,17 @@ def prepare(
     if td is None and route.source is not None:
         if sends:
             raise TypeError(f"rank {channel.ranks[channel.rank]} is src, so it must pass data, not None")
-        return _planned(operation, None, route, channel.ranks, channel.rank, differentiable)
+        if out is None:
+            return _planned(operation, None, route, channel.ranks, channel.rank, differentiable)
+        td = out  # It serves as the template.
     structure, tensors, leaves = tree.flatten(td, note_grads=differentiable, jagged=True)
     if route.split:
         flat = tree.Flat(structure, tensors, leaves if sends else [None] * len(leaves))  # A template's are not pickled.
         structure, tensors = rows.deal(flat, route.split, channel.ranks, dst)
         leaves = []  # They are among the tensors.
     call = _planned(operation, structure, route, channel.ranks, channel.rank, differentiable)
-    return call.carrying(tensors, values.dump(structure, leaves)) if sends else call
+    output = None if out is None else Output(out, structure, tensors if sends else ())
+    return call.carrying(tensors, values.dump(structure, leaves), out=output) if sends else call._replace(out=output)
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -80,9 +90,9 @@ def _arguments(route: Route, ranks: tuple[int, ...], differentiable: bool) -> Ar
     return (*arguments, *route.arguments)
 
 
-def _rounds(route: Route, handshake: Handshake, delivery: Delivery) -> Rounds:
+def _rounds(route: Route, handshake: Handshake) -> Rounds:
     move = Move(route, handshake)
-    tensors = yield from delivery.move(handshake, move)
+    tensors = yield from delivery_for(handshake).move(handshake, move)
     arrays = []
     if move.result.values and route.split:
         parts = dict(zip(move.result.tensor_paths, tensors, strict=True))
@@ -97,7 +107,10 @@ def _rounds(route: Route, handshake: Handshake, delivery: Delivery) -> Rounds:
         return None
     if handshake.call.differentiable and move.joined:
         tensors = gradients.of_gather(handshake, move.joined, tensors)
-    result = tree.build(move.result, tensors, map(values.leaf, move.result.values, arrays))
+    leaves = map(values.leaf, move.result.values, arrays)
+    result = (
+        handshake.call.out.fill(tensors, leaves) if handshake.call.out else tree.build(move.result, tensors, leaves)
+    )
     if route.return_counts and route.join:
         return result, [shapes.length(piece, route.join) for piece in move.pieces]
     return result

@@ -6,11 +6,12 @@ from typing import Any, SupportsFloat
 
 from batchwire.collectives import gradients, shapes, tree, values
 from batchwire.collectives.agreement import signature_of
-from batchwire.collectives.arithmetic import OpLike, require_no_plain_sums, with_ops
+from batchwire.collectives.arithmetic import OpLike, require_no_plain_sums, result_structure, with_ops
 from batchwire.collectives.channel import Channel
-from batchwire.collectives.delivery import Delivery
+from batchwire.collectives.delivery import delivery_for
 from batchwire.collectives.handshake import Call, Handshake, Rounds
-from batchwire.collectives.shapes import Axis
+from batchwire.collectives.outputs import Output
+from batchwire.collectives.shapes import Axis, Index
 from batchwire.collectives.structure import CACHE_SIZE, Structure
 
 
@@ -24,6 +25,7 @@ def prepare(
     target: int | None = None,
     split: Axis | None = None,
     differentiable: bool = False,
+    out: Any = None,
 ) -> Call:
     """Checks this rank's arguments and returns its call. With no `target`, every rank gets a result."""
     structure, tensors, leaves = tree.flatten(td, note_grads=differentiable)
@@ -32,7 +34,9 @@ def prepare(
     call = _planned(
         operation, structure, weight is not None, channel.ranks, channel.rank, target, split, differentiable
     )
-    return call.carrying(tensors, values.dump(structure, leaves), 1.0 if weight is None else _weight(weight, structure))
+    number = 1.0 if weight is None else _weight(weight, structure)
+    output = None if out is None else Output(out, result_structure(structure), tensors)
+    return call.carrying(tensors, values.dump(structure, leaves), number, output)
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -68,24 +72,27 @@ def _weight(weight: SupportsFloat, structure: Structure) -> float:
     return number
 
 
-def _rounds(target: int | None, split: Axis | None, handshake: Handshake, delivery: Delivery) -> Rounds:
-    rank, size = handshake.channel.rank, handshake.channel.size
-    structure = handshake.structure(rank)
-    if split:
-        pieces = [shapes.split(structure, split, size, peer) for peer in range(size)]
-        cuts = [[piece.cuts[path] for path in structure.tensor_paths] for piece in pieces]
-        tensors = yield from delivery.reduce_pieces(handshake, cuts)
-    else:
-        tensors = yield from delivery.reduce_whole(handshake, target)
+def _rounds(target: int | None, split: Axis | None, handshake: Handshake) -> Rounds:
+    rank, size, delivery = handshake.channel.rank, handshake.channel.size, delivery_for(handshake)
+    structure = whole = handshake.structure(rank)
     arrays = []
-    if structure.values:
+    if structure.values:  # They are compared first, so that a difference leaves `out` as it was.
         by_leaf = zip(structure.values, *map(handshake.values, range(size)), strict=True)
         arrays = [handshake.common_value(node, by_rank) for node, *by_rank in by_leaf]
+    if split:
+
+        def cuts(peer: int) -> list[Index]:
+            by_path = shapes.split(whole, split, size, peer).cuts
+            return [by_path[path] for path in whole.tensor_paths]
+
+        tensors = yield from delivery.reduce_pieces(handshake, cuts, shapes.splits_evenly(whole, split, size))
+        structure, local_cuts = shapes.split(whole, split, size, rank)
+        arrays = [a[local_cuts[node.path]] if a.ndim else a for node, a in zip(structure.values, arrays, strict=True)]
+    else:
+        tensors = yield from delivery.reduce_whole(handshake, target)
     if target not in (None, rank):
         return None
-    if split:
-        structure, local_cuts = pieces[rank]
-        arrays = [a[local_cuts[node.path]] if a.ndim else a for node, a in zip(structure.values, arrays, strict=True)]
     if handshake.call.differentiable:
         tensors = gradients.of_reduction(handshake, tensors)
-    return tree.build(structure, tensors, map(values.leaf, structure.values, arrays))
+    leaves = map(values.leaf, structure.values, arrays)
+    return handshake.call.out.fill(tensors, leaves) if handshake.call.out else tree.build(structure, tensors, leaves)

@@ -35,8 +35,12 @@ class Move:
         self.rank, self.size = handshake.channel.rank, handshake.channel.size
         self.senders = range(self.size) if route.source is None else [route.source]
         self.receivers = range(self.size) if route.target is None else [route.target]
-        self.pieces = tuple(self._piece(handshake.structure(sender)) for sender in self.senders)
+        self.pieces: tuple[Structure, ...]
         """The structure of what this rank gets from each sender."""
+        if handshake.uniform:
+            self.pieces = (self._piece(handshake.structure(self.rank)),) * len(self.senders)
+        else:
+            self.pieces = tuple(self._piece(handshake.structure(sender)) for sender in self.senders)
         self.joined: Joined | None = None
         if route.join:
             self.joined = shapes.join(self.pieces, route.join, self.rank, route.padding)

@@ -74,6 +74,12 @@ def split(structure: Structure, axis: Axis, size: int, rank: int) -> Piece:
     return Piece(Structure(nodes), cuts)
 
 
+def splits_evenly(structure: Structure, axis: Axis, size: int) -> bool:
+    """Whether all ranks get pieces of the same shapes."""
+    has_edges = any(node.edges for node in structure.nodes.values())
+    return not has_edges and not any(node.shape[axis.position(node)] % size for node in structure.tensors)
+
+
 @functools.lru_cache(CACHE_SIZE)
 def join(structures: tuple[Structure, ...], axis: Axis, rank: int, padding: Padding | None = None) -> Joined:
     """Joins structures that are known to agree. Key order and devices are those of `structures[rank]`."""

@@ -1,6 +1,6 @@
 """Small inputs arrive inside the handshake's messages, so each rank makes its result without another round."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -11,7 +11,7 @@ from batchwire.collectives.shapes import Index
 
 
 def move(handshake: Handshake, plan: Move) -> Rounds:
-    yield
+    yield handshake.works
     if plan.rank not in plan.receivers:
         return []
     messages, join = handshake.messages(), plan.route.join
@@ -29,13 +29,13 @@ def move(handshake: Handshake, plan: Move) -> Rounds:
 
 
 def reduce_whole(handshake: Handshake, target: int | None) -> Rounds:
-    yield
+    yield handshake.works
     return _reduced(handshake) if target in (None, handshake.channel.rank) else []
 
 
-def reduce_pieces(handshake: Handshake, cuts: Sequence[Sequence[Index]]) -> Rounds:
-    yield
-    whole = zip(_reduced(handshake), cuts[handshake.channel.rank], strict=True)
+def reduce_pieces(handshake: Handshake, cuts: Callable[[int], Sequence[Index]], even: bool) -> Rounds:
+    yield handshake.works
+    whole = zip(_reduced(handshake), cuts(handshake.channel.rank), strict=True)
     return [tensor[cut].clone(memory_format=torch.contiguous_format) for tensor, cut in whole]
 
 
