@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -113,10 +113,13 @@ class Spec:
     meaning: str | None = field(default=None, repr=False)
     """What the numbers stand for, where that is known and the kind does not tell: `"timestamp[ms]"`, `"keypoints"`.
     It is no part of the spec's text, which the fingerprints in saved loader states are made from."""
+    arguments: tuple[tuple[str, Any], ...] = field(default=(), repr=False)
+    """The field's other arguments that a reader needs, by name, such as the keypoints that swap in a flip."""
 
     def _compared(self) -> tuple[object, ...]:
         """Equality ignores the extent and the meaning. Padding with NaN equals padding with NaN."""
-        return self.kind, self.dtype, self.shape, self.pad_to, None if math.isnan(self.pad_value) else self.pad_value
+        pad_value = None if math.isnan(self.pad_value) else self.pad_value
+        return self.kind, self.dtype, self.shape, self.pad_to, pad_value, self.arguments
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Spec) and self._compared() == other._compared()

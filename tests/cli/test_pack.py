@@ -105,7 +105,8 @@ def test_bad_samples_stop_the_pack_or_are_listed(cli, fails, folder):
 def test_reencoding_spares_what_jpeg_cannot_hold_and_never_strands_boxes(cli, fails):
     sample = {"image": photo(30, 40), "depth": np.full((30, 40), 999, np.uint16), "boxes": [[1, 2, 30, 20]]}
     pack("scenes", [sample], {"image": F.Image(), "depth": F.Image(), "boxes": F.Boxes()})
-    assert 'not "boxes"' in fails("pack", "scenes", "small", "--max-side", 20, code=2)
+    cli("pack", "scenes", "small", "--max-side", 20)
+    assert bw.open("small")[0]["boxes"].tolist() == [[0.5, 1, 15, 10]]
     assert '"depth" has 16 bits' in cli("pack", "scenes", "lossy", "--quality", 10).err
     row = bw.open("lossy")[0]
     assert not torch.equal(row["image"], chw(sample["image"]))

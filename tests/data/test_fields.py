@@ -356,9 +356,3 @@ def test_the_deepest_keys_and_json_come_back(tmp_path):
 def test_impossible_fields_are_refused(make, message):
     with pytest.raises(bw.SchemaError, match=message):
         make()
-
-
-def test_an_image_is_never_shrunk_from_under_its_boxes(tmp_path):
-    samples = [{"image": np.zeros((side, 8, 3), np.uint8), "boxes": np.ones((1, 4), np.float32)} for side in (16, 17)]
-    with pytest.raises(bw.SchemaError, match=r'sample 1: "image": max_side would shrink it'):
-        pack(tmp_path, samples, {"image": bw.fields.Image(max_side=16), "boxes": bw.fields.Boxes()})

@@ -108,6 +108,7 @@ STAGES = {
     "RandomTranslate": [S.RandomTranslate(2, fill=9, mask_fill=255)],
     "RandomVerticalFlip": [S.RandomVerticalFlip(0.4)],
     "Resize": [S.Resize((5, 7))],
+    "SanitizeBoundingBoxes": [S.RandomCrop(6), S.SanitizeBoundingBoxes(0.5)],
     "TrivialAugmentWide": [S.TrivialAugmentWide()],
     "Views": [FLIP, S.Views({"a": [S.RandomCrop(5), JITTER], "b": [S.RandomCrop(5), S.RandomApply(JITTER)]}), FLIP],
     "recipe": [S.RandomResizedCrop(6), FLIP, S.RandomTranslate(1), S.Cutout(2), NORMALIZE, S.RandomErasing()],

@@ -36,9 +36,9 @@ def boxes(form, *numbers):
 
 
 PARTS = {
-    "keypoints": (points(), None),
+    "keypoints": (points(), F.Array()),
     "ragged keypoints": (points(), F.Ragged()),
-    "subclass": (Skeleton(points(), canvas_size=SIZE), None),
+    "subclass": (Skeleton(points(), canvas_size=SIZE), F.Array()),
     "video": (tv_tensors.Video(pixels(2, 3)), None),
     "float image": (tv_tensors.Image(pixels(1).float()), None),
     "instances": (tv_tensors.Mask(pixels(2) % 2), F.Ragged()),
@@ -70,6 +70,11 @@ def sample(part):
     return {"image": tv_tensors.Image(chw(photo(*SIZE))), "part": part, "label": 1}
 
 
+def as_array(part):
+    """One sample, whose part is declared to be no more than an array."""
+    return bw.open([sample(part)], fields={"part": F.Array()})
+
+
 def first_row(data, *stages, **options):
     return bw.Loader(data, 1, stages=stages, **options).peek()[0]
 
@@ -86,7 +91,7 @@ def refused(key="part"):
 @pytest.mark.parametrize("name", ["keypoints", "video"])
 def test_every_stage_that_moves_pixels_refuses_keypoints_and_clips(name, stage):
     with refused():
-        bw.Loader([sample(PARTS[name][0])], stages=[stage])
+        bw.Loader(as_array(PARTS[name][0]), stages=[stage])
 
 
 @pytest.mark.parametrize("name", PARTS)
@@ -127,7 +132,7 @@ def test_a_part_is_known_after_a_join_and_through_wrappers(tmp_path, name):
 
 
 def test_keys_lets_views_and_mixing_leave_a_part_alone():
-    data = [sample(points())]
+    data = as_array(points())
     for stage in (S.Views({"a": [S.CenterCrop(4)]}, keys="image"), S.MixUp(num_classes=2, keys="image")):
         assert torch.equal(first_row(data, stage)["part"], points())
     with pytest.raises(bw.PlanError, match='"part" is "keypoints", which cannot be mixed'):
@@ -139,8 +144,8 @@ def test_a_list_of_keypoints_is_keypoints():
         first_row([sample([points(), points()])], S.CenterCrop(4))
 
 
-@pytest.mark.parametrize("name", ["instances", "other format", "rotated"])
-def test_masks_and_boxes_that_no_field_moves_are_refused_unless_declared(name):
+@pytest.mark.parametrize("name", ["other format", "rotated"])
+def test_boxes_that_no_field_moves_are_refused_unless_declared(name):
     with pytest.raises(bw.SchemaError, match='"part"'):
         bw.open([sample(PARTS[name][0])])
 
@@ -191,7 +196,7 @@ def test_a_part_that_a_function_adds_is_not_left_behind(name):
 
 
 def test_a_key_stays_keypoints_through_a_function_unless_that_makes_it_something_else():
-    data, crop = [sample(points())], S.CenterCrop(4)
+    data, crop = as_array(points()), S.CenterCrop(4)
     for kept in (
         per_sample(lambda sample: {**sample, "part": sample["part"] + 1}),
         per_sample(dict, numpy=True),
@@ -203,6 +208,11 @@ def test_a_key_stays_keypoints_through_a_function_unless_that_makes_it_something
     assert first_row(data, count, crop)["part"] == 2
     plain = per_sample(lambda sample: {**sample, "part": sample["part"] / 2}, kinds={"part": "array"})
     assert torch.equal(first_row(data, plain, crop)["part"], points() / 2)
+
+
+def test_a_function_may_make_an_array_of_inferred_keypoints():
+    heat = per_sample(lambda sample: {**sample, "part": pixels(2).float()})
+    assert torch.equal(first_row([sample(points())], heat, S.CenterCrop(4))["part"], pixels(2).float())
 
 
 def test_boxes_that_a_function_converts_are_not_moved_as_corners():

@@ -14,7 +14,6 @@ from batchwire.data.writing.writer import write
 from batchwire.errors import BatchwireError, SchemaError
 from batchwire.fields.base import Field
 from batchwire.fields.image import Image
-from batchwire.fields.table import field_of
 from batchwire.schema import KeyLike, Spec, key_name, quote
 
 _MOST_NAMED = 20
@@ -70,12 +69,6 @@ def _fields(data: Dataset, image: Image) -> dict[KeyLike, Field]:
     if not fields:
         reason = "; ".join(notes) or f"the keys are {data.schema}. Name an array or bytes with --field KEY=image"
         raise UsageError(f"there is no image to re-encode or convert: {reason}")
-    followers = [key for key, spec in specs.items() if field_of(spec).follows_image]
-    if image.max_side and followers:
-        raise UsageError(
-            f"--max-side would shrink the images but not {key_name(followers[0])}, which would then no longer fit "
-            "them. Give --quality alone"
-        )
     for note in notes:
         terminal.tell(f"warning: {note}, so it is stored as it is")
     return fields

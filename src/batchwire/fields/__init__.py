@@ -5,8 +5,10 @@ from batchwire.fields.boxes import Boxes
 from batchwire.fields.bytes import Bytes
 from batchwire.fields.image import Image
 from batchwire.fields.json import Json
+from batchwire.fields.keypoints import Keypoints
 from batchwire.fields.mask import Mask
+from batchwire.fields.masks import Masks
 from batchwire.fields.ragged import Ragged
 from batchwire.fields.text import Text
 
-__all__ = ["Array", "Boxes", "Bytes", "Image", "Json", "Mask", "Ragged", "Text"]
+__all__ = ["Array", "Boxes", "Bytes", "Image", "Json", "Keypoints", "Mask", "Masks", "Ragged", "Text"]

@@ -3,13 +3,24 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 
 from batchwire.fields.layouts.base import Layout
+from batchwire.native.refs import Refs
+from batchwire.pixels.moves import Move
 from batchwire.schema import Key, Kind, Spec
+
+
+class Marks(NamedTuple):
+    """What a preview draws over an image for one value. Each object gets a colour of its own."""
+
+    points: Sequence[np.ndarray] = ()
+    """For each object, `[k, 2]` points `x, y`."""
+    regions: Sequence[np.ndarray] | np.ndarray = ()
+    """For each object, `[H, W]` bools."""
 
 
 class Field(ABC):
@@ -36,6 +47,8 @@ class Field(ABC):
     """The meaning that the kind has by itself, which chooses the type that torchvision is shown."""
     is_plain: ClassVar[bool] = False
     """Whether a value that was read is inferred to be of this field again, so that nothing need record its field."""
+    was_array: ClassVar[bool] = False
+    """Whether the first release took the values that it is inferred from for arrays. Fingerprints still do."""
     python_type: ClassVar[type | None] = None
     """The type of every value, if the values are no tensors."""
 
@@ -72,6 +85,27 @@ class Field(ABC):
         """
         return None
 
+    @classmethod
+    def follow(cls, refs: Refs, spec: Spec, moves: Sequence[Move]) -> Refs:
+        """New refs of the values after the moves of their images. It is needed if `follows_image` is set."""
+        raise NotImplementedError
+
+    @classmethod
+    def marks(cls, value: np.ndarray) -> Marks | None:
+        """What a preview draws over the image for a value. With `None`, it is described in words."""
+        return None
+
+    @classmethod
+    def torchvision_obstacle(cls, spec: Spec) -> str | None:
+        """Why torchvision's transforms would move such values wrongly, and what to do instead."""
+        return None
+
+    def followed(self, captured: Any, spec: Spec, move: Move) -> Any:
+        """A captured value after its image's move. It is needed if `follows_image` is set."""
+        layout = self.layout(spec)
+        refs = layout.refs_of_stored(self.encode([captured], spec, False, ()))
+        return self.capture(layout.value(self.follow(refs, spec, [move])), spec)[0]
+
     @abstractmethod
     def capture(self, value: object, spec: Spec | None) -> tuple[Any, Spec]:
         """Checks and copies a value, which its maker may then reuse, close or delete.
@@ -82,7 +116,8 @@ class Field(ABC):
     def encode(self, captured: Sequence[Any], spec: Spec, verify: bool, coordinates: Sequence[Key]) -> Sequence[Any]:
         """Turns captured values into the stored values of the layout. Slow work belongs here, since any thread runs it.
 
-        `verify` checks even what is stored as it came. `coordinates` are the sample's keys that count in pixels.
+        `verify` checks even what is stored as it came. `coordinates` are the sample's keys that count in pixels
+        and cannot follow their image.
         """
         return captured
 

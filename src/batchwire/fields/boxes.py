@@ -1,23 +1,25 @@
 """The `Boxes` field, for rectangles that move with their image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name, to_torch
+from batchwire.dtypes import DTypeLike, carrier
 from batchwire.errors import SchemaError
+from batchwire.fields.layouts.ragged import RaggedLayout
 from batchwire.fields.meaning import CORNER_BOXES, torchvision_type
-from batchwire.fields.numbers import with_dtype
-from batchwire.fields.padded import PaddedField, check_pad_value
+from batchwire.fields.padded import FollowingField, check_pad_value
+from batchwire.native.refs import Refs
+from batchwire.pixels import boxes
+from batchwire.pixels.moves import Move
 from batchwire.schema import Spec
-
-_DTYPES = (torch.float32, torch.float64)
 
 
 @dataclass(frozen=True, init=False)
-class Boxes(PaddedField):
+class Boxes(FollowingField):
     """Any number of boxes, `[n, 4]`, each `x1, y1, x2, y2` in pixels. Geometric stages move them with the image.
 
     A batch holds key `k` padded, as `[B, length, 4]`, and the counts as `k + "_length"`. Numbers of any dtype
@@ -37,12 +39,11 @@ class Boxes(PaddedField):
     pad_value: float
 
     kind = "boxes"
-    follows_image = holds_coordinates = True
+    holds_coordinates = True
+    dtypes = (torch.float32, torch.float64)
     implied_meaning = CORNER_BOXES
 
     def __init__(self, dtype: DTypeLike | None = None, *, length: int | None = None, pad_value: float = 0) -> None:
-        if dtype is not None and as_dtype(dtype) not in _DTYPES:
-            raise SchemaError(f"Boxes: dtype must be float32 or float64, not {dtype_name(as_dtype(dtype))}")
         super().__init__(dtype, length, pad_value)
 
     @classmethod
@@ -54,28 +55,35 @@ class Boxes(PaddedField):
         return cls() if torchvision_type(value) == "BoundingBoxes" else None
 
     @classmethod
-    def can_store(cls, dtype: torch.dtype, item_shape: tuple[int, ...]) -> bool:
-        return item_shape == (4,) and dtype in _DTYPES
+    def can_store(cls, dtype: torch.dtype, item_shape: tuple[Any, ...]) -> bool:
+        return item_shape == (4,) and dtype in cls.dtypes and super().can_store(dtype, item_shape)
 
     @classmethod
     def spec_of_array(cls, array: np.ndarray, dtype: torch.dtype) -> Spec | None:
         return Spec(cls.kind, dtype, (None, 4)) if _are_boxes(array) else None
 
+    @classmethod
+    def follow(cls, refs: Refs, spec: Spec, moves: Sequence[Move]) -> Refs:
+        moved, like = RaggedLayout(spec).copied(refs), np.empty(0, carrier(spec.dtype))
+        for move in moves:
+            if move.programs is None:
+                boxes.follow_viewports(moved.table, like, move.viewports)
+            else:
+                boxes.follow_warps(moved.table, like, move.programs, move.sizes)
+        return moved
+
     def capture(self, value: object, spec: Spec | None) -> tuple[bytes, Spec]:
         form = getattr(getattr(value, "format", None), "name", "XYXY")  # torchvision's BoundingBoxes have one.
         if form != "XYXY":
             raise SchemaError(f"the boxes are {form}. Convert them to XYXY, with convert_bounding_box_format")
-        array, given = with_dtype(value, torch.float64)
-        if not _are_boxes(array) or given.is_complex or given == torch.bool:
-            raise SchemaError(f"boxes are real numbers of shape [n, 4], not {Spec('array', given, array.shape)}")
-        if carrier(given).kind == "u" and given.is_floating_point:
-            array = to_torch(array, given).float().numpy()
-        settled = spec or self._spec(self.dtype or (torch.float64 if given == torch.float64 else torch.float32), (4,))
-        boxes = _checked_boxes(array.reshape(-1, 4), settled.dtype)
-        self._check_length(len(boxes))
+        array, dtype = self._coordinates(value, spec)
+        if not _are_boxes(array):
+            raise SchemaError(f"boxes are real numbers of shape [n, 4], not {list(array.shape)}")
+        _check_corners(array.reshape(-1, 4))
+        self._check_length(len(array))
         if spec is None:
-            check_pad_value(self.pad_value, settled.dtype)
-        return boxes.tobytes(), settled
+            check_pad_value(self.pad_value, dtype)
+        return self._exact(array, dtype).tobytes(), spec or self._spec(dtype, (4,))
 
 
 def _are_boxes(array: np.ndarray) -> bool:
@@ -83,7 +91,7 @@ def _are_boxes(array: np.ndarray) -> bool:
     return array.shape[1:] == (4,) or array.shape == (0,)
 
 
-def _checked_boxes(given: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+def _check_corners(given: np.ndarray) -> None:
     ordered = np.isfinite(given).all(axis=1) & (given[:, :2] <= given[:, 2:]).all(axis=1)
     if not ordered.all():
         at = int(ordered.argmin())
@@ -91,8 +99,3 @@ def _checked_boxes(given: np.ndarray, dtype: torch.dtype) -> np.ndarray:
             f"box {at} is {given[at].tolist()}, but a box is finite x1, y1, x2, y2 with x1 <= x2 and y1 <= y2. "
             "Convert x, y, width, height first"
         )
-    with np.errstate(over="ignore"):
-        boxes = given.astype(carrier(dtype))
-    if boxes.dtype != given.dtype and boxes.tolist() != given.tolist():
-        raise SchemaError(f'{dtype_name(dtype)} cannot hold the boxes exactly. Cast them, or pass dtype="float64"')
-    return boxes

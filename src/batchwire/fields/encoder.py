@@ -1,18 +1,22 @@
 """Holds the values of each key to one spec, and turns them into Arrow columns or refs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from batchwire.errors import SchemaError
+from batchwire.errors import FormatError, SchemaError
+from batchwire.fields import detections
 from batchwire.fields.base import Field
 from batchwire.fields.image import Image
 from batchwire.fields.meaning import COORDINATES, common_meaning, family_of, meaning_of
 from batchwire.fields.padded import PaddedField
 from batchwire.fields.table import inferred_field
 from batchwire.native.refs import Refs, Typed
+from batchwire.pixels.moves import Move
 from batchwire.schema import (
     Key,
     KeyLike,
@@ -24,6 +28,9 @@ from batchwire.schema import (
     nested_in_value,
     shared_depth,
 )
+
+MOST_SAMPLES_AHEAD = 100
+"""How many later samples `settled_encoder` may look at."""
 
 
 def declared(fields: Mapping[KeyLike, Field] | None) -> dict[Key, Field]:
@@ -46,7 +53,7 @@ class Encoder:
     def __init__(self, field: Field, meaning: str | None = None) -> None:
         self.field, self.meaning = field, meaning if field.takes_meaning else None
         self.coordinates: Sequence[Key] = ()
-        """The sample's keys that count in pixels, such as boxes."""
+        """The sample's keys that count in pixels and cannot follow their image, such as rotated boxes."""
         self._spec: Spec | None = None
 
     @property
@@ -82,8 +89,10 @@ class SampleEncoder:
         self.encoders = {
             key: Encoder(fields.get(key) or inferred_field(value), _meaning(value)) for key, value in first.items()
         }
-        self._images = {
-            key: encoder.field for key, encoder in self.encoders.items() if isinstance(encoder.field, Image)
+        self._fields = {key: encoder.field for key, encoder in self.encoders.items()}
+        self._images = {key: field for key, field in self._fields.items() if isinstance(field, Image)}
+        self._leaders = {
+            key: self._nearest_image(key) for key, field in self._fields.items() if field.follows_image and self._images
         }
         self._coordinates = [
             key
@@ -91,10 +100,8 @@ class SampleEncoder:
             if encoder.field.holds_coordinates or family_of(encoder.meaning) in COORDINATES
         ]
         for encoder in self.encoders.values():
-            encoder.coordinates = self._coordinates
-        check_length_keys(
-            first, [key for key, encoder in self.encoders.items() if isinstance(encoder.field, PaddedField)]
-        )
+            encoder.coordinates = [key for key in self._coordinates if key not in self._leaders]
+        check_length_keys(first, [key for key, field in self._fields.items() if isinstance(field, PaddedField)])
 
     @property
     def specs(self) -> dict[Key, Spec]:
@@ -104,26 +111,47 @@ class SampleEncoder:
     def capture(self, sample: Mapping[Key, object], keys: Iterable[Key] | None = None) -> dict[Key, Any]:
         """Checks and copies a sample's values. Call it before the next sample is made."""
         if sample.keys() != self.encoders.keys():
+            sample = detections.completed(sample, self._fields)
+        if sample.keys() != self.encoders.keys():
             missing = [key for key in self.encoders if key not in sample]
             extra = [key for key in sample if key not in self.encoders]
             found = f"lacks {key_names(missing)}" if missing else f"has the new key {key_names(extra)}"
             raise SchemaError(f"it {found}. Every sample needs the keys of the first")
-        values = {}
-        for key in self.encoders if keys is None else keys:
-            value, encoder = sample[key], self.encoders[key]
-            try:
-                values[key] = encoder.capture(value.value if isinstance(value, Typed) else value)
-            except (ValueError, TypeError, OSError) as error:
-                raise SchemaError(str(error)).at(key=key) from error
-            if encoder.meaning:
-                common_meaning(key, {"in the first sample": encoder.meaning, "in this one": _meaning(value)})
+        values = {key: self._captured(key, sample[key]) for key in (self.encoders if keys is None else keys)}
         for key in self._coordinates:
             if key in values and self._images and hasattr(sample[key], "canvas_size"):
                 self._check_canvas(key, sample[key], values)
+        for key, image in self._leaders.items():
+            has_no_size = isinstance(sample[key], list) and not sample[key]  # Masks then take that of their image.
+            if key in values and (self._images[image].max_side or has_no_size):
+                picture = values[image] if image in values else self._captured(image, sample[image])
+                values[key] = self._fitted(key, values[key], image, picture, has_no_size)
         return values
 
+    def _captured(self, key: Key, value: object) -> Any:
+        encoder = self.encoders[key]
+        try:  # `_about` would slow every value down.
+            captured = encoder.capture(value.value if isinstance(value, Typed) else value)
+        except (ValueError, TypeError, OSError) as error:
+            raise SchemaError(str(error)).at(key=key) from error
+        if encoder.meaning:
+            common_meaning(key, {"in the first sample": encoder.meaning, "in this one": _meaning(value)})
+        return captured
+
+    def _fitted(self, key: Key, captured: Any, image: Key, picture: Any, always: bool) -> Any:
+        """A captured value that follows an image, at the size at which that image is stored."""
+        with _about(image):
+            given, stored = self._images[image].sizes(picture)
+        if given == stored and not always:
+            return captured
+        with _about(key):
+            return self._fields[key].followed(captured, self.encoders[key].spec, Move.resizing(given, stored))
+
+    def _nearest_image(self, key: Key) -> Key:
+        return max(self._images, key=lambda image: shared_depth(image, key))
+
     def _check_canvas(self, key: Key, coordinates: Any, values: Mapping[Key, Any]) -> None:
-        image = max(self._images, key=lambda other: shared_depth(other, key))
+        image = self._nearest_image(key)
         if image in values:
             self._images[image].check_canvas(image, values[image], key, tuple(coordinates.canvas_size))
 
@@ -139,10 +167,8 @@ class SampleEncoder:
         """Encodes captured samples for a packed dataset. Any thread may do this."""
         columns = {}
         for key, encoder in self.encoders.items():
-            try:
+            with _about(key):
                 stored = encoder.encode([values[key] for values in samples], verify=True)
-            except ValueError as error:
-                raise SchemaError(str(error)).at(key=key) from error
             columns[key] = encoder.field.layout(encoder.spec).column(stored)
         return columns
 
@@ -154,6 +180,42 @@ class SampleEncoder:
         except SchemaError as error:
             raise SchemaError(str(error)).at(key=key) from error
         return encoder.field.layout(encoder.spec).refs_of_stored(stored)
+
+
+def settled_encoder(
+    first: Mapping[Key, object], later: Iterable[Mapping[Key, object]], fields: Mapping[Key, Field]
+) -> SampleEncoder:
+    """An encoder whose specs are settled, and which has taken the first sample.
+
+    `later` samples are read only as far as is needed to learn which keys have an item for each object.
+    """
+    encoder = _encoder_of_objects(first, later, fields) if detections.is_open(first, fields) else None
+    encoder = encoder or SampleEncoder(first, fields)
+    encoder.capture(first)
+    return encoder
+
+
+def _encoder_of_objects(
+    first: Mapping[Key, object], later: Iterable[Mapping[Key, object]], fields: Mapping[Key, Field]
+) -> SampleEncoder | None:
+    """An encoder that a sample with objects has settled, once another has shown a different number of them."""
+    for sample in itertools.islice(later, MOST_SAMPLES_AHEAD):
+        other, model = (sample, first) if detections.has_objects(first, fields) else (first, sample)
+        shown = detections.shown_fields(model, other, fields)
+        if shown is not None:
+            with contextlib.suppress(SchemaError, FormatError):  # A faulty sample is refused in its turn.
+                encoder = SampleEncoder(model, {**shown, **fields})
+                encoder.capture(model)
+                return encoder
+    return None
+
+
+@contextlib.contextmanager
+def _about(key: Key) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise SchemaError(str(error)).at(key=key) from error
 
 
 def _meaning(value: object) -> str | None:

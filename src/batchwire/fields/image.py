@@ -20,7 +20,7 @@ from batchwire.fields.meaning import is_plain_tensor, torchvision_type
 from batchwire.fields.numbers import with_dtype
 from batchwire.fields.picture import Captured, File, picture_bytes, with_sizes
 from batchwire.native.refs import JPEG, MAX_CHANNELS, TILED, UNCHECKED_JPEG, StoredImage, check_pixels
-from batchwire.schema import Key, Spec, key_name, key_names
+from batchwire.schema import Key, Size, Spec, key_name, key_names
 
 IMAGE_DTYPES = (torch.uint8, torch.uint16)
 
@@ -38,7 +38,7 @@ class Image(Field):
     under a crop. That is the fastest form for photos. An image comes back as `[C, H, W]`.
 
     Args:
-        max_side: Shrinks each image whose longer side exceeds this.
+        max_side: Shrinks each image whose longer side exceeds this, with its boxes, keypoints and masks.
         quality: The JPEG quality, from 1 to 100. It is 90 if only `max_side` is given.
         mode: Converts every 8-bit image to `"RGB"`, `"L"` (grey) or `"RGBA"`. By default 8-bit files and bytes
             become RGB, while all else keeps its channels.
@@ -171,6 +171,20 @@ class Image(Field):
                     f"Declare that as fields.Image(exif={not self.exif})"
                 )
 
+    def sizes(self, captured: Captured) -> tuple[Size, Size]:
+        """The height and the width of an image as it is given, and as it is stored."""
+        if isinstance(captured, StoredImage):
+            size = captured.height, captured.width
+        else:
+            with captured.naming():
+                size = image_files.upright_size(captured.data, self.exif)
+        return size, self._shrunk(size)
+
+    def _shrunk(self, size: Size) -> Size:
+        longer = min(self.max_side or max(size), max(size))
+        height, width = (max(1, round(side * longer / max(size))) for side in size)
+        return height, width
+
     def expected_bytes(self, captured: Captured, spec: Spec) -> int:
         return picture_bytes(captured, spec, keeps_jpegs=True)
 
@@ -203,14 +217,14 @@ class Image(Field):
             pixels = pixels.convert(image_files.MODES[spec.channels])
         if not self._lossy:
             return StoredImage.of_pixels(image_files.to_pixels(pixels, spec.channels))
-        max_side = self.max_side
-        if max_side is not None and max(pixels.size) > max_side:
+        height, width = self._shrunk((pixels.height, pixels.width))
+        if (width, height) != pixels.size:
             if coordinates:
                 raise SchemaError(
                     "max_side would shrink it, and leave its boxes where they were, or its keypoints: "
-                    f"{key_names(coordinates)}. Give quality= alone, or resize them with the image first"
+                    f"{key_names(coordinates)}. Give quality= alone, or give max_side to batchwire.write with those "
+                    "declared as fields.Boxes() or fields.Keypoints()"
                 )
-            width, height = (max(1, round(side * max_side / max(pixels.size))) for side in pixels.size)
             pixels = pixels.resize((width, height), PIL.Image.Resampling.BICUBIC)
         if max(pixels.size) > jpeg_tiles.MAX_SIDE:
             raise SchemaError(f"a JPEG's sides end at {jpeg_tiles.MAX_SIDE} pixels. Pass max_side")

@@ -18,6 +18,7 @@ from batchwire.fields.meaning import is_plain_tensor, torchvision_type
 from batchwire.fields.numbers import with_dtype
 from batchwire.fields.picture import Captured, File, picture_bytes, with_sizes
 from batchwire.native.refs import RAW, StoredImage, check_pixels
+from batchwire.pixels.moves import Move
 from batchwire.schema import Key, Spec
 
 
@@ -91,6 +92,14 @@ class Mask(Field):
             dtype = mask.dtype
         return mask, spec or Spec(self.kind, dtype, (None, None))
 
+    def followed(self, captured: Captured, spec: Spec, move: Move) -> StoredImage:
+        """A mask of another size than its image stays as it is."""
+        mask = self._stored(captured, spec.dtype)
+        labels = mask.raw_pixels()[:, :, 0]
+        if labels.shape != tuple(move.sizes[0]):
+            return mask
+        return StoredImage.of_pixels(move.labels(labels.view(f"u{labels.itemsize}"), 0).view(labels.dtype)[:, :, None])
+
     def expected_bytes(self, captured: Captured, spec: Spec) -> int:
         return picture_bytes(captured, spec, keeps_jpegs=False)
 
@@ -125,7 +134,7 @@ def _raw_labels(value: object, wanted: torch.dtype | None) -> StoredImage:
         given = given[0]
     if given.ndim != 2:
         raise SchemaError(
-            f"a mask is [H, W], not {list(given.shape)}. Number the instances in one mask, or give each a key"
+            f"a mask is [H, W], not {list(given.shape)}. For a mask of each instance, declare fields.Masks()"
         )
     check_pixels(*given.shape)
     labels = given.astype(carrier(wanted or dtype), order="C")

@@ -1,19 +1,21 @@
-"""What the fields of the ragged layout share: a dtype, and the arguments that say how a batch is padded."""
+"""What the fields of the padded layouts share: a dtype, and the arguments that say how a batch is padded."""
 
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from batchwire.dtypes import DTypeLike, as_dtype, dtype_name, holds
+from batchwire.dtypes import DTypeLike, as_dtype, carrier, dtype_name, holds, to_torch
 from batchwire.errors import SchemaError
 from batchwire.fields.array import Array
 from batchwire.fields.base import Field, are_sides
+from batchwire.fields.layouts.base import PaddedLayout
 from batchwire.fields.layouts.fixed import MAX_ELEMENTS
 from batchwire.fields.layouts.ragged import RaggedLayout
 from batchwire.fields.meaning import is_plain_tensor
+from batchwire.fields.numbers import with_dtype
 from batchwire.schema import Spec
 
 _MAX_LENGTH = 2**26
@@ -36,18 +38,18 @@ class PaddedField(Field):
             check_pad_value(pad_value, self.dtype)
 
     @classmethod
-    def layout(cls, spec: Spec) -> RaggedLayout:
+    def layout(cls, spec: Spec) -> PaddedLayout:
         return RaggedLayout(spec)
 
     @classmethod
-    def can_store(cls, dtype: torch.dtype, item_shape: tuple[int, ...]) -> bool:
+    def can_store(cls, dtype: torch.dtype, item_shape: tuple[Any, ...]) -> bool:
         """Whether a write can give items of this dtype and shape."""
-        return True
+        return are_sides(item_shape, 1, MAX_ELEMENTS)
 
     @classmethod
     def spec_of_entry(cls, entry: Mapping[str, Any]) -> Spec | None:
         dtype, shape, value = as_dtype(entry["dtype"]), tuple(entry["shape"]), entry["pad_value"]
-        if shape[:1] != (None,) or not are_sides(shape[1:], 1, MAX_ELEMENTS) or not cls.can_store(dtype, shape[1:]):
+        if shape[:1] != (None,) or not cls.can_store(dtype, shape[1:]):
             return None
         length, value = _checked_padding("Ragged", entry["length"], float(value) if isinstance(value, str) else value)
         check_pad_value(value, dtype)
@@ -58,7 +60,7 @@ class PaddedField(Field):
         """A value that was changed may have been padded or cut, so it keeps only what an array would."""
         return former if is_untouched and is_plain_tensor(value) else Array.kept_spec(former, value, False)
 
-    def _spec(self, dtype: torch.dtype, item_shape: tuple[int, ...]) -> Spec:
+    def _spec(self, dtype: torch.dtype, item_shape: tuple[Any, ...]) -> Spec:
         return Spec(self.kind, dtype, (None, *item_shape), pad_to=self.length, pad_value=self.pad_value)
 
     def _check_length(self, count: int) -> None:
@@ -66,6 +68,42 @@ class PaddedField(Field):
             raise SchemaError(
                 f"it has {count} items, but the field's length is {self.length}. Cut it, or raise length="
             )
+
+
+class FollowingField(PaddedField):
+    """A field with an item for each object in an image, which moves with that image."""
+
+    follows_image = True
+    dtypes: ClassVar[tuple[torch.dtype, ...]]
+    """The dtypes that it can store and move."""
+
+    def __init__(self, dtype: DTypeLike | None, length: int | None, pad_value: float) -> None:
+        if dtype is not None and as_dtype(dtype) not in self.dtypes:
+            name = type(self).__name__
+            raise SchemaError(f"{name}: dtype must be {self.dtype_names()}, not {dtype_name(as_dtype(dtype))}")
+        super().__init__(dtype, length, pad_value)
+
+    @classmethod
+    def dtype_names(cls) -> str:
+        return " or ".join(map(dtype_name, cls.dtypes))
+
+    def _coordinates(self, value: object, spec: Spec | None) -> tuple[np.ndarray, torch.dtype]:
+        """Real numbers of any dtype as an array, and the dtype to store them in."""
+        array, given = with_dtype(value, torch.float64)
+        if given.is_complex or given == torch.bool:
+            raise SchemaError(f"{self.kind} are real numbers, not {Spec('array', given, array.shape)}")
+        if carrier(given).kind == "u" and given.is_floating_point:
+            array = to_torch(array, given).float().numpy()
+        return array, spec.dtype if spec else self.dtype or (given if given == torch.float64 else torch.float32)
+
+    def _exact(self, given: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+        with np.errstate(over="ignore", invalid="ignore"):
+            cast = given.astype(carrier(dtype))
+        if cast.dtype != given.dtype and cast[~np.isnan(cast)].tolist() != given[~np.isnan(given)].tolist():
+            raise SchemaError(
+                f'{dtype_name(dtype)} cannot hold the {self.kind} exactly. Cast them, or pass dtype="float64"'
+            )
+        return cast
 
 
 def _checked_padding(field: str, length: int | None, pad_value: object) -> tuple[int | None, float]:

@@ -11,15 +11,17 @@ from batchwire.fields.boxes import Boxes
 from batchwire.fields.bytes import Bytes
 from batchwire.fields.image import Image
 from batchwire.fields.json import Json
+from batchwire.fields.keypoints import Keypoints
 from batchwire.fields.layouts.base import Layout
 from batchwire.fields.mask import Mask
+from batchwire.fields.masks import Masks
 from batchwire.fields.ragged import Ragged
 from batchwire.fields.text import Text
 from batchwire.native.refs import Typed
 from batchwire.schema import MAX_DEPTH, Key, Kind, Spec, quote
 
 FIELDS: dict[Kind, type[Field]] = {
-    field.kind: field for field in (Array, Ragged, Boxes, Image, Mask, Text, Bytes, Json)
+    field.kind: field for field in (Array, Ragged, Boxes, Keypoints, Image, Masks, Mask, Text, Bytes, Json)
 }
 """The class of each kind. Messages list the kinds in this order, and the first class to infer a value gets it."""
 
@@ -48,7 +50,7 @@ def entry_of(key: Key, spec: Spec) -> dict[str, Any]:
     optional = {
         name: value for name, value in (("meaning", spec.meaning), ("extent", spec.extent)) if value is not None
     }
-    return {"key": key, "kind": spec.kind, **layout_of(spec).entry(), **optional}
+    return {"key": key, "kind": spec.kind, **layout_of(spec).entry(), **dict(spec.arguments), **optional}
 
 
 def spec_of_entry(entry: Mapping[str, Any]) -> Spec:

@@ -26,7 +26,7 @@ def _move(ref: Record, like: NDArray[Any], matrix: Matrix, height: int, width: i
 
 
 @routine
-def _along(axis: Record) -> tuple[float, float]:
+def along(axis: Record) -> tuple[float, float]:
     """The factor and the term that take a coordinate of the source to one of the output."""
     zoom = axis["scaled"] / axis["span"]
     origin = axis["offset"] + (axis["step"] < 0) + axis["start"] * zoom
@@ -36,7 +36,7 @@ def _along(axis: Record) -> tuple[float, float]:
 @brief_kernel
 def follow_viewports(refs: Records, like: NDArray[Any], viewports: Records) -> None:
     for i in range(len(refs)):
-        (a, c), (e, f) = _along(viewports[i, X]), _along(viewports[i, Y])
+        (a, c), (e, f) = along(viewports[i, X]), along(viewports[i, Y])
         _move(refs[i], like, (a, 0.0, c, 0.0, e, f), viewports[i, Y]["size"], viewports[i, X]["size"])
 
 

@@ -34,7 +34,7 @@ def _folded(index: int, size: int, border: int) -> int:
 
 
 @routine
-def _nearest(axis: Record, border: int) -> Ints:
+def source_pixels(axis: Record, border: int) -> Ints:
     """The source pixel of each output pixel. The ratio is a float32, as in torch's `"nearest"`."""
     indices, ratio = np.empty(axis["size"], np.int64), np.float32(axis["span"]) / np.float32(axis["scaled"])
     for i in range(len(indices)):
@@ -64,7 +64,7 @@ def render_nearest(
     channels, dtype = len(finish.padding), finish.padding.dtype
     for i in range(len(viewports)):
         down, across, region = viewports[i, Y], viewports[i, X], regions[i]
-        rows, columns = _nearest(down, border), _nearest(across, border)
+        rows, columns = source_pixels(down, border), source_pixels(across, border)
         area = len(rows) * len(columns)
         out = elements_of(targets[i], finish.padding)
         channel_step, pixel_step = (area, 1) if finish.planar else (1, channels)

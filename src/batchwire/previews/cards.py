@@ -1,4 +1,4 @@
-"""What the sheet shows of one sample: which masks and boxes go on which image, and the words below."""
+"""What the sheet shows of one sample: which masks, boxes and marks go on which image, and the words below."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from batchwire.fields.base import Marks
+from batchwire.fields.table import FIELDS
 from batchwire.previews.levels import as_colours
 from batchwire.previews.samples import Sample
 from batchwire.schema import Key, Kind, quote, shared_depth
@@ -31,6 +33,7 @@ class Panel:
     pixels: np.ndarray | None = None
     mask: np.ndarray | None = None
     boxes: list[Box] = field(default_factory=list)
+    marks: list[Marks] = field(default_factory=list)
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -48,7 +51,8 @@ def cards_of(samples: list[Sample], kinds: Mapping[Key, Kind], names: Names, und
     images = [key for key, kind in kinds.items() if kind == "image"]
     colours = {key: as_colours([sample.values[key] for sample in samples], undo.get(key)) for key in images}
     labels = {key: _labels_of(key, samples, kinds) for key, kind in kinds.items() if kind == "boxes"}
-    told = [key for key, kind in kinds.items() if kind not in ("image", "mask", "boxes") and key not in labels.values()]
+    told = [key for key, kind in kinds.items() if not (key in images or FIELDS[kind].follows_image)]
+    told = [key for key in told if key not in labels.values()]
     told.sort(key=lambda key: key not in names)
     cards = []
     for at, (row, values) in enumerate(samples):
@@ -60,6 +64,10 @@ def cards_of(samples: list[Sample], kinds: Mapping[Key, Kind], names: Names, und
             called = names.get(label_key or (), ())
             boxes = (Box(box, label, _short(label, called)) for box, label in zip(values[key], numbers, strict=True))
             _nearest(panels, key).boxes.extend(boxes)
+        for key, kind in kinds.items():
+            marks = FIELDS[kind].marks(values[key])
+            if marks is not None:
+                _nearest(panels, key).marks.append(marks)
         head = f"#{row}   {'x'.join(map(str, panels[0].size))}"
         lines = [f"{title(key)}: {_described(values[key], names.get(key, ()), key)}" for key in told[:_MOST_LINES]]
         cards.append(Card(panels, [head, *lines]))

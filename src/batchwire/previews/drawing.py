@@ -12,7 +12,7 @@ from batchwire.native.refs import check_pixels
 from batchwire.previews.cards import Box, Card, Panel, title
 
 _PAPER, _INK, _FAINT, _BOX = (245, 245, 245), (20, 20, 20), (110, 110, 110), (255, 230, 0)
-_GAP, _LINE, _FONT_SIZE, _NARROWEST = 8, 16, 12, 140
+_GAP, _LINE, _FONT_SIZE, _NARROWEST, _DOT = 8, 16, 12, 140, 3
 _IGNORED = 255
 """With negative numbers, the usual marks of pixels that have no label."""
 
@@ -81,9 +81,18 @@ def _painted(panel: Panel, size: int) -> Image.Image:
     if panel.mask is not None:
         tint = _tint(panel.mask, fitted, 255 if panel.pixels is None else 120)
         picture.paste(tint, mask=tint)
-    scale = np.tile(np.divide(fitted, panel.size[::-1]), 2)
+    for marks in panel.marks:
+        for number, region in enumerate(marks.regions):
+            tint = _tint(region * (1 + number % (_IGNORED - 1)), fitted, 90)
+            picture.paste(tint, mask=tint)
+    scale, pen = np.divide(fitted, panel.size[::-1]), ImageDraw.Draw(picture)
     for box in panel.boxes:
-        _outline(picture, box, scale)
+        _outline(picture, box, np.tile(scale, 2))
+    for marks in panel.marks:
+        for number, points in enumerate(marks.points):
+            centres = (points + 0.5) * scale
+            for x, y in centres[((centres >= 0) & (centres <= fitted)).all(1)].tolist():
+                pen.ellipse((x - _DOT, y - _DOT, x + _DOT, y + _DOT), _colour(1 + number), _INK)
     return picture
 
 

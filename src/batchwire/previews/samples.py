@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase, is_non_tensor, is_tensor_collection
 
 from batchwire.errors import SchemaError
-from batchwire.fields.padded import PaddedField
+from batchwire.fields.padded import FollowingField, PaddedField
 from batchwire.fields.table import FIELDS
 from batchwire.schema import Key, Kind, Spec, key_name, key_names, length_key
 
@@ -60,7 +60,8 @@ def settled_kinds(samples: list[Sample], specs: Mapping[Key, Spec], given: Mappi
         if key not in first:
             raise SchemaError(f"kinds= names {key_name(key)}, but the keys are {key_names(first)}")
         if not _fits(first[key], kind):
-            raise SchemaError(f"{key_name(key)} is not {_SHAPES[kind]} in each sample, so its kind cannot be {kind}")
+            shape = _SHAPES.get(kind, f"shaped like {kind}")
+            raise SchemaError(f"{key_name(key)} is not {shape} in each sample, so its kind cannot be {kind}")
     kinds: dict[Key, Kind] = {key: known[key] for key in first if key in known and _fits(first[key], known[key])}
     kinds |= given
     guessing = "image" not in kinds.values()
@@ -76,7 +77,8 @@ def settled_kinds(samples: list[Sample], specs: Mapping[Key, Spec], given: Mappi
 
 
 def _fits(value: Any, kind: Kind) -> bool:
-    if kind not in _SHAPES:
+    field = FIELDS[kind]
+    if kind not in _SHAPES and not issubclass(field, FollowingField):
         return True
     if not isinstance(value, np.ndarray) or value.dtype.kind == "c":
         return False
@@ -84,7 +86,9 @@ def _fits(value: Any, kind: Kind) -> bool:
         return value.ndim in (2, 3) and value.size > 0
     if kind == "mask":
         return value.ndim >= 2 and value.shape[:-2] in ((), (1,)) and value.size > 0
-    return value.shape[1:] == (4,) if kind == "boxes" else value.ndim > 0
+    if issubclass(field, FollowingField):  # Its dtype may have been converted.
+        return value.ndim > 1 and field.spec_of_array(value, field.dtypes[0]) is not None
+    return value.ndim > 0
 
 
 def _guess(key: Key, values: Mapping[Key, Any]) -> Kind:

@@ -1,7 +1,7 @@
 """Stages for `Loader(stages=[...])`.
 
 Names, arguments and results follow torchvision's v2 transforms where it has the stage. A stage applies to
-every image key, and one that moves pixels to every mask and boxes key too. `keys=` narrows that, or names a plain
+every image key, and one that moves pixels to its masks, boxes and keypoints too. `keys=` narrows that, or names a plain
 uint8 `[H, W]` or `[H, W, C]` array, which is an image from then on. Decoding and the move to the device are not
 stages: the loader places them.
 """
@@ -16,6 +16,7 @@ from batchwire.stages.flips import RandomHorizontalFlip, RandomTranslate, Random
 from batchwire.stages.mixing import CutMix, MixUp
 from batchwire.stages.padding import Pad, PadToLargest, RandomCrop
 from batchwire.stages.policies import RandAugment, TrivialAugmentWide
+from batchwire.stages.sanitizing import SanitizeBoundingBoxes
 from batchwire.stages.user import PerBatch, PerSample
 from batchwire.stages.user_kernel import Kernel
 
@@ -49,6 +50,7 @@ __all__ = [
     "RandomTranslate",
     "RandomVerticalFlip",
     "Resize",
+    "SanitizeBoundingBoxes",
     "ScaleJitter",
     "TrivialAugmentWide",
     "Views",

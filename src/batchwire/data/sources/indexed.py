@@ -19,9 +19,10 @@ from batchwire.data.sources.plain_samples import PlainSamples
 from batchwire.data.sources.sample_reader import SampleReader, on_cpu
 from batchwire.dtypes import to_numpy
 from batchwire.errors import FormatError, SchemaError
+from batchwire.fields.array import Array
 from batchwire.fields.base import Field
 from batchwire.fields.encoder import SampleEncoder
-from batchwire.fields.table import layout_of
+from batchwire.fields.table import field_of, inferred_field, layout_of
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs, array_refs
 from batchwire.schema import Key, Spec
@@ -46,7 +47,10 @@ class IndexedSource(Source):
             first = dataset[0]
             self._reader = reader = SampleReader(first, dataset, names, fields)
             self.specs = self._plain_specs = reader.specs
-            if any(not layout_of(spec).is_fixed for spec in reader.kept.values()):
+            inferred = [field_of(spec) for key, spec in self.specs.items() if key not in fields]
+            if any(field.was_array for field in inferred) or not all(
+                layout_of(spec).is_fixed for spec in reader.kept.values()
+            ):
                 self._plain_specs = inferred_specs(
                     lambda row: reader.flat(dataset[row]), self, fields, may_be_random=True
                 )
@@ -146,7 +150,8 @@ def inferred_specs(
     for row in range(min(len(source), _ROWS_TO_SHOW_VARIETY if may_be_random else 1)):
         try:
             values = sample(row)
-            encoder = SampleEncoder(values, fields)
+            arrays = {key: Array() for key, value in values.items() if inferred_field(value).was_array}
+            encoder = SampleEncoder(values, {**arrays, **fields})
             encoder.capture(values)
         except Exception as error:
             if not (may_be_random or isinstance(error, FormatError | SchemaError)):

@@ -1,18 +1,23 @@
 """Turns a feed's samples into Arrow rows. They are checked in order, and encoded on threads."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
+import torch
 
+from batchwire.data.source import spread_rows
 from batchwire.data.store.blocks import column_of, record_batch
 from batchwire.data.store.joining import check_specs
 from batchwire.data.writing.feed import Feed, Numbered, Sample
 from batchwire.errors import FormatError, SchemaError, faults_in
+from batchwire.fields import detections
 from batchwire.fields.base import Field
-from batchwire.fields.encoder import SampleEncoder
+from batchwire.fields.encoder import MOST_SAMPLES_AHEAD, SampleEncoder, settled_encoder
 from batchwire.fields.layouts.encoded import sizes_in
 from batchwire.fields.layouts.fixed import FixedLayout
 from batchwire.fields.table import field_of, layout_of
@@ -54,7 +59,8 @@ class Packer:
         self._encoder, self.specs = None, {}
         if model is not None:
             self._feed.whole |= {key for key, spec in model.specs.items() if field_of(spec).takes_dicts}
-        for row, sample in self._pending:
+        while (numbered := next(self._pending, None)) is not None:
+            row, sample = numbered
             refusal = sample if isinstance(sample, Exception) else self._settle(row, sample, model)
             if refusal is None:
                 self._pending = itertools.chain([(row, sample)], self._pending)
@@ -79,16 +85,34 @@ class Packer:
         """Takes the specs from this sample, or returns the reason why it cannot be stored."""
         specs = model.specs if model else {}
         try:
-            known = {key: field_of(spec).of_spec(spec) for key, spec in specs.items() if key in sample}
-            ordered = {**{key: sample[key] for key in known}, **sample}  # The model's order is that of the columns.
-            encoder = SampleEncoder(ordered, {**known, **self._fields})
-            encoder.capture(sample)
+            known = {key: field_of(spec).of_spec(spec) for key, spec in specs.items()}
+            whole = detections.completed(sample, known)
+            known = {key: field for key, field in known.items() if key in whole}
+            ordered = {**{key: whole[key] for key in known}, **whole}  # The model's order is that of the columns.
+            encoder = settled_encoder(ordered, self._later(sample, ordered), {**known, **self._fields})
             if model is not None:
                 check_specs(model.place, model.specs, "in this sample", encoder.specs)
         except SchemaError as error:
             return self._named(row, error)
         self._encoder, self.specs = encoder, encoder.specs
         return None
+
+    def _later(self, *held: Sample) -> Iterator[Sample]:
+        """Looks at later samples, and leaves them to be packed. Those that are `held` are made to outlast that."""
+        feed = self._feed
+        later = map(feed.fetch, spread_rows(feed.length or 0, MOST_SAMPLES_AHEAD).tolist())
+        for sample in held:
+            sample.update(_lasting(sample))
+        for _, found in later if feed.indexed else self._ahead():
+            if not isinstance(found, Exception):
+                yield found
+
+    def _ahead(self) -> Iterator[Numbered]:
+        rest, seen = self._pending, list[Numbered]()
+        self._pending = itertools.chain(seen, rest)
+        for row, sample in rest:
+            seen.append((row, sample if isinstance(sample, Exception) else _lasting(sample)))
+            yield seen[-1]
 
     def _captured(self, encoder: SampleEncoder, row: int, sample: Sample) -> dict[Key, Any] | Refusal:
         try:
@@ -171,3 +195,14 @@ class Packer:
             for key in pictures:
                 self.specs[key] = self.specs[key].covering(sizes_in(column_of(result, key)))
             yield result
+
+
+def _lasting(sample: Sample) -> Sample:
+    """A copy of a sample whose maker may reuse its buffers, or delete its files, when it makes the next."""
+
+    def copied(value: object) -> object:
+        if isinstance(value, Path) and value.is_file():
+            return value.read_bytes()
+        return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+
+    return {key: copied(value) for key, value in sample.items()}

@@ -1,7 +1,9 @@
 """What every layout does, and the helpers for Arrow's buffers that they share."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -114,6 +116,28 @@ class CollatedLayout(Layout):
 
     def gather(self, refs: Refs) -> Any:
         return self.joined([self.part(refs.table)] if len(refs.table) else [])
+
+
+class PaddedLayout(CollatedLayout):
+    """A layout whose values are any number of items, which a batch pads. A ref has that number as its `count`."""
+
+    has_lengths = True
+
+    @property
+    def outline(self) -> str:
+        padding = replace(self.spec, pad_value=float(self.spec.pad_value)).padding
+        return ", ".join([f"{self.spec} {padding}", *(f"{name} {value}" for name, value in self.spec.arguments)])
+
+    def entry(self) -> dict[str, Any]:
+        value = self.spec.pad_value  # JSON has no number for NaN or infinity.
+        return super().entry() | {
+            "length": self.spec.pad_to,
+            "pad_value": value if math.isfinite(value) else str(value),
+        }
+
+    @abstractmethod
+    def selected(self, refs: Refs, keeps: Iterable[np.ndarray]) -> Refs:
+        """The refs of only some items. `keeps` has a bool for each item of each row."""
 
 
 def whole(column: pa.Array) -> pa.Array:

@@ -1,41 +1,26 @@
 """The ragged layout: a value is any number of items of one dtype and shape. A ref is a `RAGGED_REF`."""
 
 import functools
-import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from batchwire.dtypes import to_numpy, to_torch
-from batchwire.fields.layouts.base import CollatedLayout, buffer_address, whole
+from batchwire.fields.layouts.base import PaddedLayout, buffer_address, whole
 from batchwire.fields.layouts.fixed import FixedLayout, tensor_from
 from batchwire.fields.layouts.spans import ANY_LENGTH, offsets_of, spans
 from batchwire.native.jit import Bytes, Ints, Records, kernel
-from batchwire.native.memory import address_of, array_at, copy_bytes, copy_of
+from batchwire.native.memory import address_of, array_at, bytes_at, copy_bytes, copy_of
 from batchwire.native.refs import RAGGED_REF, Refs, ragged_refs
 from batchwire.schema import Spec
 
 
-class RaggedLayout(CollatedLayout):
+class RaggedLayout(PaddedLayout):
     """A column is a list of items for each row. A batch pads the values at their ends."""
 
     ref_dtype = RAGGED_REF
-    has_lengths = True
-
-    @property
-    def outline(self) -> str:
-        return f"{self.spec} {replace(self.spec, pad_value=float(self.spec.pad_value)).padding}"
-
-    def entry(self) -> dict[str, Any]:
-        value = self.spec.pad_value  # JSON has no number for NaN or infinity.
-        return super().entry() | {
-            "length": self.spec.pad_to,
-            "pad_value": value if math.isfinite(value) else str(value),
-        }
 
     @property
     def _items(self) -> FixedLayout:
@@ -71,6 +56,11 @@ class RaggedLayout(CollatedLayout):
     def value(self, refs: Refs, at: int = 0) -> torch.Tensor:
         address, count = refs.table[at].item()
         return tensor_from(address, (count, *self.spec.dims), self.spec.dtype)
+
+    def selected(self, refs: Refs, keeps: Iterable[np.ndarray]) -> Refs:
+        item_bytes = self.spec.nbytes
+        rows = (bytes_at(address, count * item_bytes).reshape(-1, item_bytes) for address, count in refs.table.tolist())
+        return self.refs_of_stored([items[keep].tobytes() for items, keep in zip(rows, keeps, strict=True)])
 
     @property
     def is_measured(self) -> bool:

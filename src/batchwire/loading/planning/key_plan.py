@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from batchwire.errors import PlanError
-from batchwire.fields.table import layout_of
+from batchwire.fields.padded import FollowingField
+from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.steps.base import Cast, Placed, Step
 from batchwire.loading.steps.pictures import Follow
 from batchwire.loading.steps.values import Copy
@@ -28,6 +29,8 @@ class KeyPlan:
         """The label of the last stage that applied to it."""
         self.was_array = False
         """Whether it is an image only because a stage's `keys=` named it."""
+        self.runs_last = False
+        """Whether its steps need what those of a key that follows an image have found, such as which boxes stay."""
         self._stored_dtype = stored.dtype
 
     @property
@@ -48,6 +51,8 @@ class KeyPlan:
     def make_writable(self) -> None:
         """Prepares for a step that changes the stored values in place."""
         self._check_unconverted()
+        if None in self.spec.shape[1:] and layout_of(self.spec).has_lengths:
+            raise PlanError(f"is {self.spec}, which is not held as an array. Use PerSample")
 
     def settle(self) -> list[Step]:
         """Hands over the steps that leave the `unconverted` value in a chunk's refs."""
@@ -65,8 +70,8 @@ class KeyPlan:
             raise PlanError(f"was converted by {name}, but this stage works on stored values. Move {name} after it")
 
 
-class CoordinatesPlan(KeyPlan):
-    """The plan of coordinates on an image, which are moved as its pixels were."""
+class FollowerPlan(KeyPlan):
+    """The plan of an image's objects, such as boxes, which are moved as its pixels were."""
 
     def transform(self, placed: Placed[Any]) -> None:
         if placed.leader is None:
@@ -76,8 +81,9 @@ class CoordinatesPlan(KeyPlan):
             raise PlanError(
                 f"is {quote(self.spec.meaning)}, but only XYXY boxes can move. Convert them after this stage"
             )
-        if not (self.spec.dtype.is_floating_point and self.spec.dtype.itemsize >= 4):
-            raise PlanError(f"is {self.spec}. Boxes must be float32 or float64")
+        field = field_of(self.spec)
+        if issubclass(field, FollowingField) and self.spec.dtype not in field.dtypes:
+            raise PlanError(f"is {self.spec}. {field.__name__} must be {field.dtype_names()}")
         last = self.steps[-1] if self.steps else None
         if isinstance(last, Follow):
             self.steps[-1] = Follow(self.key, [*last.stages, placed], self.spec)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from batchwire.errors import PlanError
 from batchwire.fields.meaning import lies_on_pixels
 from batchwire.fields.table import field_of, layout_of
-from batchwire.loading.planning.key_plan import CoordinatesPlan, KeyPlan
+from batchwire.loading.planning.key_plan import FollowerPlan, KeyPlan
 from batchwire.loading.planning.picture_plan import PicturePlan
 from batchwire.loading.steps.base import Placed, Step
 from batchwire.schema import Key, Schema, Spec, is_under, key_name, key_names, quote, shared_depth
@@ -18,7 +18,7 @@ def plan_key(key: Key, stored: Spec, decoded: bool = False) -> KeyPlan:
     """Starts the plan that suits a key. `decoded` says that a picture's pixels are raw already."""
     if layout_of(stored).has_size:
         return PicturePlan(key, stored, decoded)
-    return CoordinatesPlan(key, stored) if field_of(stored).holds_coordinates else KeyPlan(key, stored)
+    return FollowerPlan(key, stored) if field_of(stored).follows_image else KeyPlan(key, stored)
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ def expand(keys: Sequence[Key], known: Collection[Key], argument: str) -> list[K
 
 def leaders_first(plans: Iterable[KeyPlan]) -> list[KeyPlan]:
     """An image's steps run before those of the keys that follow it, which need its sizes."""
-    return sorted(plans, key=lambda plan: field_of(plan.spec).follows_image)
+    return sorted(plans, key=lambda plan: (plan.runs_last, field_of(plan.spec).follows_image))
 
 
 class Scope:
@@ -58,6 +58,8 @@ class Scope:
 
     def __init__(self, plans: dict[Key, KeyPlan], prefix: Key = (), outside: Sequence[KeyPlan] = ()) -> None:
         self.plans, self.prefix, self._outside = plans, prefix, outside
+        self.outer: dict[Key, KeyPlan] = {}
+        """In a view, the plans of the keys that `Views` did not take along."""
         self.knows_keys = True
         """Whether `plans` say what a batch holds. After a user's function of the whole batch they need not."""
         self.added: set[Key] = set()
@@ -137,7 +139,7 @@ class Scope:
         if key in self.added:
             raise placed.refusal(
                 f'{problem}. Say what it is in kinds= of the PerSample that adds it: "array" to keep it as it is, or '
-                '"image", "mask" or "boxes" if it is one and should go along',
+                'such a kind as "image", "mask", "boxes" or "keypoints" if it is one and should go along',
                 key,
             )
         if placed.stage.keys is not None:

@@ -20,6 +20,8 @@ from batchwire.loading.steps.base import Cast, misfit
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, Kind, Spec, key_name
 
+_NO_CANVAS = "the function was given no image to take its canvas from. Set its canvas_size to (height, width) first"
+
 
 class Argument:
     """One key of the sample that a function is given.
@@ -33,6 +35,7 @@ class Argument:
     def __init__(self, key: Key, stored: Spec, casts: Sequence[Cast], canvas: Key | None) -> None:
         self.key, self.canvas, self._casts = key, canvas, casts
         self._field, self._layout = field_of(stored), layout_of(stored)
+        self._obstacle = self._field.torchvision_obstacle(stored)
         self._meaning = stored.meaning or self._field.implied_meaning or ""
 
     def value(self, refs: Refs, at: int) -> Any:
@@ -55,25 +58,22 @@ class Argument:
         # Its constructors would add a dimension to a lone point or box.
         typed = value.as_subclass(getattr(types, TORCHVISION_TYPES[family]))
         if family in COORDINATES:
-            typed.canvas_size = _UnknownCanvas(self.key) if canvas is None else canvas.shape[-2:]
+            obstacle = self._obstacle or (_NO_CANVAS if canvas is None else None)
+            typed.canvas_size = _RefusingCanvas(self.key, obstacle) if obstacle else canvas.shape[-2:]
         if family == "boxes":
             typed.format = types.BoundingBoxFormat[self._meaning.removeprefix("boxes[")[:-1]]
             typed.clamping_mode = "soft"
         return typed
 
 
-class _UnknownCanvas:
-    """The `canvas_size` of coordinates in a sample that has no image. Only a transform that moves them reads it."""
+class _RefusingCanvas:
+    """The `canvas_size` of coordinates that must not move. Only a transform that moves them reads it."""
 
-    def __init__(self, key: Key) -> None:
-        self._key = key
+    def __init__(self, key: Key, obstacle: str) -> None:
+        self._key, self._obstacle = key, obstacle
 
     def __getitem__(self, index: object) -> NoReturn:
-        raise misfit(
-            self._key,
-            "cannot move, since the function was given no image to take its canvas from. "
-            "Set its canvas_size to (height, width) first",
-        )
+        raise misfit(self._key, f"cannot move, since {self._obstacle}")
 
 
 class Result:
@@ -142,9 +142,16 @@ def _undeclared_field(value: object, before: Spec | None) -> type[Field]:
     if before:
         former = field_of(before)
         is_flattened = layout_of(before).has_size and getattr(value, "ndim", None) in (0, 1)
-        if former.python_type is object or not (former.python_type or by_type or is_flattened):
+        is_reshaped = former.was_array and not _holds(former, value)
+        if former.python_type is object or not (former.python_type or by_type or is_flattened or is_reshaped):
             return former
     return by_type or (Image if isinstance(value, PIL.Image.Image) else Array)
+
+
+def _holds(field: type[Field], value: object) -> bool:
+    if not isinstance(value, torch.Tensor | np.ndarray):
+        return isinstance(value, list)
+    return field.spec_of_array(np.broadcast_to(0, value.shape), as_dtype(value.dtype)) is not None
 
 
 def _as_array(key: Key, value: object, field: type[Field], interleaved: bool) -> tuple[np.ndarray, Spec]:

@@ -1,4 +1,4 @@
-"""Steps on images and masks, and on the boxes that follow them.
+"""Steps on images and masks, and on the objects that follow them.
 
 Each step first makes its draws, which give a viewport or a program for each sample. Kernels then take those with a flat
 list of frames, and know nothing of samples or clips.
@@ -16,14 +16,14 @@ import torch
 from batchwire.codecs.decode import Lines, decode, parts_to_decode
 from batchwire.dtypes import carrier
 from batchwire.errors import SchemaError
-from batchwire.fields.table import layout_of
+from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.steps.base import DECODING, Chunk, Fill, Placed, names_of
-from batchwire.loading.steps.values import private_copy
 from batchwire.native.jit import Bytes, Floats, Ints, Records
 from batchwire.native.refs import PLANAR, RAW, Refs, object_refs, raw_refs
 from batchwire.native.targets import array_targets
-from batchwire.pixels import boxes, render_plain
+from batchwire.pixels import render_plain
 from batchwire.pixels.frames import Frames, frames_of, repeated, split
+from batchwire.pixels.moves import Move
 from batchwire.pixels.programs import NOTHING, OP, copy_grey, run_programs, run_warps
 from batchwire.pixels.render import Finish, paint_noise, render, repaint
 from batchwire.pixels.resample import regions_of
@@ -262,24 +262,24 @@ class Retouch:
 
 @dataclass(frozen=True)
 class Follow:
-    """Moves boxes as earlier steps have moved their image."""
+    """Repeats the draws of the stages that have moved an image, and lets a key's field do the same to its values."""
 
     key: Key
     stages: Sequence[Placed[Geometry] | Placed[Retouching]]
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        chunk.refs[self.key] = moved = private_copy(chunk.refs[self.key], self.result)
-        like = np.empty(0, carrier(self.result.dtype))
+        moves = []
         for placed in self.stages:
             assert placed.leader is not None
             sizes = chunk.sizes[placed.label, placed.leader]
-            if isinstance(placed.stage, Retouching):
-                boxes.follow_warps(moved.table, like, _programs([placed], chunk, sizes), sizes)
-                continue
             viewports = whole_viewports(sizes)
-            _edit(placed, chunk, viewports)
-            boxes.follow_viewports(moved.table, like, viewports)
+            if isinstance(placed.stage, Retouching):
+                moves.append(Move(sizes, viewports, _programs([placed], chunk, sizes)))
+            else:
+                _edit(placed, chunk, viewports)
+                moves.append(Move(sizes, viewports, border=placed.stage.border))
+        chunk.refs[self.key] = field_of(self.result).follow(chunk.refs[self.key], self.result, moves)
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: {' + '.join(names_of(self.stages))}"

@@ -74,6 +74,7 @@ def _add_views(stage: Views, placed: Placed[Views], scope: Scope, planner: Plann
             raise placed.refusal(f"the view {key_name((name,))} clashes with {key_name(other)}. Rename it")
         view = Scope({}, (*scope.prefix, name), scope.left_behind(stage, keys))
         view.added |= scope.added
+        view.outer = scope.outer | {key: plan for key, plan in scope.plans.items() if key not in keys}
         for key in keys:
             origin = scope.plans[key]
             view.plans[key] = plan = plan_key(view.prefix + key, origin.unconverted, decoded=True)
