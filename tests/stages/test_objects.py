@@ -79,6 +79,8 @@ GEOMETRY = st.one_of(
     sides.map(lambda size: S.RandomResizedCrop(size, scale=(0.3, 1))),
     sides.map(lambda size: S.RandomCrop(size, padding=2, pad_if_needed=True, mask_fill=255)),
     st.sampled_from(["constant", "edge", "reflect", "symmetric"]).map(lambda mode: S.Pad((1, 3), padding_mode=mode)),
+    sides.map(lambda size: S.Letterbox(size, 114, mask_fill=255)),
+    st.sampled_from([S.ScaleJitter((40, 50), (0.5, 1.5)), S.Resize(None, max_size=50)]),
     st.sampled_from([S.RandomHorizontalFlip(0.7), S.RandomVerticalFlip(0.7), S.RandomTranslate(5), S.Resize(30)]),
     st.sampled_from(
         [S.RandomAffine(40, (0.2, 0.2), (0.7, 1.3), 10, "bilinear"), S.RandomRotation(90), S.RandAugment(4)]
@@ -128,6 +130,17 @@ def test_objects_follow_their_image_in_views_and_in_only_some_samples():
         assert torch.allclose(view["points"], ways[way](sample["points"]))
         seen.add(way)
     assert len(seen) == 4
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 2], [1], [2, 1]], ids=str)
+def test_masks_are_padded_as_their_images_are(scenes, rows):
+    samples, dataset = scenes
+    batch = bw.Loader(dataset, 3, indices=rows, stages=[S.PadToLargest(32, mask_fill=255)]).peek()
+    height, width = batch["image"].shape[-2:]
+    for at, row in enumerate(rows):
+        expected = V.pad(samples[row]["masks"], [0, 0, width - SIZES[row][1], height - SIZES[row][0]])
+        assert torch.equal(unpadded(batch, at, "masks"), expected)
+        assert torch.equal(unpadded(batch, at, "points"), samples[row]["points"])
 
 
 def test_batches_do_not_depend_on_the_workers(scenes):

@@ -1,6 +1,7 @@
 """The source for any map-style dataset, unpacked."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from batchwire.data.costs import guessed_row_bytes
 from batchwire.data.origins import sources_in
-from batchwire.data.source import Source, sampled_specs
+from batchwire.data.source import Source, sampled_specs, spread_rows
 from batchwire.data.sources.first_read import FirstRead
 from batchwire.data.sources.plain_samples import PlainSamples
 from batchwire.data.sources.sample_reader import SampleReader, on_cpu
@@ -21,7 +22,8 @@ from batchwire.dtypes import to_numpy
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.array import Array
 from batchwire.fields.base import Field
-from batchwire.fields.encoder import SampleEncoder
+from batchwire.fields.encoder import MOST_SAMPLES_AHEAD, SampleEncoder
+from batchwire.fields.ragged import Ragged
 from batchwire.fields.table import field_of, inferred_field, layout_of
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs, array_refs
@@ -45,12 +47,15 @@ class IndexedSource(Source):
         self._first_read, self._takes_lists = FirstRead(dataset), _has_getitems(dataset)
         with on_cpu(), self._first_read.noting():
             first = dataset[0]
-            self._reader = reader = SampleReader(first, dataset, names, fields)
+            rows = spread_rows(self._length, MOST_SAMPLES_AHEAD)[1:].tolist()
+            later = (functools.partial(dataset.__getitem__, row) for row in rows)
+            self._reader = reader = SampleReader(first, dataset, names, fields, later)
             self.specs = self._plain_specs = reader.specs
-            inferred = [field_of(spec) for key, spec in self.specs.items() if key not in fields]
-            if any(field.was_array for field in inferred) or not all(
-                layout_of(spec).is_fixed for spec in reader.kept.values()
-            ):
+            inferred = [field_of(spec) for key, spec in self.specs.items() if key not in {*fields, *reader.kept}]
+            keeps_fields = any(not layout_of(spec).is_fixed for spec in reader.kept.values())
+            if Ragged in inferred:  # torchvision's COCO has its keys in the order of a set, which differs by process.
+                self._plain_specs = dict(sorted(self.specs.items()))
+            elif keeps_fields or any(field.was_array for field in inferred):
                 self._plain_specs = inferred_specs(
                     lambda row: reader.flat(dataset[row]), self, fields, may_be_random=True
                 )

@@ -1,7 +1,7 @@
 """Turns the samples of a user's dataset or stream into refs."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,26 +11,39 @@ from batchwire.data.origins import with_specs
 from batchwire.data.samples import flatten, tuple_names
 from batchwire.errors import SchemaError
 from batchwire.fields.base import Field
-from batchwire.fields.encoder import SampleEncoder, whole_keys
+from batchwire.fields.encoder import settled_encoder, whole_keys
 from batchwire.native.refs import Refs
 from batchwire.schema import Key
 
 
 class SampleReader:
-    """The first sample of `data` fixes the schema, and every other sample is held to it."""
+    """The first sample of `data` fixes the schema, and every other sample is held to it.
 
-    def __init__(self, first: object, data: object, names: Sequence[Key] | None, fields: Mapping[Key, Field]) -> None:
+    `later` are functions that make other samples. They are called only where the first leaves its objects' keys open.
+    """
+
+    def __init__(
+        self,
+        first: object,
+        data: object,
+        names: Sequence[Key] | None,
+        fields: Mapping[Key, Field],
+        later: Iterable[Callable[[], object]] = (),
+    ) -> None:
         self._names, self._whole = tuple_names(first, names, list(fields)), whole_keys(fields)
         self._declared = set(fields)
         try:
             flat = self.flat(first)
             self.kept, self.class_names, self.doubts = examined(flat, data, fields)
-            flat = with_specs(flat, self.kept)
-            self._encoder = SampleEncoder(flat, fields)
-            self._encoder.capture(flat)
+            self._encoder = settled_encoder(with_specs(flat, self.kept), self._sound(later), fields)
         except SchemaError as error:
             raise error.at(sample=0) from None
         self.specs = self._encoder.specs
+
+    def _sound(self, makers: Iterable[Callable[[], object]]) -> Iterator[dict[Key, object]]:
+        for make in makers:
+            with contextlib.suppress(Exception):  # The sample fails when it is loaded, or is skipped.
+                yield with_specs(self.flat(make()), self.kept)
 
     def flat(self, sample: object) -> dict[Key, object]:
         return flatten(sample, self._names, self._whole, self._declared)

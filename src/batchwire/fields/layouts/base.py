@@ -73,6 +73,10 @@ class Layout(ABC):
     def refs_of_values(self, values: Sequence[Any]) -> Refs:
         """The refs of contiguous NumPy arrays that fit the spec, with any channels last, or of Python values."""
 
+    def with_sides_rounded(self, multiple: int) -> Spec:
+        """The spec for a batch that rounds the values' height and width up, if it pads those by itself."""
+        return self.spec
+
     def no_refs(self) -> Refs:
         """The refs of no rows."""
         return Refs(np.empty(0, self.ref_dtype), None)

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from batchwire.fields.layouts.objects import ObjectLayout, Stored
 from batchwire.native.jit import Ints
 from batchwire.native.refs import MAX_PIXELS, Refs
 from batchwire.pixels.runs import Runs
+from batchwire.schema import Spec
 
 _REF = np.dtype([("count", np.int64), ("runs", object)])
 _HEADER = struct.Struct("<3I")
@@ -89,8 +91,12 @@ class RunsLayout(PaddedLayout):
         rows = [runs for part in parts for runs in part]
         return self._painted(rows, self.spec.pad_to or max((runs.count for runs in rows), default=0))
 
+    def with_sides_rounded(self, multiple: int) -> Spec:
+        return replace(self.spec, arguments=(("multiple", multiple),))
+
     def _painted(self, rows: Sequence[Runs], length: int) -> torch.Tensor:
-        size = (max((runs.size[side] for runs in rows), default=0) for side in range(2))
+        largest = (max((runs.size[side] for runs in rows), default=0) for side in range(2))
+        size = (side + -side % dict(self.spec.arguments).get("multiple", 1) for side in largest)
         batch = np.zeros((len(rows), length, *size), np.uint8)  # Pages of zeros cost nothing until they are touched.
         for runs, out in zip(rows, batch, strict=True):
             runs.paint(out)

@@ -38,3 +38,5 @@ def _add_padding(stage: PadToLargest, placed: Placed[PadToLargest], scope: Scope
             leader = scope.leader(key, keys) if field_of(plan.spec).follows_image else None
             with about(placed.label, plan.key):
                 plan.transform(replace(placed, leader=scope.prefix + (leader or key)))
+        else:
+            plan.spec = layout_of(plan.spec).with_sides_rounded(stage.multiple)
