@@ -1,0 +1,115 @@
+"""A loader's batches as `Trainer` wants them: dicts of a model's arguments, with rows on every rank."""
+
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from accelerate.utils import recursively_apply
+from tensordict import TensorDictBase
+from tensordict.utils import is_non_tensor
+
+from batchwire.collectives import td_all_gather, td_broadcast
+from batchwire.errors import PlanError
+from batchwire.integrations.accelerate import prepare
+from batchwire.loading.loader import Loader, next_epoch_of
+
+_NO_LOSS = -100
+
+
+class Filler(dict[str, Any]):
+    """Another rank's inputs, for a step in which this rank has no rows. It runs the model, and its results are void."""
+
+    def without_loss(self) -> dict[str, Any]:
+        return {**self, **{key: torch.tensor([_NO_LOSS]) for key in ("labels", "shift_labels") if key in self}}
+
+
+class Batches:
+    """A loader's batches as a model's arguments, with the members that `Trainer` and Accelerate look for."""
+
+    remainder, end_of_dataloader = -1, False
+    looks_ahead = False
+    """Whether to keep `end_of_dataloader` right. In training, that would move the loader's state a batch too far."""
+
+    def __init__(self, loader: Loader, trainer: Any) -> None:
+        collator = trainer.data_collator
+        if (
+            collator is not transformers.default_data_collator
+            and type(collator) is not transformers.DataCollatorWithPadding
+        ):
+            raise PlanError("a Loader makes its batches without a data_collator. Do its work in a PerBatch stage")
+        self.loader, self.dataset, self._trainer = prepare(trainer.accelerator, loader), loader.dataset, trainer
+        self.rows = 0
+        """The rows of the latest batch that count."""
+        self._resumed_epoch: int | None = None
+        self._epochs_ahead = 0
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def resume(self, state: Any) -> None:
+        self.loader.load_state_dict(state)
+        self._resumed_epoch = next_epoch_of(self.loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        """After a resume the loader's own count holds: `Trainer` cannot tell the epoch of data that has no length."""
+        if self._resumed_epoch is not None:
+            self._epochs_ahead, self._resumed_epoch = self._resumed_epoch - epoch, None
+        self.loader.set_epoch(epoch + self._epochs_ahead)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        batches = ((batch, False) for batch in self.loader)
+        if self.looks_ahead:
+            pairs = itertools.pairwise(itertools.chain(self.loader, [None]))
+            batches = ((batch, following is None) for batch, following in pairs)
+        for batch, self.end_of_dataloader in batches:
+            self.rows = len(batch)
+            counts = td_all_gather(torch.tensor(self.rows, device="cpu"))
+            filler = None if counts.all() else td_broadcast(batch, src=int(counts.argmax()))
+            yield Filler(self._inputs(filler)) if not self.rows else self._inputs(batch)
+
+    def _inputs(self, batch: Any) -> dict[str, Any]:
+        """Does what transformers' default collators do: names the labels, pads, and leaves unused keys out."""
+        trainer = self._trainer
+        inputs = _plain(batch)
+        for suffix in ("", "_length"):
+            for name in ("label", "label_ids"):
+                if name + suffix in inputs and "labels" + suffix not in inputs and name not in trainer.label_names:
+                    inputs["labels" + suffix] = inputs.pop(name + suffix)
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's takes **kwargs.
+        taken = {*inspect.signature(model.forward).parameters, *trainer.label_names, "labels"}
+        if "labels_length" in inputs:
+            labels = inputs["labels"] if inputs["labels"].is_floating_point() else inputs["labels"].long()
+            inputs["labels"] = labels.masked_fill(_padding(labels, inputs["labels_length"]), _NO_LOSS)
+        if "input_ids_length" in inputs:
+            tokens, pad = inputs["input_ids"].long(), getattr(getattr(model, "config", None), "pad_token_id", None)
+            padding = _padding(tokens, inputs["input_ids_length"])
+            inputs["input_ids"] = tokens if pad is None else tokens.masked_fill(padding, pad)
+            # With a mask, documents that are told apart by their positions would attend to each other.
+            if "attention_mask" in taken and "position_ids" not in inputs:
+                inputs.setdefault("attention_mask", (~padding).long())
+        return {key: inputs[key] for key in inputs if key in taken or not trainer.args.remove_unused_columns}
+
+    def gather(self, values: Any) -> Any:
+        """Joins the ranks' results of one step, in the order of their rows."""
+        ranks_a_replica = self._trainer.args.world_size // self.loader.sampler.num_replicas
+        counts = self.rows > 0 and self._trainer.args.process_index % max(ranks_a_replica, 1) == 0
+        rows = recursively_apply(lambda tensor: torch.atleast_1d(tensor)[: None if counts else 0], values)
+        return td_all_gather(rows, mode="cat")
+
+
+def _plain(batch: TensorDictBase) -> dict[str, Any]:
+    """The batch as nested dicts, with lists of Python values."""
+    return {
+        key: value.tolist() if is_non_tensor(value) else _plain(value) if isinstance(value, TensorDictBase) else value
+        for key, value in batch.items()
+    }
+
+
+def _padding(padded: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """True where a ragged key was padded."""
+    places = torch.arange(padded.shape[1], device=padded.device)
+    return (places >= lengths[:, None]).view(*padded.shape[:2], *[1] * (padded.ndim - 2))
