@@ -72,6 +72,7 @@ nav:
       - frameworks/fabric.md
       - frameworks/trainer.md
       - frameworks/accelerate.md
+      - frameworks/transformers.md
       - frameworks/torchrun.md
   - Reinforcement learning:
       - replay.md

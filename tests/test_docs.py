@@ -19,7 +19,8 @@ from tests.helpers import ROOT, photo, python
 
 PAGES = ["README.md", *sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md"))]
 PUBLIC_MODULES = [
-    *["", ".fields", ".stages", ".integrations.accelerate", ".integrations.gymnasium", ".integrations.lightning"],
+    *["", ".fields", ".stages"],
+    *(f".integrations.{name}" for name in ("accelerate", "gymnasium", "lightning", "transformers")),
     *[".ffcv.loader", ".ffcv.writer", ".ffcv.fields", ".ffcv.fields.decoders", ".ffcv.transforms"],
 ]
 
@@ -57,7 +58,12 @@ GIVEN = {
     "docs/loader.md": packed_photos,
     "docs/frameworks/fabric.md": packed_photos,
 }
-IN_TESTS_OF_THEIR_OWN = {"docs/fields.md", "docs/format.md", "docs/frameworks/accelerate.md"}
+IN_TESTS_OF_THEIR_OWN = {
+    "docs/fields.md",
+    "docs/format.md",
+    "docs/frameworks/accelerate.md",
+    "docs/frameworks/transformers.md",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +86,12 @@ def test_the_accelerate_page_runs(tmp_path):
     # In a process of its own, since an Accelerator's state is global.
     code = "".join(blocks("docs/frameworks/accelerate.md")) + "print(next(iter(loader))['image'].shape)"
     assert "[6, 3, 224, 224]" in python("-c", code, cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_the_transformers_page_runs(tmp_path):
+    python("-c", "".join(blocks("docs/frameworks/transformers.md")), cwd=tmp_path)
+    assert (tmp_path / "run" / "checkpoint-2" / "loader_state_0.pt").exists()
 
 
 def test_the_fields_page_writes_every_kind_and_the_format_page_reads_it_with_pyarrow_alone(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import ROOT
 
 
-@pytest.mark.parametrize("package", ["accelerate", "gymnasium", "lightning"])
+@pytest.mark.parametrize("package", ["accelerate", "gymnasium", "lightning", "transformers"])
 def test_an_integration_without_its_package_names_the_extra_that_adds_it(package, monkeypatch):
     module = f"batchwire.integrations.{package}"
     monkeypatch.setitem(sys.modules, package, None)

@@ -67,8 +67,10 @@ class Batches:
         for batch, self.end_of_dataloader in batches:
             self.rows = len(batch)
             counts = td_all_gather(torch.tensor(self.rows, device="cpu"))
-            filler = None if counts.all() else td_broadcast(batch, src=int(counts.argmax()))
-            yield Filler(self._inputs(filler)) if not self.rows else self._inputs(batch)
+            if not counts.all():
+                fullest = int(counts.argmax())
+                filler = td_broadcast(batch if fullest == self._trainer.args.process_index else None, src=fullest)
+            yield self._inputs(batch) if self.rows else Filler(self._inputs(filler))
 
     def _inputs(self, batch: Any) -> dict[str, Any]:
         """Does what transformers' default collators do: names the labels, pads, and leaves unused keys out."""
