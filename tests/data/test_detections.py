@@ -182,6 +182,16 @@ def test_only_keys_whose_length_changes_with_the_boxes_are_taken_for_ragged():
     assert kinds([1, 1, 2]) == kinds([0, 1]) == ["boxes", "ragged", "array", "mask"]
 
 
+def test_a_state_resumes_although_the_keys_of_objects_come_in_another_order():
+    def loader(names):
+        return bw.Loader([boxed(n, **dict.fromkeys(names, [n] * n)) for n in (1, 2)], 1)
+
+    before, after = loader(["area", "iscrowd"]), loader(["iscrowd", "area"])
+    next(iter(before))
+    after.load_state_dict(before.state_dict())
+    assert [batch["area"].tolist() for batch in after] == [[[2, 2]]]
+
+
 @pytest.mark.parametrize("faulty", [boxed(2), {"labels": [1], "id": 0}], ids=["no labels", "no boxes"])
 def test_a_sample_with_objects_may_not_leave_out_a_key(faulty):
     samples = [boxed(1, labels=[1], id=0), {"id": 1}, {"id": 2, **faulty}]

@@ -221,6 +221,14 @@ def test_sanitizing_takes_cocos_keys_along_and_others_only_if_they_are_named():
     assert kept(labels=[]) == set()
 
 
+def test_sanitizing_takes_along_a_key_that_was_found_to_have_an_item_for_each_box(tmp_path):
+    samples = [scene((40, 40), count, count) | {"scores": torch.arange(count) / 2} for count in (6, 9)]
+    for data in (samples, pack(tmp_path, samples)):
+        batch = first_batch(data, S.SanitizeBoundingBoxes(10))
+        assert 0 < batch["scores_length"].sum() < 15
+        assert torch.equal(batch["scores"], batch["labels"] / 2)
+
+
 def test_each_view_drops_its_own_labels():
     sanitize = S.SanitizeBoundingBoxes()
     views = {"whole": [sanitize], "middle": [S.CenterCrop((10, 8)), sanitize], "never": []}

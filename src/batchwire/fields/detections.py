@@ -10,12 +10,12 @@ from batchwire.fields.array import Array
 from batchwire.fields.base import Field
 from batchwire.fields.mask import Mask
 from batchwire.fields.masks import Masks
-from batchwire.fields.meaning import torchvision_type
+from batchwire.fields.meaning import PER_OBJECT, torchvision_type
 from batchwire.fields.padded import FollowingField, PaddedField
 from batchwire.fields.ragged import Ragged
-from batchwire.fields.table import inferred_field
+from batchwire.fields.table import field_of, inferred_field
 from batchwire.native.refs import Typed
-from batchwire.schema import Key, is_under
+from batchwire.schema import Key, Spec, is_under
 
 Sample: TypeAlias = Mapping[Key, Any]
 Fields: TypeAlias = Mapping[Key, Field]
@@ -24,16 +24,17 @@ _IMAGE_ID = "image_id"
 """torchvision's wrapped `CocoDetection` gives an image without objects this key alone, whichever keys are asked for."""
 
 
-def is_per_object(key: Key) -> bool:
-    """Whether a key beside boxes has one of the names under which torchvision and COCO give an item for each box."""
-    return "label" in key[-1].lower() or key[-1] in ("area", "iscrowd", "category_id", "bbox")
+def goes_with_boxes(key: Key, spec: Spec) -> bool:
+    """Whether a key's field, meaning or name says that it has an item for each box."""
+    lies_on_objects = issubclass(field_of(spec), FollowingField) or spec.meaning in ("keypoints", "mask")
+    return lies_on_objects or spec.meaning == PER_OBJECT or _has_usual_name(key)
 
 
 def completed(sample: Sample, fields: Fields) -> Sample:
     """Gives a sample without objects the padded keys that it leaves out, as empty lists. `fields` has every key."""
     for group in {key[:-1] for key, field in fields.items() if isinstance(field, FollowingField)}:
         padded = [key for key, field in fields.items() if key[:-1] == group and isinstance(field, PaddedField)]
-        objects = [key for key in padded if isinstance(fields[key], FollowingField) or is_per_object(key)]
+        objects = [key for key in padded if isinstance(fields[key], FollowingField) or _has_usual_name(key)]
         if not any(_length(sample, key) for key in objects) and any(key not in sample for key in objects):
             kept = {key: value for key, value in sample.items() if key in fields or key != (*group, _IMAGE_ID)}
             sample = {key: [] for key in padded} | kept
@@ -65,6 +66,11 @@ def shown_fields(model: Sample, other: Sample, fields: Fields) -> dict[Key, Fiel
 
 def has_objects(sample: Sample, fields: Fields) -> bool:
     return any(_length(sample, key) for key in _anchors(sample, fields))
+
+
+def _has_usual_name(key: Key) -> bool:
+    """Whether a key has one of the names under which torchvision and COCO give an item for each box."""
+    return "label" in key[-1].lower() or key[-1] in ("area", "iscrowd", "category_id", "bbox")
 
 
 def _anchors(sample: Sample, fields: Fields) -> list[Key]:

@@ -12,7 +12,7 @@ from batchwire.errors import FormatError, SchemaError
 from batchwire.fields import detections
 from batchwire.fields.base import Field
 from batchwire.fields.image import Image
-from batchwire.fields.meaning import COORDINATES, common_meaning, family_of, meaning_of
+from batchwire.fields.meaning import COORDINATES, PER_OBJECT, common_meaning, family_of, meaning_of
 from batchwire.fields.padded import PaddedField
 from batchwire.fields.table import inferred_field
 from batchwire.native.refs import Refs, Typed
@@ -205,6 +205,8 @@ def _encoder_of_objects(
         if shown is not None:
             with contextlib.suppress(SchemaError, FormatError):  # A faulty sample is refused in its turn.
                 encoder = SampleEncoder(model, {**shown, **fields})
+                for ragged in (encoder.encoders[key] for key, field in shown.items() if field.takes_meaning):
+                    ragged.meaning = ragged.meaning or PER_OBJECT
                 encoder.capture(model)
                 return encoder
     return None

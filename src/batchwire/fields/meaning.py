@@ -26,6 +26,8 @@ COORDINATES = ("keypoints", "boxes")
 """The families that count in pixels."""
 CORNER_BOXES = "boxes[XYXY]"
 """What a key of the kind "boxes" holds, unless its meaning says otherwise."""
+PER_OBJECT = "per object"
+"""The meaning of a key that was found to have an item for each object beside it."""
 
 _FAMILIES = {name: family for family, name in TORCHVISION_TYPES.items()}
 

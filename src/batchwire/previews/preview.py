@@ -38,7 +38,7 @@ def preview(
     classes: Sequence[str] | Mapping[KeyLike, Sequence[str]] | None = None,
     kinds: Mapping[KeyLike, Kind] | None = None,
 ) -> PIL.Image.Image:
-    """Draws samples on a contact sheet: each image with its masks and boxes, above the values of its other keys.
+    """Draws samples on a contact sheet: each image with its masks, boxes and keypoints, above its other values.
 
     Args:
         data: A loader, whose next batch is drawn as its stages leave it, with normalisation undone. Its state does

@@ -74,7 +74,7 @@ class RandomChoice(Branching):
 class Views(Stage):
     """Makes several versions of each image, with independent draws. It is decoded once.
 
-    Each image, mask and boxes key `k` is replaced by a key `(name, k)` for each view.
+    Each key `k` of images, masks, boxes or keypoints is replaced by a key `(name, k)` for each view.
 
     Args:
         views: The stages of each view, by its name.

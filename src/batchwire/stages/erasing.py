@@ -1,4 +1,4 @@
-"""Stages that paint over a rectangle of each image. Masks and boxes stay as they are."""
+"""Stages that paint over a rectangle of each image. Masks, boxes and keypoints stay as they are."""
 
 from collections.abc import Sequence
 from typing import Literal

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from batchwire.errors import PlanError
 from batchwire.fields.boxes import Boxes
-from batchwire.fields.detections import is_per_object
+from batchwire.fields.detections import goes_with_boxes
 from batchwire.fields.ragged import Ragged
 from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.planning.key_plan import KeyPlan
@@ -35,8 +35,10 @@ def _add_sanitizing(
             scope.plans[image].transform(replace(placed, leader=scope.prefix + image))
     owners = {key: key for key in chosen}
     if stage.labels is None:
-        labels = [key for key, plan in visible.items() if key not in every and _goes_with_boxes(key, plan.spec)]
+        others = {key: plan.spec for key, plan in visible.items() if key not in every and _has_items(plan.spec)}
+        labels = [key for key, spec in others.items() if goes_with_boxes(key, spec)]
     for key in labels:
+        # A key goes with the nearest boxes. Unless it is named, those may be ones that this stage leaves alone.
         depth = max(shared_depth(key, boxes) for boxes in (chosen if stage.labels else every))
         nearest = [boxes for boxes in chosen if shared_depth(key, boxes) >= depth]
         if len(nearest) > 1:
@@ -48,17 +50,13 @@ def _add_sanitizing(
         if nearest:
             owners[key] = nearest[0]
     for key, boxes in owners.items():
-        if key not in scope.plans:  # The view drops other items than the next one, so it needs a key of its own.
+        if key not in scope.plans:  # Each view drops other items, so it needs a key of its own.
             scope.plans[key] = plan = KeyPlan(scope.prefix + key, visible[key].unconverted)
             plan.spec, plan.casts = visible[key].spec, list(visible[key].casts)
             plan.steps.append(Share(plan.key, visible[key].key, plan.unconverted))
         plan, leader = scope.plans[key], leaders[boxes]
         with about(placed.label, plan.key):
             _drop(plan, scope.prefix + boxes, replace(placed, leader=leader and scope.prefix + leader))
-
-
-def _goes_with_boxes(key: Key, spec: Spec) -> bool:
-    return _has_items(spec) and (field_of(spec).follows_image or is_per_object(key))
 
 
 def _has_items(spec: Spec) -> bool:
