@@ -202,3 +202,11 @@ def test_a_folder_of_mixed_depths_loses_bits_only_when_asked(tmp_path):
     opened = bw.open(root, fields=eight_bits)
     for dataset in (opened, pack(tmp_path / "a", opened), pack(tmp_path / "b", root, eight_bits)):
         np.testing.assert_array_equal(dataset[1]["image"].numpy(), np.stack([values >> 8] * 3))
+
+
+def test_a_loader_measures_only_some_files_and_names_another_that_differs(tmp_path, monkeypatch):
+    monkeypatch.setattr("batchwire.data.sources.folder._FILES_TO_MEASURE", 2)
+    fill(tmp_path, {"a.png": picture(0, "PNG"), "b.png": encoded(photo(5, 5), "PNG"), "c.png": picture(1, "PNG")})
+    loader = bw.Loader(tmp_path, 3)
+    with pytest.raises(bw.SchemaError, match=r"b\.png.*Resize"):
+        list(loader)

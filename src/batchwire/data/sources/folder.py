@@ -30,7 +30,7 @@ from batchwire.schema import Key, Size, Spec, quote
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _PASSED_OVER = (".gif", ".jfif", ".jpe", ".heic", ".heif", ".avif", ".jxl", ".jp2")
 _IMAGE = ("image",)
-_FILES_TO_SHOW_VARIETY, _FILES_TO_TRY, _FILES_TO_SHOW_MASKS = 256, 100, 8
+_FILES_TO_MEASURE, _FILES_TO_SHOW_VARIETY, _FILES_TO_TRY, _FILES_TO_SHOW_MASKS = 2048, 256, 100, 8
 _RGB = Spec.of_images(3)
 
 
@@ -163,11 +163,12 @@ class FolderSource(Source):
         return f"sample {row} ({quote(self._root / self._files[row])})"
 
     def measured_specs(self) -> dict[Key, Spec]:
+        """Reads the headers of some files from all over the folder. The loader refuses another file that differs."""
         sizes: set[Size] = set()
-        for row in range(len(self)):
+        for count, row in enumerate(spread_rows(len(self), _FILES_TO_MEASURE).tolist()):
             with self.naming(row):
                 sizes.add(image_files.upright_size(self._sound_path(row), self._exif))
-            if len(sizes) > 1 and row >= _FILES_TO_SHOW_VARIETY:
+            if len(sizes) > 1 and count >= _FILES_TO_SHOW_VARIETY:
                 break
         return {**self.specs, _IMAGE: self.specs[_IMAGE].covering(sizes)}
 
