@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import Subset
 
 import batchwire as bw
-from batchwire.data.store.local import LocalTarget
+from batchwire.data.store.local import LocalDestination
 from batchwire.data.store.manifest import Manifest
 from batchwire.data.writing import team
 from tests.distributed.frameworks import launched, start
@@ -197,11 +197,11 @@ def slow_then_dead_after_the_commit(folder):
         time.sleep(own(0, 4))
         yield {"row": dist.get_rank()}
 
-    def publish_and_die(*arguments, publish=LocalTarget.publish):
+    def publish_and_die(*arguments, publish=LocalDestination.publish):
         publish(*arguments)
         os._exit(1)
 
-    team.SILENCE_SECONDS, LocalTarget.publish = 3, publish_and_die
+    team.SILENCE_SECONDS, LocalDestination.publish = 3, publish_and_die
     return write(folder, samples(), sharded=True)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchwire.cli import sources, terminal
 from batchwire.data.dataset import source_of
-from batchwire.data.destination import target_of
+from batchwire.data.destination import destination_of
 from batchwire.data.remote.location import is_url
 from batchwire.data.source import Source
 from batchwire.data.store.manifest import MANIFEST, Manifest
@@ -52,7 +52,7 @@ def _manifest(arguments: Namespace) -> Manifest | None:
     path, *others = arguments.sources
     if others or not (is_url(path) or Path(path, MANIFEST).is_file()):
         return None
-    return target_of(path, sources.storage_options_for(path, arguments)).manifest()
+    return destination_of(path, sources.storage_options_for(path, arguments)).manifest()
 
 
 def _entry(key: Key, spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:

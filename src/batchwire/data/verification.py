@@ -8,9 +8,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from batchwire.data import opening
-from batchwire.data.destination import target_of
+from batchwire.data.destination import destination_of
+from batchwire.data.store.base import Destination
 from batchwire.data.store.manifest import MANIFEST, Manifest, Part
-from batchwire.data.store.target import Target
 from batchwire.errors import FormatError
 from batchwire.schema import quote
 from batchwire.threads import ordered_map, thread_count
@@ -38,26 +38,28 @@ def verify(
     ...     rows = len(bw.write(folder, [{"x": 1}], progress=False))
     ...     verify(folder, progress=False)
     """
-    target, workers = target_of(path, storage_options), thread_count(num_workers)
-    manifest = target.manifest()
+    destination, workers = destination_of(path, storage_options), thread_count(num_workers)
+    manifest = destination.manifest()
     if manifest is None:
-        raise FileNotFoundError(f"there is no dataset at {quote(target.name)}: it has no {MANIFEST}")
-    while faults := _faults(target, manifest, workers, progress):
-        latest = target.manifest()
+        raise FileNotFoundError(f"there is no dataset at {quote(destination.name)}: it has no {MANIFEST}")
+    while faults := _faults(destination, manifest, workers, progress):
+        latest = destination.manifest()
         if latest is None or set(manifest.parts) <= set(latest.parts):
             raise FormatError("\n".join(faults))
         manifest = latest  # It was overwritten meanwhile.
     opening.open(path, storage_options=storage_options)  # A manifest with no checksum may still misdescribe its parts.
 
 
-def _faults(target: Target, manifest: Manifest, workers: int, progress: bool) -> list[str]:
+def _faults(destination: Destination, manifest: Manifest, workers: int, progress: bool) -> list[str]:
     faults = []
     if manifest.edited:
-        faults.append(f"{quote(f'{target.name}/{MANIFEST}')} is damaged or was edited: it does not fit its checksum")
+        faults.append(
+            f"{quote(f'{destination.name}/{MANIFEST}')} is damaged or was edited: it does not fit its checksum"
+        )
     total = sum(part.bytes for part in manifest.parts)
     with (
         tqdm(total=total, desc="Verifying", unit="B", unit_scale=True, disable=not progress) as bar,
-        ordered_map(functools.partial(_fault, target), manifest.parts, workers, ahead=2 * workers) as results,
+        ordered_map(functools.partial(_fault, destination), manifest.parts, workers, ahead=2 * workers) as results,
     ):
         for part, fault in zip(manifest.parts, results, strict=True):
             faults += [fault] if fault else []
@@ -65,10 +67,10 @@ def _faults(target: Target, manifest: Manifest, workers: int, progress: bool) ->
     return faults
 
 
-def _fault(target: Target, part: Part) -> str | None:
-    name = f"{target.name}/{part.file}"
+def _fault(destination: Destination, part: Part) -> str | None:
+    name = f"{destination.name}/{part.file}"
     try:
-        with target.open(part) as file:
+        with destination.open(part) as file:
             part.check(file, name)
     except FormatError as error:
         return str(error)

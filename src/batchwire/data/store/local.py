@@ -1,4 +1,4 @@
-"""A dataset's folder on a file system, as the target of writes.
+"""A dataset's folder on a file system, as the destination of writes.
 
 A write holds a lock on its *lease*, `.write-<token>`, for as long as it runs, and notes there the parts that it is
 about to replace. Whoever can lock a lease may remove those, and the files with that token, unless the manifest lists
@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from batchwire.data.store.base import Change, Destination
 from batchwire.data.store.manifest import MANIFEST, PART_NAME, Manifest, Part
-from batchwire.data.store.target import Change, Target
 from batchwire.errors import FormatError
 from batchwire.files import NO_ROOM, Held, locked, sync, sync_folder
 from batchwire.schema import quote
@@ -23,7 +23,7 @@ from batchwire.schema import quote
 _LEASE = re.compile(r"\.write-([0-9a-f]+)")
 
 
-class LocalTarget(Target):
+class LocalDestination(Destination):
     def __init__(self, folder: Path) -> None:
         self._folder, self.name = folder.absolute(), str(folder.absolute())
 

@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from batchwire.data.store.base import Destination
 from batchwire.data.store.manifest import Part
-from batchwire.data.store.target import Target
 
 BLOCK_BYTES = 16 << 20
 """Rows are held in memory until they make a record batch of this size."""
@@ -16,10 +16,10 @@ PART_BYTES = 256 << 20
 
 
 class PartWriter:
-    """Writes rows to the parts of a target. A part ends with the row that brings its values to `part_size` bytes."""
+    """Writes rows to a destination. A part ends with the row that brings its values to `part_size` bytes."""
 
-    def __init__(self, target: Target, token: str, part_size: int) -> None:
-        self._target, self._token, self._part_size = target, token, part_size
+    def __init__(self, destination: Destination, token: str, part_size: int) -> None:
+        self._destination, self._token, self._part_size = destination, token, part_size
         self.files: list[str] = []
         """The file of every part that was begun."""
         self._parts: list[Part] = []
@@ -41,7 +41,7 @@ class PartWriter:
     def finish(self) -> list[Part]:
         self._write_block()
         self._finish_part()
-        self._target.flush()
+        self._destination.flush()
         return self._parts
 
     def abandon(self, error: BaseException) -> None:
@@ -54,7 +54,7 @@ class PartWriter:
         block = pa.concat_batches(self._held)
         if self._writer is None:
             self.files.append(f"part-{len(self._parts):05}-{self._token}.arrow")
-            self._sink = _Sink(self._open.enter_context(self._target.create(self.files[-1])))
+            self._sink = _Sink(self._open.enter_context(self._destination.create(self.files[-1])))
             self._writer = pa.ipc.new_file(self._sink, block.schema)
         self._writer.write_batch(block)
         self._part_bytes, self._part_rows = self._part_bytes + self._held_bytes, self._part_rows + len(block)

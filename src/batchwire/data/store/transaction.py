@@ -5,24 +5,24 @@ import secrets
 from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
+from batchwire.data.store.base import Destination
 from batchwire.data.store.joining import joined
 from batchwire.data.store.manifest import Manifest, Part
 from batchwire.data.store.parts import PartWriter
-from batchwire.data.store.target import Target
 from batchwire.schema import quote
 
 Mode: TypeAlias = Literal["create", "append", "overwrite"]
 
 
 @contextlib.contextmanager
-def begin(target: Target, mode: Mode, part_size: int) -> Iterator["Transaction"]:
+def begin(destination: Destination, mode: Mode, part_size: int) -> Iterator["Transaction"]:
     """Starts a write. Its parts are removed when the block ends, unless they were offered for a commit."""
-    found = target.manifest()  # This raises for a manifest of someone else's, which must not be replaced.
+    found = destination.manifest()  # This raises for a manifest of someone else's, which must not be replaced.
     if found is not None and mode == "create":
-        raise _exists(target)
+        raise _exists(destination)
     token = secrets.token_hex(6)
-    with target.writing(token):
-        transaction = Transaction(target, mode, found, PartWriter(target, token, part_size))
+    with destination.writing(token):
+        transaction = Transaction(destination, mode, found, PartWriter(destination, token, part_size))
         try:
             yield transaction
         except BaseException as error:
@@ -30,12 +30,12 @@ def begin(target: Target, mode: Mode, part_size: int) -> Iterator["Transaction"]
             raise
         finally:
             if not transaction.offered:
-                target.delete(transaction.parts.files)
+                destination.delete(transaction.parts.files)
 
 
 class Transaction:
-    def __init__(self, target: Target, mode: Mode, found: Manifest | None, parts: PartWriter) -> None:
-        self.target, self.mode, self.parts = target, mode, parts
+    def __init__(self, destination: Destination, mode: Mode, found: Manifest | None, parts: PartWriter) -> None:
+        self.destination, self.mode, self.parts = destination, mode, parts
         self.found = found
         """The dataset as it was when the write began."""
         self.offered = False
@@ -57,29 +57,29 @@ class Transaction:
 
         self.offered = True
         try:
-            self.target.publish(change)
+            self.destination.publish(change)
         finally:
             if refusals:
-                self.target.delete([part.file for part in written.parts])
-        self.target.delete([part.file for part in self._replaced])
+                self.destination.delete([part.file for part in written.parts])
+        self.destination.delete([part.file for part in self._replaced])
 
     def _next(self, current: Manifest | None, written: Manifest) -> Manifest:
         if current is None:
             return written
         if self.mode == "create":
-            raise _exists(self.target)
+            raise _exists(self.destination)
         if self.mode == "append":
-            return joined({f"in {quote(self.target.name)}": current, "in the new samples": written})
+            return joined({f"in {quote(self.destination.name)}": current, "in the new samples": written})
         if self.found is None or current.parts != self.found.parts:
             raise FileExistsError(
-                f"another writer changed {quote(self.target.name)} during this overwrite, which would have lost "
+                f"another writer changed {quote(self.destination.name)} during this overwrite, which would have lost "
                 "its rows. Nothing was replaced"
             )
         self._replaced = current.parts
         return written
 
 
-def _exists(target: Target) -> FileExistsError:
+def _exists(destination: Destination) -> FileExistsError:
     return FileExistsError(
-        f'{quote(target.name)} holds a dataset. Pass mode="overwrite" to replace it, or mode="append" to add to it'
+        f'{quote(destination.name)} holds a dataset. Pass mode="overwrite" to replace it, or mode="append" to add to it'
     )

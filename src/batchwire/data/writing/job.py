@@ -12,11 +12,11 @@ from tqdm.auto import tqdm
 from batchwire.data.class_names import Names, longest_names, names_in
 from batchwire.data.dataset import Dataset
 from batchwire.data.sources.packed import PackedSource
+from batchwire.data.store.base import Destination
 from batchwire.data.store.joining import appended_names
-from batchwire.data.store.local import LocalTarget
+from batchwire.data.store.local import LocalDestination
 from batchwire.data.store.manifest import Manifest
 from batchwire.data.store.parts import PART_BYTES
-from batchwire.data.store.target import Target
 from batchwire.data.store.transaction import Mode, Transaction, begin
 from batchwire.data.writing.feed import Feed
 from batchwire.data.writing.packer import Model, Packer, Refusal
@@ -43,15 +43,15 @@ class Job:
     workers: int
     progress: bool
 
-    def run(self, target: Target, mode: Mode, feed: Feed, fields: dict[Key, Field], seed: int | None) -> None:
+    def run(self, destination: Destination, mode: Mode, feed: Feed, fields: dict[Key, Field], seed: int | None) -> None:
         """Writes this rank's samples, and commits with the others. With a seed, a second pass shuffles the rows."""
         transaction, written = None, None
         try:
-            with begin(target, mode, self.part_size) as transaction:
+            with begin(destination, mode, self.part_size) as transaction:
                 model, found = None, transaction.found if mode == "append" else None
                 if found is not None:
-                    model = Model(f"in {quote(target.name)}", found.specs)
-                    fields = {**_image_fields(found, target), **fields}
+                    model = Model(f"in {quote(destination.name)}", found.specs)
+                    fields = {**_image_fields(found, destination), **fields}
                     feed.expect_keys(found.specs)
                     feed.expect_arrays(key for key, spec in found.specs.items() if spec.kind != "image")
                 if seed is None:
@@ -65,7 +65,9 @@ class Job:
                 commit_together(self.team, transaction, written)
         except Exception:
             # A rank that is lost after the commit has not undone it.
-            if not (self.team.stopped and transaction and transaction.offered and written and _lists(target, written)):
+            if not (
+                self.team.stopped and transaction and transaction.offered and written and _lists(destination, written)
+            ):
                 raise
 
     def _pack(
@@ -113,8 +115,8 @@ class Job:
         found: Manifest | None,
     ) -> Manifest:
         """Shuffles samples that come only in order, by packing them into a scratch folder first."""
-        with transaction.target.scratch() as folder:
-            with begin(LocalTarget(folder), "create", PART_BYTES) as draft:
+        with transaction.destination.scratch() as folder:
+            with begin(LocalDestination(folder), "create", PART_BYTES) as draft:
                 first = self._pack(draft, feed, fields, model, "Packing", found)
                 if not first.parts:
                     return first
@@ -140,14 +142,16 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _image_fields(found: Manifest, target: Target) -> dict[Key, Field]:
+def _image_fields(found: Manifest, destination: Destination) -> dict[Key, Field]:
     """The image fields that a dataset was written with, so that an append encodes its images alike."""
     fields: dict[Key, Field] = {}
     for key, arguments in found.settings.items():
         try:
             fields[key] = Image(**arguments)
         except (TypeError, SchemaError) as error:
-            raise FormatError(f"{quote(target.name)}: the settings of {key_name(key)} are damaged: {error}") from None
+            raise FormatError(
+                f"{quote(destination.name)}: the settings of {key_name(key)} are damaged: {error}"
+            ) from None
     return fields
 
 
@@ -184,7 +188,7 @@ def _doubts(
     return messages
 
 
-def _lists(target: Target, written: Manifest) -> bool:
+def _lists(destination: Destination, written: Manifest) -> bool:
     """Whether the published manifest lists the parts that this rank wrote."""
-    current = target.manifest()
+    current = destination.manifest()
     return bool(written.parts) and current is not None and written.parts[0] in current.parts

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from batchwire.collectives.groups import GroupLike
 from batchwire.data import opening
 from batchwire.data.dataset import Dataset
-from batchwire.data.destination import target_of
+from batchwire.data.destination import destination_of
 from batchwire.data.store.parts import PART_BYTES
 from batchwire.data.store.transaction import Mode
 from batchwire.data.views.relabelled import ClassesLike
@@ -77,20 +77,20 @@ def write(
     """
     with team_of(group) as team:
         _check(mode, shuffle, part_size, sharded, group)
-        target, given = target_of(path, storage_options), declared(fields)
+        destination, given = destination_of(path, storage_options), declared(fields)
         order = operator.index(seed) if shuffle else None
         job = Job(team, Skipped(on_error), int(part_size), thread_count(num_workers), progress)
         tuple_keys = None if names is None else [as_key(name) for name in names]
         feed = Feed(samples, tuple_keys, given, classes, skips=on_error != "raise")
         if team.size > 1:
-            agreed = {"path": target.name, "mode": mode, "value of sharded": sharded, "seed of the shuffle": order}
+            agreed = {"path": destination.name, "mode": mode, "value of sharded": sharded, "seed of the shuffle": order}
             agreed["list of fields"] = dict(sorted(given.items()))
             team.require_same({name: str(value) for name, value in agreed.items()}, "Pass the same on every rank")
             if not sharded:
                 require_same_samples(team, feed, given)
         if feed.indexed and not sharded:
             feed.select(team.rank, team.size, order)
-        job.run(target, mode, feed, given, None if feed.indexed else order)
+        job.run(destination, mode, feed, given, None if feed.indexed else order)
     return opening.open(path, storage_options=storage_options)
 
 

@@ -1,4 +1,4 @@
-"""A dataset at a URL, as the target of writes."""
+"""A dataset at a URL, as the destination of writes."""
 
 import contextlib
 import functools
@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 from batchwire.data.remote.conditions import Spelling, find_spelling, put_if, speaks_s3
 from batchwire.data.remote.download import PartReader, read_manifest
 from batchwire.data.remote.location import Location
+from batchwire.data.store.base import Change, Destination
 from batchwire.data.store.manifest import MANIFEST, PART_NAME, Manifest, Part
-from batchwire.data.store.target import Change, Target
 from batchwire.errors import FormatError
 from batchwire.schema import quote
 
@@ -24,7 +24,7 @@ _UPLOADS = 2
 _COMMIT_TRIES = 100
 
 
-class RemoteTarget(Target):
+class RemoteDestination(Destination):
     """Parts are written to local files, and uploaded while the next is made.
 
     The manifest is replaced only if it is still the one that was read, where the store can promise that.

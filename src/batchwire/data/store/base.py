@@ -14,7 +14,7 @@ Change: TypeAlias = Callable[[Manifest | None], Manifest]
 """Makes the next manifest from the one that is there, if any. It may refuse by raising, and may be called again."""
 
 
-class Target(ABC):
+class Destination(ABC):
     """A folder or a URL. Its parts have unique names, and mean nothing until a published manifest lists them."""
 
     name: str
