@@ -67,12 +67,14 @@ def arrays(td):
 class Model:
     def __init__(self, capacity, num_envs=1, n_step=1, gamma=0.99):
         self.length, self.n_step, self.gamma = capacity // num_envs, n_step, gamma
-        self.envs, self.last = [[] for _ in range(num_envs)], set()
+        self.envs, self.last, self.first = [[] for _ in range(num_envs)], set(), set()
 
     def add(self, step, mask=None):
         columns = arrays(step)
         for env, rows in enumerate(self.envs):
             if mask is None or mask[env]:
+                if not rows or int(rows[-1]["id",]) in self.last:
+                    self.first.add(int(columns["id",][env]))
                 rows.append({key: column[env] for key, column in columns.items()})
                 if rows[-1]["next", "done"]:
                     self.last.add(int(rows[-1]["id",]))
@@ -90,6 +92,26 @@ class Model:
         ends = [at for at, row in enumerate(rows) if int(row["id",]) in self.last]
         return rows[: ends[0] + 1] if ends else rows
 
+    def update(self, ids, key, values):
+        stored = {int(row["id",]): row for rows in self.envs for row in rows}
+        for each, value in zip(ids, values, strict=True):
+            if each in stored:
+                stored[each][key] = value
+
+    def episodes(self):
+        """The ids of each episode that has ended and is wholly in store."""
+        rests = ([int(row["id",]) for row in self.rest_of_episode(first)] for first in self.ids if first in self.first)
+        return [rest for rest in rests if rest[-1] in self.last]
+
+    def window(self, start, length, burn_in=0, cross=False):
+        """The ids of a sequence whose step number `burn_in` is `start`, with `None` for padding."""
+        [ids] = [ids for rows in self.envs if start in (ids := [int(row["id",]) for row in rows])]
+        before, after = ids[: ids.index(start)], ids[ids.index(start) :]
+        if not cross:
+            before = before[max([at + 1 for at, each in enumerate(before) if each in self.last], default=0) :]
+            after = after[: len(self.rest_of_episode(start))]
+        return ([None] * burn_in + before)[len(before) :] + (after + [None] * length)[:length]
+
     def longest(self):
         return max(len(self.rest_of_episode(first)) for first in self.ids)
 
@@ -103,18 +125,28 @@ class Model:
             row["steps_to_next_obs",] = len(stretch)
         return row
 
-    def check(self, batch):
+    def sequence(self, ids, marks_starts):
+        rows = {each: {**self.transition(each), MASK: True} for each in ids if each is not None}
+        for each, following in zip(ids, [*ids[1:], "none"], strict=True):
+            if each is not None:
+                row = rows[each]
+                if (following is None or following in self.first) and ("next", "truncated") in row:
+                    row["next", "truncated"] = row["next", "truncated"] | ~row["next", "done"]
+                    row["next", "done"] = np.ones(1, bool)
+                if marks_starts:
+                    row["is_init",] = np.array([each in self.first])
+        padding = {key: np.zeros_like(value) for key, value in next(iter(rows.values())).items()}
+        return [rows.get(each, padding) for each in ids]
+
+    def check(self, batch, burn_in=0, cross_episodes=False):
         """Every value of a sample, padding too, given only where each of its rows starts."""
         got = arrays(batch.exclude("index", "priority_weight"))
         if batch.batch_dims == 1:
             rows = [self.transition(first) for first in got["id",]]
         else:
-            rows, length = [], batch.batch_size[1]
-            for first in got["id",][:, 0]:
-                real = [{**self.transition(row["id",]), MASK: True} for row in self.rest_of_episode(first)[:length]]
-                if len(real) < length and ("next", "truncated") in real[-1] and not real[-1]["next", "done"]:
-                    real[-1] |= {("next", name): np.ones(1, bool) for name in ("done", "truncated")}
-                rows += real + [{key: np.zeros_like(value) for key, value in real[0].items()}] * (length - len(real))
+            starts, length = got["id",][:, burn_in].tolist(), batch.batch_size[1] - burn_in
+            windows = [self.window(start, length, burn_in, cross_episodes) for start in starts]
+            rows = [row for ids in windows for row in self.sequence(ids, burn_in or cross_episodes)]
         assert got.keys() == rows[0].keys()
         for key, values in got.items():
             expected = np.array([row[key] for row in rows]).reshape(values.shape)

@@ -49,9 +49,7 @@ def test_every_combination_matches_a_list_model_through_wrap_around(tmp_path, dr
             if turn == 12:
                 replay = copy.deepcopy(replay)
             priorities = {first: priorities.get(first, highest) for first in model.ids}
-            with pytest.raises(bw.PlanError, match=f"more than {model.longest()} steps"):
-                replay.sample(1, length=model.longest() + 1)
-            for batch in (replay.sample(6), replay.sample(3, length=rng.integers(model.longest()) + 1)):
+            for batch in (replay.sample(6), replay.sample(3, length=rng.integers(model.longest() + 3) + 1)):
                 model.check(batch)
                 earlier.append((batch, batch.clone()))
                 if priority:

@@ -130,7 +130,6 @@ def test_a_bad_step_is_named_and_changes_nothing(spoil, message):
         (lambda replay, batch: replay.update_priority(batch["index"].float(), torch.ones(3)), "must be the int64"),
         (lambda replay, batch: replay.update_priority([29, 30], [5, 5]), "index 30, at position 1, is not from"),
         (lambda replay, batch: replay.update_priority([-2], [5]), "index -2"),
-        (lambda replay, batch: replay.sample(3, length=13), "length is 13, but no episode has more than"),
         (lambda replay, batch: replay.sample(0), "batch_size must be an integer of at least 1"),
         (lambda replay, batch: replay.sample(2, length=1.5), "length must be an integer"),
         (lambda replay, batch: replay.add(World(2).step(), [1, 0]), "mask must be bool [2], not int64 [2]"),
@@ -343,12 +342,3 @@ def test_extend_refuses_time_first_even_where_the_sizes_fit():
         replay.extend(steps)
     replay.extend(steps.transpose(0, 1))
     assert replay.transitions()[:]["x"].tolist() == [0, 2, 1, 3]
-
-
-def test_the_mask_of_a_rollout_is_to_be_passed_and_not_only_excluded():
-    replay, rollout = bw.ReplayBuffer(8, 2), bw.RolloutBuffer(1, 2)
-    rollout.add({"x": [1, 2]}, [False, True])
-    with pytest.raises(bw.SchemaError, match="pass it as mask="):
-        replay.extend(rollout.data)
-    replay.extend(rollout.data.exclude(MASK), rollout.data[MASK])
-    assert replay.transitions()[:]["x"].tolist() == [2]

@@ -1,60 +1,45 @@
-"""Moves transitions between a replay buffer and a dataset a piece at a time, so that neither need fit in memory."""
+"""Cuts a dataset into pieces for a replay buffer, so that it need not fit in memory."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDict, is_tensor_collection
 
-from batchwire.buffers.columns import END, leaves_of
-from batchwire.buffers.ring import Ring
-from batchwire.errors import PlanError, SchemaError
+from batchwire.batch import nest
+from batchwire.buffers.columns import DONE, END, REWARD, TERMINATED, TRUNCATED, leaves_of
+from batchwire.buffers.tensors import as_tensor, parts_of
+from batchwire.errors import SchemaError
+from batchwire.native.jit import Ints
+from batchwire.schema import key_name
 
 _PIECE_BYTES = 16 << 20
 
 
-class Transitions:
-    """The transitions that a buffer held when this was made: each environment's in turn, oldest first."""
+class Piece(NamedTuple):
+    """The arguments of an `extend`."""
 
-    def __init__(self, ring: Ring, lock: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
-        """`lock()` gives the buffer's lock, which is another one after a fork."""
-        self._ring, self._lock = ring, lock
-        self._counts, self._stops = ring.counts.copy(), np.cumsum(ring.stored)
-
-    def __len__(self) -> int:
-        return int(self._stops[-1])
-
-    def __getitem__(self, index: Any) -> TensorDict:
-        if isinstance(index, slice):
-            index = np.arange(*index.indices(len(self)))
-        chosen = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
-        if chosen.size and chosen.dtype.kind not in "iu":
-            raise TypeError(f"rows are chosen by an integer, a slice or a list of integers, not {repr(index)[:60]}")
-        rows, ring = chosen.reshape(-1).astype(np.int64), self._ring
-        if ((rows < -len(self)) | (rows >= len(self))).any():
-            raise IndexError(f"there are only {len(self)} transitions")
-        rows %= len(self)
-        envs = self._stops.searchsorted(rows, "right")
-        steps = self._counts[envs] - (self._stops[envs] - rows)
-        slots = envs * ring.length + steps % ring.length
-        with self._lock():
-            if (steps < ring.counts[envs] - ring.length).any():
-                raise PlanError("the buffer has overwritten this transition. Add nothing while it is being exported")
-            leaves = ring.read(slots, slots, chosen.shape)
-            ring.require_unchanged()
-            ends = (ring.ends[slots] != 0) | (steps == self._counts[envs] - 1)
-        return ring.columns.build({**leaves, END: torch.from_numpy(ends.reshape(chosen.shape))}, chosen.shape)
+    steps: Any
+    mask: np.ndarray | None
+    envs: Ints | None
 
 
 def is_dataset(data: Any) -> bool:
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    return indexed and not is_tensor_collection(data) and not isinstance(data, dict | list | tuple | str | torch.Tensor)
+    is_steps = is_tensor_collection(data) or isinstance(data, Mapping | list | tuple | str | torch.Tensor)
+    return indexed and not is_steps
 
 
-def pieces(dataset: Any, num_envs: int) -> Iterator[tuple[Any, np.ndarray]]:
-    """Yields steps of batch size `[num_envs, T]` with their mask. Each environment gets consecutive rows."""
+def pieces(dataset: Any, num_envs: int) -> Iterator[Piece]:
+    """Yields all the steps of a dataset. Each environment gets a consecutive share of them."""
+    if isinstance(dataset, getattr(sys.modules.get("minari"), "MinariDataset", ())):
+        return _minari_pieces(dataset, num_envs)
+    return _row_pieces(dataset, num_envs)
+
+
+def _row_pieces(dataset: Any, num_envs: int) -> Iterator[Piece]:
     total = len(dataset)
     if not total:
         return
@@ -66,4 +51,34 @@ def pieces(dataset: Any, num_envs: int) -> Iterator[tuple[Any, np.ndarray]]:
     bounds, longest = np.arange(num_envs + 1)[:, None] * total // num_envs, -(-total // num_envs)
     for start in range(0, longest, piece):
         rows = bounds[:-1] + np.arange(start, min(start + piece, longest))
-        yield dataset[np.minimum(rows, total - 1).reshape(-1)].reshape(rows.shape), rows < bounds[1:]
+        yield Piece(dataset[np.minimum(rows, total - 1).reshape(-1)].reshape(rows.shape), rows < bounds[1:], None)
+
+
+def _minari_pieces(dataset: Any, num_envs: int) -> Iterator[Piece]:
+    stops, passed = np.arange(1, num_envs + 1) * dataset.total_steps // num_envs, 0
+    for episode in dataset.iterate_episodes():
+        steps = _steps_of(episode)
+        envs = stops.searchsorted(passed + np.arange(len(steps)), "right")
+        for env, start, count in zip(*np.unique(envs, return_index=True, return_counts=True), strict=True):
+            yield Piece(steps[int(start) : int(start + count)], None, np.array([env]))
+        passed += len(steps)
+
+
+def _steps_of(episode: Any) -> TensorDict:
+    """Returns a Minari episode with the keys and dtypes that `Stepper` gives, so that live steps can join it."""
+    count, leaves = len(episode), {}
+    for key, values in parts_of({"observation": episode.observations, "action": episode.actions}, ()).items():
+        leaves[key] = as_tensor(f"{key_name(key)} of Minari's episode {episode.id}", values)
+        if key[0] == "observation":
+            leaves[key], leaves["next", *key] = leaves[key][:-1], leaves[key][1:]
+    terminated, truncated = (
+        np.array(flags, bool).reshape(count, 1) for flags in (episode.terminations, episode.truncations)
+    )
+    outcome = {
+        REWARD: np.array(episode.rewards, np.float32).reshape(count, 1),
+        TERMINATED: terminated,
+        TRUNCATED: truncated,
+        DONE: terminated | truncated,
+        END: np.arange(count) == count - 1,
+    }
+    return TensorDict(nest(leaves | {key: torch.from_numpy(array) for key, array in outcome.items()}), [count])

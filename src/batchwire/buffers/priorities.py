@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from batchwire.arguments import number
 from batchwire.buffers.arena import Arena
-from batchwire.buffers.tensors import as_tensor, on_host
+from batchwire.buffers.tensors import as_index, as_tensor, on_host
 from batchwire.dtypes import has_data
 from batchwire.errors import PlanError, SchemaError
 from batchwire.native.jit import Floats, Ints, brief_kernel, routine
@@ -93,16 +93,7 @@ class SumTree:
 
     def update(self, index: Any, td_error: Any, priority: Prioritized, counts: Ints, length: int) -> None:
         """Sets the priorities of these indices. If any index or error is bad, it raises and changes none."""
-        indices, errors = as_tensor("index", index), as_tensor("td_error", td_error)
-        if not (has_data(indices) and has_data(errors)):
-            raise SchemaError("index and td_error must be dense tensors with data")
-        if indices.dtype != torch.int64:
-            raise SchemaError(f'index must be the int64 "index" of a sample, not {indices.dtype}')
-        if errors.shape not in (indices.shape, (*indices.shape, 1)) or errors.is_complex():
-            raise SchemaError(
-                f"td_error must have one real number for each index, as {list(indices.shape)}, "
-                f"not {errors.dtype} {list(errors.shape)}"
-            )
+        indices, errors = as_update(index, td_error)
         # The kernel takes them by address, which is quicker than making arrays.
         indices, errors = on_host(indices), on_host(errors)
         if errors.dtype not in _ERRORS:
@@ -124,6 +115,19 @@ class SumTree:
         _rebuild(self.sums, self.lows, np.arange(len(self.lows), len(self.sums), 8))
 
 
+def as_update(index: Any, td_error: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the arguments of `update_priority` as tensors, whose values are not checked yet."""
+    indices, errors = as_index(index), as_tensor("td_error", td_error)
+    if not has_data(errors):
+        raise SchemaError("td_error must be a dense tensor with data")
+    if errors.shape not in (indices.shape, (*indices.shape, 1)) or errors.is_complex():
+        raise SchemaError(
+            f"td_error must have one real number for each index, as {list(indices.shape)}, "
+            f"not {errors.dtype} {list(errors.shape)}"
+        )
+    return indices, errors
+
+
 def first_priorities(
     td_error: Any, batch: tuple[int, ...], real: torch.Tensor | None, priority: Prioritized
 ) -> Doubles:
@@ -132,7 +136,7 @@ def first_priorities(
     if not has_data(errors) or errors.shape not in (batch, (*batch, 1)) or errors.is_complex():
         raise SchemaError(f"priority must be a dense tensor with one real number for each step, as {list(batch)}")
     errors = on_host(errors).double().reshape(batch)
-    values = (errors if real is None else errors.masked_fill(~real, 0)).numpy().flatten()
+    values = (errors if real is None else errors.masked_fill(~on_host(real), 0)).numpy().flatten()
     at = _to_priorities(values, priority.alpha, priority.eps)
     if at >= 0:
         raise SchemaError(f"priority is {values[at]} at position {at}, which gives no finite priority. None was added")

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from batchwire.arguments import Checks, integer, number
-from batchwire.buffers.ring import LAST_BATCH, SAMPLED, Ring
+from batchwire.buffers.device_ring import AnyRing
+from batchwire.buffers.ring import LAST_BATCH, SAMPLED
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
 
@@ -22,12 +23,12 @@ class RateLimit:
         if not self._ratio:
             raise Checks().refusal("samples_per_insert", "above 0, or None for no limit", samples_per_insert)
 
-    def to_json(self, ring: Ring | None) -> dict[str, Any]:
+    def to_json(self, ring: AnyRing | None) -> dict[str, Any]:
         sampled, last_batch = (ring.tally[SAMPLED], ring.tally[LAST_BATCH]) if ring else (0, 0)
         options = {"samples_per_insert": self._ratio, "timeout": self._timeout}
         return {"options": options, "sampled": sampled, "last_batch": last_batch}
 
-    def restore(self, ring: Ring, saved: Any) -> None:
+    def restore(self, ring: AnyRing, saved: Any) -> None:
         """Goes on from what `to_json` gave. After a save with another ratio, or with none, neither side is ahead."""
         if saved and saved["options"]["samples_per_insert"] == self._ratio:
             ring.tally[SAMPLED], ring.tally[LAST_BATCH] = (
@@ -36,31 +37,31 @@ class RateLimit:
         else:
             ring.tally[SAMPLED] = max(0, min(int(self._due(ring)), 2**62))
 
-    def count(self, ring: Ring, sampled: int) -> None:
+    def count(self, ring: AnyRing, sampled: int) -> None:
         ring.tally[SAMPLED] += sampled
         ring.tally[LAST_BATCH] = sampled
 
-    def _due(self, ring: Ring) -> float:
+    def _due(self, ring: AnyRing) -> float:
         """Returns how many samples the steps that were ever added are worth. The first `min_size` are worth none."""
         return (int(ring.counts.sum()) - self._min_size) * self._ratio
 
-    def before_sampling(self, current: Callable[[], Ring | None]) -> None:
+    def before_sampling(self, current: Callable[[], AnyRing | None]) -> None:
         self._wait(
             lambda: self._may_sample(current()),
             "for more steps to be added. Check that the actors run, in other threads or with shared=True",
         )
 
-    def before_adding(self, current: Callable[[], Ring | None]) -> None:
+    def before_adding(self, current: Callable[[], AnyRing | None]) -> None:
         self._wait(
             lambda: self._may_add(current()),
             "for more samples to be drawn. Check that the learner runs. If it starts only once the buffer holds some "
             "number of transitions, give that as min_size",
         )
 
-    def _may_sample(self, ring: Ring | None) -> bool:
+    def _may_sample(self, ring: AnyRing | None) -> bool:
         return bool(ring and ring.stored.sum() >= self._min_size and ring.tally[SAMPLED] <= self._due(ring))
 
-    def _may_add(self, ring: Ring | None) -> bool:
+    def _may_add(self, ring: AnyRing | None) -> bool:
         if not ring or ring.stored.sum() < self._min_size:
             return True
         lead = max(self._min_size * self._ratio, 2 * ring.tally[LAST_BATCH])

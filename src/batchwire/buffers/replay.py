@@ -7,34 +7,42 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
-from tensordict import TensorDict, is_tensor_collection
+from tensordict import TensorDict
 
 from batchwire.arguments import integer
-from batchwire.buffers import archive, offline, sampling, state
+from batchwire.batch import CPU
+from batchwire.buffers import archive, offline, sampling, state, updates
 from batchwire.buffers.arena import Arena
 from batchwire.buffers.columns import END, INDEX, Columns, one_step
 from batchwire.buffers.compact import pooled_keys
+from batchwire.buffers.device_ring import AnyRing, DeviceRing, checked_device, host_ring, tensors_of
+from batchwire.buffers.draws import Request
+from batchwire.buffers.hindsight import Hindsight, check_goals
 from batchwire.buffers.priorities import Prioritized, first_priorities
 from batchwire.buffers.processes import SentByValue
 from batchwire.buffers.rate_limit import RateLimit
 from batchwire.buffers.ring import DRAWS, Ring
 from batchwire.buffers.settings import Settings
 from batchwire.buffers.sharing import SharedState
+from batchwire.buffers.steps import many_steps
 from batchwire.buffers.tensors import as_mask, on_host
-from batchwire.errors import BatchwireError, FormatError, PlanError, SchemaError
+from batchwire.errors import BatchwireError, FormatError, PlanError
 from batchwire.native.jit import Bytes, Ints
 from batchwire.rng import rng_key_of
+
+if TYPE_CHECKING:
+    from batchwire.buffers.export import Transitions
 
 Device = torch.device | str | int | None
 Folder = str | os.PathLike[str]
 
 
 class ReplayBuffer(SentByValue):
-    """Keeps the newest transitions of each environment, and samples them. All the options combine.
+    """Keeps the newest transitions of each environment, and samples them. Options combine, or are refused by name.
 
     Steps have TorchRL's keys, and any others. The first one fixes the keys, shapes and dtypes. Bad input raises and
     changes nothing. Any thread may call any method. Another process gets a copy, unless the buffer is `shared`.
@@ -46,7 +54,7 @@ class ReplayBuffer(SentByValue):
             keys are the last step's, and `"steps_to_next_obs"` counts the steps.
         gamma: The discount of that sum.
         priority: A `Prioritized` draws by priority, and adds `"priority_weight"`. `None` draws uniformly.
-        device: Where samples are moved to. `None` is the CPU, where the transitions always stay.
+        device: Where samples are moved to. `None` leaves them where the transitions are.
         seed: Of the buffer's own generator.
         compact: Keeps an observation once where it is also the last step's next observation.
         frame_stack: The frames along the first dimension of an observation, oldest first. Each is kept once.
@@ -56,6 +64,8 @@ class ReplayBuffer(SentByValue):
         samples_per_insert: Makes `sample`, `add` and `extend` wait for each other, so that each transition past the
             first `min_size` is sampled about so many times.
         timeout: The seconds after which such a wait raises a `TimeoutError`.
+        hindsight: A `Hindsight` relabels the goals and rewards of samples.
+        storage_device: A device, such as `"cuda"`, that keeps the transitions, and adds and samples without a wait.
 
     >>> replay = ReplayBuffer(1000, num_envs=2)
     >>> replay.add(TensorDict({"observation": torch.rand(2, 4), "next": {"reward": torch.ones(2, 1)}}, [2]))
@@ -80,11 +90,18 @@ class ReplayBuffer(SentByValue):
         shared: bool = False,
         samples_per_insert: float | None = None,
         timeout: float = 60.0,
+        hindsight: Hindsight | None = None,
+        storage_device: Device = None,
     ) -> None:
         self._settings = Settings(capacity, num_envs, n_step, gamma, priority, seed, compact, frame_stack, min_size)
         self._device = None if device is None else torch.device(device)
         self._folder = None if path is None else Path(path).absolute()
         self._limit = None if samples_per_insert is None else RateLimit(samples_per_insert, timeout, min_size)
+        if not isinstance(hindsight, Hindsight | None):
+            raise PlanError(f"hindsight must be None or a Hindsight(reward), not {hindsight!r}")
+        excluded = {"frame_stack": frame_stack, "compact": compact, "path": self._folder, "shared": shared}
+        self._storage_device = checked_device(storage_device, **excluded, samples_per_insert=self._limit)
+        self._hindsight, self._is_plain = hindsight, self._settings.n_step == 1 and hindsight is None
         self._connect(SharedState.create(self._folder) if shared else None)
 
     def _connect(self, shared: SharedState | None) -> None:
@@ -97,8 +114,8 @@ class ReplayBuffer(SentByValue):
             shared.tell(self._start)
         _buffers[id(self)] = self
 
-    def _start(self, ring: Ring | None, seed: int) -> None:
-        self._ring, self._episodes, self._has_min_size = ring, sampling.EpisodeSearch(), False
+    def _start(self, ring: AnyRing | None, seed: int) -> None:
+        self._ring, self._has_min_size = ring, False
         self._settings.seed, self._rng_key = seed, rng_key_of(seed, 0, "replay")
 
     def _replace_ring(self, make: Callable[[Arena], Ring | None], seed: int) -> None:
@@ -107,9 +124,10 @@ class ReplayBuffer(SentByValue):
             if self._shared:
                 self._shared.replace(make, seed)
             else:
-                self._start(make(Arena(self._folder)), seed)
+                ring = make(Arena(self._folder))
+                self._start(DeviceRing.of(ring, self._storage_device) if ring and self._storage_device else ring, seed)
 
-    def _current_ring(self) -> Ring | None:
+    def _current_ring(self) -> AnyRing | None:
         if not self._shared:  # No lock, so that `len` does not wait for a save.
             return self._ring
         with self._lock:
@@ -174,19 +192,19 @@ class ReplayBuffer(SentByValue):
             self._limit.before_adding(self._current_ring)
         with self._lock:
             ring, batch = self._ring, (self._settings.num_envs,)
-            addresses = ring.finder.addresses(step) if ring else None
-            if ring and addresses and step.batch_size == batch:
+            addresses = ring.finder.addresses(step) if type(ring) is Ring else None
+            if addresses and type(ring) is Ring and step.batch_size == batch:
                 real = None if mask is None else on_host(as_mask(mask, batch))
                 ring.append(addresses, 1, 0 if real is None else real.data_ptr())
             else:
                 self._store(one_step(step, *batch), batch, mask)
 
     def extend(self, steps: Any, mask: Any = None, *, envs: Any = None, priority: Any = None) -> None:
-        """Adds a run of steps for each environment, or all rows of an opened dataset.
+        """Adds a run of steps for each environment, or all steps of an opened dataset or a Minari dataset.
 
         Args:
-            steps: Of batch size `[len(envs), T]`, or `[T]` for one environment.
-            mask: Bool in that shape, and False for what is no real step.
+            steps: Of batch size `[len(envs), T]`, or `[T]` for one environment. A dict of arrays will do.
+            mask: Bool in that shape, and False for what is no real step. `("collector", "mask")` serves as one.
             envs: The numbers of the environments that took these steps. By default, all of them.
             priority: The steps' TD errors, in that shape. By default, they get the highest priority so far.
         """
@@ -203,8 +221,8 @@ class ReplayBuffer(SentByValue):
         with self._lock:
             started = False
             try:
-                for piece, real in offline.pieces(steps, self.num_envs):
-                    self._store_steps(piece, real, cut_first=not started)
+                for piece in offline.pieces(steps, self.num_envs):
+                    self._store_steps(*piece, cut_first=not started)
                     started = True
             finally:
                 if started and self._ring:
@@ -213,17 +231,14 @@ class ReplayBuffer(SentByValue):
     def _store_steps(
         self, steps: Any, mask: Any, envs: Ints | None = None, errors: Any = None, cut_first: bool = False
     ) -> None:
-        if not is_tensor_collection(steps):
-            raise SchemaError(f"extend takes a TensorDict or an opened dataset, not {type(steps).__name__}")
-        batch, count = tuple(steps.batch_size), self.num_envs if envs is None else len(envs)
-        if batch[:-1] != (count,) and not (len(batch) == 1 and count == 1):
-            raise SchemaError(f"extend takes the batch size [{count}, T], with time last, not {list(batch)}")
-        if "time" in steps.names[:-1]:
-            raise SchemaError('extend takes time last, but the first dimension is named "time". Transpose the steps')
+        ring = self._current_ring()
+        steps, mask = many_steps(
+            steps, mask, self.num_envs if envs is None else len(envs), ring.columns if ring else None
+        )
         cuts = steps.get(END, None)
         if cuts is not None:
             steps = steps.exclude(END)
-        self._store(steps, batch, mask, cuts, envs, errors, cut_first)
+        self._store(steps, tuple(steps.batch_size), mask, cuts, envs, errors, cut_first)
 
     def _store(
         self,
@@ -237,28 +252,39 @@ class ReplayBuffer(SentByValue):
     ) -> None:
         """Checks and converts steps of any form, and appends them. The first ones make the ring."""
         settings = self._settings
-        flags = [None if flag is None else on_host(as_mask(flag, batch)) for flag in (mask, cuts)]
-        priorities = None if errors is None else first_priorities(errors, batch, flags[0], self._prioritized())
+        placed = torch.Tensor.detach if self._storage_device else on_host
+        real, last = (None if flag is None else placed(as_mask(flag, batch)) for flag in (mask, cuts))
+        priorities = None if errors is None else first_priorities(errors, batch, real, self._prioritized())
         ring = self._current_ring()
         columns = ring.columns if ring else Columns.of(steps, batch, settings.reserved)
-        leaves = [on_host(leaf) for leaf in columns.conform(steps, batch).values()]
+        leaves = {key: placed(leaf) for key, leaf in columns.conform(steps, batch).items()}
         count = torch.Size(batch).numel() // (settings.num_envs if envs is None else len(envs))
-        real, last = (0 if flag is None else flag.data_ptr() for flag in flags)
-        given = 0 if priorities is None else priorities.ctypes.data
         with self._lock:  # Only from here on, so that others need not wait for the checks.
             if self._ring is not ring:  # Another thread or process came between, perhaps with another schema.
                 return self._store(steps, batch, mask, cuts, envs, errors, cut_first)
             if ring is None:
-                settings.check(columns)
-                pooled = pooled_keys(columns, settings.frame_stack) if settings.compact else {}
-                shape = (settings.num_envs, settings.length, pooled, bool(settings.priority))
-                self._replace_ring(lambda arena: Ring(columns, *shape, arena), settings.seed)
+                self._make_ring(columns)
             assert self._ring
             if cut_first:
                 self._ring.cut()
             if count:
-                self._ring.append([leaf.data_ptr() for leaf in leaves], count, real, last, given, envs)
+                self._ring.store(leaves, count, real, last, priorities, envs)
         return None
+
+    def _make_ring(self, columns: Columns) -> None:
+        self._check(columns)
+        settings = self._settings
+        shape, prioritised = (columns, settings.num_envs, settings.length), bool(settings.priority)
+        if self._storage_device:
+            self._start(DeviceRing(*shape, prioritised, self._storage_device), settings.seed)
+        else:
+            pooled = pooled_keys(columns, settings.frame_stack) if settings.compact else {}
+            self._replace_ring(lambda arena: Ring(*shape, pooled, prioritised, arena), settings.seed)
+
+    def _check(self, columns: Columns) -> None:
+        self._settings.check(columns)
+        if self._hindsight:
+            check_goals(self._hindsight, columns)
 
     def cut(self, mask: Any = None) -> None:
         """Says that the next step will not go on from the last, as after a reset in mid-episode. No key changes.
@@ -267,44 +293,52 @@ class ReplayBuffer(SentByValue):
         """
         if self._forked:
             self._warn_or_refuse_in_fork()
-        chosen = True if mask is None else on_host(as_mask(mask, (self.num_envs,))).numpy()
+        chosen = None if mask is None else as_mask(mask, (self.num_envs,))
         with self._lock:
             if self._ring:
                 self._ring.cut(chosen)
 
-    def sample(self, batch_size: int, length: int | None = None) -> TensorDict:
+    def sample(
+        self,
+        batch_size: int,
+        length: int | Literal["episode"] | None = None,
+        *,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+    ) -> TensorDict:
         """Draws `[batch_size]` transitions with replacement, with their `"index"`. The batch is the caller's to keep.
 
-        With `length`, each is the start of a sequence, which gives `[batch_size, length]`. Past the end of its
-        trajectory or the newest step a sequence is zeros, and `("collector", "mask")` is False. The step before that
-        padding is done, and truncated unless its episode ended.
+        Args:
+            batch_size: The transitions or sequences to draw.
+            length: Gives sequences, `[batch_size, burn_in + length]`. Past the end of its trajectory or the newest step
+                a sequence is zeros, and `("collector", "mask")` is False. The step before that padding is done, and
+                truncated unless its episode ended. `"episode"` draws whole episodes, padded to the longest of them.
+            burn_in: Puts so many earlier steps before each sequence, with padding where its trajectory has none.
+                `"is_init"` marks the first steps of trajectories.
+            cross_episodes: Sequences go on into the next episode, and have no padding. `"is_init"` marks where.
         """
-        size, settings = integer("batch_size", batch_size, 1), self._settings
-        batch = (size,) if length is None else (size, integer("length", length, 1))
-        starts, weights = np.empty(size, np.int64), None
+        size, settings, sequences = integer("batch_size", batch_size, 1), self._settings, None
+        if length is not None or burn_in or cross_episodes:
+            sequences = sampling.Sequences.checked(length, burn_in, cross_episodes)
         if self._limit:
             self._limit.before_sampling(self._current_ring)
         with self._lock:
             ring = self._ring if self._has_min_size and self._ring else self._filled_ring()
-            if length is not None:
-                ring.columns.require_episodes("sequences")
-                longest = self._episodes.longest(ring, batch[-1])
-                if longest < length:
-                    raise PlanError(f"length is {length}, but no episode has more than {longest} steps in the buffer")
-            if ring.tree and settings.priority:
-                weights = ring.tree.draw(starts, self._rng_key, ring.tally[DRAWS], settings.priority.beta)
+            call, beta = ring.tally[DRAWS], settings.priority.beta if settings.priority else 0.0
+            if self._is_plain and sequences is None and type(ring) is Ring:
+                leaves = sampling.plain_sample(ring, size, self._rng_key, call, beta)
             else:
-                sampling.draw_uniform(ring, starts, self._rng_key, ring.tally[DRAWS])
-            leaves = sampling.read_sample(ring, starts, weights, batch, settings.n_step, settings.gamma)
+                options = (sequences, settings.n_step, settings.gamma, self._hindsight)
+                leaves = sampling.any_sample(tensors_of(ring), Request(size, self._rng_key, call, beta), *options)
             if self._forked:
                 ring.require_unchanged()
             ring.tally[DRAWS] += 1
             if self._limit:
                 self._limit.count(ring, leaves[INDEX].numel())
-        result = ring.columns.build(leaves, batch)
+        result = ring.columns.build(leaves, leaves[INDEX].shape, self._storage_device or CPU)
         return result if self._device is None else result.to(self._device)
 
-    def _filled_ring(self) -> Ring:
+    def _filled_ring(self) -> AnyRing:
         if not self._ring or len(self) < self._settings.min_size:
             raise PlanError(
                 f"the buffer holds {len(self)} transitions, and sampling needs {self._settings.min_size} (min_size). "
@@ -322,9 +356,28 @@ class ReplayBuffer(SentByValue):
         if self._forked:
             self._warn_or_refuse_in_fork()
         with self._lock:
-            if not self._ring or not self._ring.tree:
+            ring = self._ring
+            if type(ring) is Ring and ring.tree:
+                ring.tree.update(index, td_error, priority, ring.counts, ring.length)
+            elif isinstance(ring, DeviceRing):
+                ring.update_priority(index, td_error, priority)
+            else:
                 raise PlanError("the buffer is empty, so it has no priorities")
-            self._ring.tree.update(index, td_error, priority, self._ring.counts, self._ring.length)
+
+    def update(self, index: Any, values: Any) -> None:
+        """Replaces stored values of a sample's steps, passing over padding and overwritten transitions.
+
+        Args:
+            index: A sample's `"index"`, or a part of it. Where an index repeats, its last values count.
+            values: A dict or TensorDict of some of the steps' keys, whose shapes start with that of `index`.
+        """
+        if self._forked:
+            self._warn_or_refuse_in_fork()
+        with self._lock:
+            if not self._ring:
+                raise PlanError("the buffer is empty, so it has nothing to update")
+            pooled = self._ring.pooled if isinstance(self._ring, Ring) else {}
+            updates.update(tensors_of(self._ring), index, values, pooled, self._settings.n_step)
 
     def _prioritized(self) -> Prioritized:
         priority = self._settings.priority
@@ -332,15 +385,17 @@ class ReplayBuffer(SentByValue):
             raise PlanError("this buffer draws uniformly. Make it with priority=Prioritized()")
         return priority
 
-    def transitions(self) -> offline.Transitions:
-        """The stored one-step transitions as a map-style dataset, for `batchwire.write`. Nothing is copied yet.
+    def transitions(self) -> "Transitions":
+        """The stored one-step transitions as a dataset, for `batchwire.write`. Only a device's are copied at once.
 
         Each environment's come in turn, oldest first. `"trajectory_end"` is True where the next row does not follow.
         """
+        from batchwire.buffers.export import Transitions  # Datasets import pyarrow, which actors can do without.
+
         with self._lock:
             if not self._ring or not len(self):
                 raise PlanError("the buffer is empty, so it has no transitions")
-            return offline.Transitions(self._ring, lambda: self._lock)
+            return Transitions(host_ring(self._ring), lambda: self._lock)
 
     def save(self, path: Folder) -> None:
         """Writes one file, whole or not at all, and replaces nothing but a save. In a folder, it is `replay.zip`."""
@@ -355,6 +410,8 @@ class ReplayBuffer(SentByValue):
         device: Device = None,
         storage: Folder | Literal["auto"] | None = "auto",
         shared: bool | None = None,
+        hindsight: Hindsight | None = None,
+        storage_device: Device = None,
     ) -> Self:
         """A buffer that goes on exactly as the saved one would.
 
@@ -363,18 +420,21 @@ class ReplayBuffer(SentByValue):
             device: As for the constructor.
             storage: The constructor's `path`. `"auto"` is the save's folder if the saved buffer had one, else memory.
             shared: As for the constructor. By default it is as the saved buffer's.
+            hindsight: As for the constructor. A save holds no function, so a buffer that had one needs it again.
+            storage_device: As for the constructor. By default it is the host, wherever the saved buffer was.
         """
         file = archive.locate(path)
         with archive.reading(file) as reader:
             state.check_version(reader.header)
             if storage == "auto":
-                storage = file.parent if reader.header["mapped"] else None
+                storage = file.parent if reader.header["mapped"] and storage_device is None else None
             buffer = cls.__new__(cls)
             options = _options_of(reader.header)
             if shared is not None:
                 options["shared"] = shared
-            ReplayBuffer.__init__(buffer, **options, path=storage)
+            ReplayBuffer.__init__(buffer, **options, path=storage, hindsight=hindsight, storage_device=storage_device)
             buffer._restore(reader.header, reader)
+        buffer._require_hindsight(reader.header)
         buffer._device = None if device is None else torch.device(device)
         return buffer
 
@@ -393,18 +453,27 @@ class ReplayBuffer(SentByValue):
         try:
             state.check_version(state_dict)
             self._settings.require_like(Settings.from_json(state_dict["settings"]))
+            self._require_hindsight(state_dict)
             self._restore(state_dict, state.TensorSections(state_dict["sections"]))
         except BatchwireError:
             raise
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise FormatError(f"the state of the replay buffer is damaged: {error!r}") from error
 
+    def _require_hindsight(self, header: Mapping[str, Any]) -> None:
+        if header.get("hindsight") and not self._hindsight:
+            raise PlanError(
+                "the saved buffer relabelled its goals. Pass hindsight= again, with fraction=0 if it is not to"
+            )
+
     def _describe(self) -> tuple[dict[str, Any], dict[str, list[Bytes]]]:
         """Returns the header and the sections of a save. The sections are views of the ring."""
-        ring, sections = state.describe(self._ring) if self._ring else (None, {})
+        ring, sections = state.describe(host_ring(self._ring)) if self._ring else (None, {})
         header = {"format": state.FORMAT, "version": state.VERSION, "settings": self._settings.to_json()}
         if self._shared:
             header["shared"] = True
+        if self._hindsight:
+            header["hindsight"] = True
         if self._limit:
             header["rate_limit"] = self._limit.to_json(self._ring)
         draws = self._ring.tally[DRAWS] if self._ring else 0
@@ -419,7 +488,7 @@ class ReplayBuffer(SentByValue):
                 return None
             shape = (settings.num_envs, settings.length, bool(settings.priority))
             ring = state.restore(header["ring"], sections, *shape, arena)
-            settings.check(ring.columns)
+            self._check(ring.columns)
             ring.tally[DRAWS] = draws
             if self._limit:
                 self._limit.restore(ring, header.get("rate_limit"))
@@ -429,12 +498,13 @@ class ReplayBuffer(SentByValue):
         if settings.priority and saved.priority:
             settings.priority.beta = saved.priority.beta
 
-    def __getstate__(self) -> tuple[dict[str, Any], Device, Path | None]:
-        return self.state_dict(), self._device, self._folder
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.state_dict(), self._device, self._folder, self._hindsight, self._storage_device
 
-    def __setstate__(self, pickled: tuple[dict[str, Any], Device, Path | None]) -> None:
-        saved, device, folder = pickled
-        ReplayBuffer.__init__(self, **_options_of(saved), device=device, path=folder)
+    def __setstate__(self, pickled: tuple[Any, ...]) -> None:
+        saved, *values = pickled  # Older pickles have fewer.
+        unsaved = dict(zip(("device", "path", "hindsight", "storage_device"), values, strict=False))
+        ReplayBuffer.__init__(self, **_options_of(saved), **unsaved)
         self.load_state_dict(saved)
 
     def _reduce_for_process(self) -> Any:

@@ -15,7 +15,7 @@ from batchwire.batch import CPU
 from batchwire.buffers.arena import Arena, clear
 from batchwire.buffers.columns import IS_INIT, TRAJECTORY_ID, AddressFinder, Columns, Tensors
 from batchwire.buffers.compact import POOL, Pool, link, remember_links
-from batchwire.buffers.priorities import SumTree, admit
+from batchwire.buffers.priorities import Doubles, SumTree, admit
 from batchwire.buffers.tensors import on_host
 from batchwire.dtypes import as_dtype, carrier
 from batchwire.native.jit import Bytes, Ints, Record, Records, brief_kernel, intrinsic, kernel, routine
@@ -100,14 +100,28 @@ class Ring:
         """Returns, for each environment, the part of an array by slots that holds steps."""
         return [array[env * self.length :][:stored] for env, stored in enumerate(self.stored.tolist())]
 
+    def store(
+        self,
+        leaves: Tensors,
+        steps: int,
+        real: torch.Tensor | None,
+        cuts: torch.Tensor | None,
+        priorities: Doubles | None,
+        envs: Ints | None,
+    ) -> None:
+        """Copies in leaves of batch size `[len(envs), steps]`, which are in the schema's order, and all `on_host`.
+
+        `real`, `cuts` and `priorities` have that shape too. The first two are bool, and say which steps are real, and
+        after which a trajectory ends. By default `envs` are all.
+        """
+        mask, last = (0 if flags is None else flags.data_ptr() for flags in (real, cuts))
+        given = 0 if priorities is None else priorities.ctypes.data
+        self.append([leaf.data_ptr() for leaf in leaves.values()], steps, mask, last, given, envs)
+
     def append(
         self, addresses: list[int], steps: int, mask: int, cuts: int = 0, priorities: int = 0, envs: Ints | None = None
     ) -> None:
-        """Copies in leaves of batch size `[len(envs), steps]` from their addresses, which are in the schema's order.
-
-        `mask`, `cuts` and `priorities` are the addresses of arrays of that shape, or 0. The first two are bool, and say
-        which steps are real, and after which a trajectory ends. The last is float64. By default `envs` are all.
-        """
+        """This is `store`, but it takes addresses, and 0 for `None`."""
         sources = self._pack(*addresses)
         chosen, count = (0, len(self.counts)) if envs is None else (address_of(envs), len(envs))
         if self.arena.writes:
@@ -153,9 +167,9 @@ class Ring:
         if self.tree:
             self.tree.rebuild()
 
-    def cut(self, mask: np.ndarray | bool = True) -> None:
+    def cut(self, mask: torch.Tensor | None = None) -> None:
         """Ends the trajectory at the newest step of each environment in `mask`."""
-        envs = np.flatnonzero((self.counts > 0) & mask)
+        envs = np.flatnonzero((self.counts > 0) & (mask is None or on_host(mask).numpy()))
         self.ends[envs * self.length + (self.counts[envs] - 1) % self.length] = 1
 
     def cut_before_starts(self) -> None:
@@ -179,7 +193,7 @@ class Ring:
         return leaves
 
     def read_key(self, key: Key, slots: Ints) -> torch.Tensor:
-        """Returns the values in `slots` of one key under "next"."""
+        """Returns the values in `slots` of one key, which is under "next" if it is pooled."""
         spec, flat = self.columns.specs[key], slots.reshape(-1)
         leaf = torch.empty(slots.shape + spec.dims, dtype=spec.dtype, device=CPU)
         if key in self._entries:

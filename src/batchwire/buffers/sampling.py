@@ -1,119 +1,127 @@
-"""Draws slots of the ring, and reads them as transitions or sequences.
+"""Makes the leaves of a sample: it draws slots, follows them, and reads transitions or sequences."""
 
-A *stretch* is the up to `n_step` consecutive steps whose rewards one transition sums. Stretches and sequences stop at a
-trajectory's end and at the newest step.
-
-The "index" of step number `t` of environment `e` is `t * num_envs + e`, so it outlives its slot.
-"""
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from batchwire.buffers.columns import INDEX, MASK, STEPS, WEIGHT, Tensors
+from batchwire.arguments import Checks, integer
+from batchwire.buffers.columns import INDEX, IS_INIT, MASK, REWARD, STEPS, WEIGHT, Tensors
+from batchwire.buffers.draws import Request, draw_episodes, draw_on_host, draw_runs, draw_steps
+from batchwire.buffers.hindsight import Hindsight, relabel
 from batchwire.buffers.ring import Ring
+from batchwire.buffers.ring_tensors import RingTensors
+from batchwire.buffers.stretches import Stretches, follow
+from batchwire.buffers.tensors import spread
 from batchwire.buffers.trajectories import before, stopping_flags
-from batchwire.native.indices import stretch_of
-from batchwire.native.jit import Bytes, Floats, Ints, brief_kernel
-from batchwire.rng import below
+from batchwire.errors import PlanError
+from batchwire.native.jit import Ints, brief_kernel
 
 
-def draw_uniform(ring: Ring, slots: Ints, rng_key: int, call: int) -> None:
-    """Fills `slots` with stored ones, drawn with replacement. `call` counts the buffer's earlier draws."""
-    _draw(ring.counts, ring.length, rng_key, call, np.empty(len(ring.counts) + 1, np.int64), slots)
+class Sequences(NamedTuple):
+    """The options of `sample` for sequences. A `length` of `None` stands for whole episodes."""
+
+    length: int | None
+    burn_in: int
+    cross_episodes: bool
+
+    @classmethod
+    def checked(cls, length: Any, burn_in: Any, cross_episodes: Any) -> "Sequences":
+        burn_in = integer("burn_in", burn_in, 0)
+        if length is not None and not isinstance(length, str):
+            return cls(integer("length", length, 1), burn_in, bool(cross_episodes))
+        if burn_in or cross_episodes:
+            raise PlanError(f"{'burn_in' if burn_in else 'cross_episodes'}= needs a number in length=, not {length!r}")
+        if length != "episode":
+            raise Checks().refusal("length", 'an integer or "episode"', length)
+        return cls(None, 0, False)
 
 
-def read_sample(
-    ring: Ring, starts: Ints, weights: Floats | None, batch: tuple[int, ...], n_step: int, gamma: float
-) -> Tensors:
-    """Returns the leaves of a sample whose batch size is `[len(starts)]` or `[len(starts), length]`."""
-    index = np.empty(batch, np.int64)
-    if n_step == 1 and len(batch) == 1:
-        firsts = lasts = starts
-        _index(starts, ring.counts, ring.length, index)
-    else:
-        firsts, lasts = np.empty(index.size, np.int64), np.empty(index.size, np.int64)
-        stretches = np.empty((index.size, n_step), np.int64)
-        _follow(starts, ring.counts, ring.ends, index.reshape(-1), firsts, lasts, stretches)
-        if n_step > 1 and ring.columns.group_flags:
-            lasts = _stop_where_an_agent_ends(ring, stretches)
-    leaves = ring.read(firsts, lasts, batch)
-    if n_step > 1:
-        for key in ring.columns.rewards:
-            leaves[key] = _discounted(ring.read_key(key, stretches), gamma).view(leaves[key].shape)
-        shape = leaves[ring.columns.rewards[0]].shape
-        # In the reward's shape, so that `gamma ** steps` cannot broadcast against it by mistake.
-        steps = np.count_nonzero(stretches >= 0, axis=1).repeat(shape[len(batch) :].numel())
-        leaves[STEPS] = torch.from_numpy(steps.reshape(shape))
-    if len(batch) > 1:
-        real = index >= 0
-        leaves[MASK] = torch.from_numpy(real)
-        leaves |= stopping_flags(leaves, ring.columns.flags, leaves[MASK] & before(~leaves[MASK]))
-        weights = None if weights is None else weights[:, None] * real
+def plain_sample(ring: Ring, size: int, rng_key: int, call: int, beta: float) -> Tensors:
+    """Returns one-step transitions from the host, in as few calls as can be."""
+    slots, weights = draw_on_host(ring, size, rng_key, call, beta)
+    index = np.empty(size, np.int64)
+    _index(slots, ring.counts, ring.length, index)
+    leaves = ring.read(slots, slots, (size,))
     if weights is not None:
         leaves[WEIGHT] = torch.from_numpy(weights)
     leaves[INDEX] = torch.from_numpy(index)
     return leaves
 
 
-def _stop_where_an_agent_ends(ring: Ring, stretches: Ints) -> Ints:
-    """Shortens the stretches in place, and returns the last slot of each. The other agents' episode goes on."""
-    ended = np.zeros(stretches.shape, bool)
-    for key in ring.columns.group_flags:
-        ended |= ring.read_key(key, stretches).numpy().reshape(*stretches.shape, -1).any(2)
-    stretches[:, 1:][np.logical_or.accumulate(ended[:, :-1], axis=1)] = -1
-    lasts: Ints = stretches[np.arange(len(stretches)), np.count_nonzero(stretches >= 0, axis=1) - 1]
-    return lasts
+def any_sample(
+    ring: RingTensors,
+    request: Request,
+    sequences: Sequences | None,
+    n_step: int,
+    gamma: float,
+    hindsight: Hindsight | None,
+) -> Tensors:
+    """Returns the leaves of a sample with any options. Its "index" has the batch size."""
+    if sequences is None:
+        starts, weights = draw_steps(ring, request)
+        found = follow(ring, starts, (request.size,), n_step)
+    else:
+        if hindsight and sequences.cross_episodes:
+            raise PlanError("cross_episodes=True cannot combine with hindsight=, which gives a sequence one goal")
+        starts, weights, found = _draw_sequences(ring, request, sequences, n_step)
+    leaves, dims = ring.read(found.firsts, found.lasts), found.indices.ndim
+    rewards = {key: ring.read_key(key, found.slots) for key in (ring.columns.rewards if n_step > 1 else [])}
+    if hindsight:
+        goals, rewards[REWARD] = relabel(hindsight, ring, request, starts, found, leaves)
+        leaves |= goals
+    for key, reward in rewards.items():
+        leaves[key] = _discounted(reward, dims, gamma) if n_step > 1 else reward.squeeze(dims)
+    if n_step > 1:
+        # In the reward's shape, so that `gamma ** steps` cannot broadcast against it by mistake.
+        reward = leaves[ring.columns.rewards[0]]
+        leaves[STEPS] = spread((found.slots >= 0).sum(-1), reward).expand_as(reward).contiguous()
+    if sequences is not None:
+        _mark_sequences(leaves, ring, found)
+        weights = None if weights is None else weights[:, None] * leaves[MASK]
+    if weights is not None:
+        leaves[WEIGHT] = weights
+    leaves[INDEX] = found.indices
+    return leaves
 
 
-def _discounted(rewards: torch.Tensor, gamma: float) -> torch.Tensor:
-    """Sums rewards of shape `[stretches, n_step, ...]` over the steps. The sum of integer rewards is float32."""
-    discounts = gamma ** np.arange(rewards.shape[1])
-    total = np.einsum("wn...,n->w...", rewards.double().numpy(), discounts, order="C")
-    return torch.from_numpy(total).to(rewards.dtype if rewards.is_floating_point() else torch.float32)
+def _draw_sequences(
+    ring: RingTensors, request: Request, sequences: Sequences, n_step: int
+) -> tuple[Tensor, Tensor | None, Stretches]:
+    ring.columns.require_episodes("sequences")
+    length, burn_in, cross = sequences
+    if length is None:
+        (starts, weights), width = draw_episodes(ring, request)
+    else:
+        width = burn_in + length
+        starts, weights = draw_runs(ring, request, burn_in, width) if cross else draw_steps(ring, request)
+    return starts, weights, follow(ring, starts, (request.size, width), n_step, 0 if cross else burn_in, cross)
 
 
-class EpisodeSearch:
-    """Tells whether some episode has a number of steps in store. It remembers where, since a search reads them all."""
-
-    def __init__(self) -> None:
-        self._found = np.zeros(3, np.int64)
-
-    def longest(self, ring: Ring, enough: int) -> int:
-        """Returns the most steps that one episode has in store, or any such number that is `enough`."""
-        env, first, steps = self._found
-        if steps < enough or first < ring.counts[env] - ring.length:
-            _search(ring.counts, ring.ends, enough, self._found)
-        return int(self._found[2])
+def _mark_sequences(leaves: Tensors, ring: RingTensors, found: Stretches) -> None:
+    """Adds the mask and any "is_init", and stops traces before padding and before a new trajectory."""
+    real = leaves[MASK] = found.indices >= 0
+    breaks = ~real
+    if found.is_init is not None:
+        breaks |= found.is_init
+        flag = next(leaves[key] for key in ring.columns.flags if ring.columns.is_flag(key))
+        stored = leaves[IS_INIT] if IS_INIT in leaves else torch.zeros_like(flag)
+        leaves[IS_INIT] = stored.masked_fill(spread(found.is_init, stored), 1)
+    leaves |= stopping_flags(leaves, ring.columns.flags, real & before(breaks))
 
 
-@brief_kernel
-def _search(counts: Ints, ends: Bytes, enough: int, found: Ints) -> None:
-    """Writes the environment, first step and length of the longest episode to `found`. It stops at `enough`."""
-    length = len(ends) // len(counts)
-    found[2] = 0
-    for env in range(len(counts)):
-        steps = 0
-        for step in range(counts[env] - 1, max(counts[env] - length, 0) - 1, -1):
-            steps = 1 if ends[env * length + step % length] else steps + 1
-            if steps > found[2]:
-                found[0], found[1], found[2] = env, step, steps
-                if steps >= enough:
-                    return
-
-
-@brief_kernel
-def _draw(counts: Ints, length: int, rng_key: int, call: int, before: Ints, slots: Ints) -> None:
-    total = 0
-    for env in range(len(counts)):
-        before[env] = total
-        total += min(counts[env], length)
-    before[len(counts)], share = total, len(counts) / total
-    for i in range(len(slots)):
-        chosen = below(rng_key, call, i, total)
-        env = int((chosen + 0.5) * share)  # Right if the environments are evenly filled, as they soon are.
-        if not before[env] <= chosen < before[env + 1]:
-            env = stretch_of(before, chosen)
-        slots[i] = env * length + chosen - before[env]
+def _discounted(rewards: Tensor, dim: int, gamma: float) -> Tensor:
+    """Sums rewards over the steps of each stretch, which are dimension `dim`. The sum of integer rewards is float32."""
+    outer, steps, inner = rewards.shape[:dim], rewards.shape[dim], rewards.shape[dim + 1 :]
+    flat = rewards.double().reshape(math.prod(outer), steps, *inner)
+    if flat.is_cpu:
+        total = torch.from_numpy(np.einsum("wn...,n->w...", flat.numpy(), gamma ** np.arange(steps), order="C"))
+    else:
+        discounts = gamma ** torch.arange(steps, dtype=torch.float64, device=flat.device)
+        total = (flat.movedim(1, -1) * discounts).sum(-1)
+    return total.reshape(outer + inner).to(rewards.dtype if rewards.is_floating_point() else torch.float32)
 
 
 @brief_kernel
@@ -121,26 +129,3 @@ def _index(slots: Ints, counts: Ints, length: int, index: Ints) -> None:
     for i in range(len(slots)):
         env, position = divmod(slots[i], length)
         index[i] = (position + (counts[env] - 1 - position) // length * length) * len(counts) + env
-
-
-@brief_kernel
-def _follow(starts: Ints, counts: Ints, ends: Bytes, index: Ints, firsts: Ints, lasts: Ints, stretches: Ints) -> None:
-    """Writes, for each step of each sequence, its index and slot, and the slots of its stretch with their last."""
-    length, steps, n_step = len(ends) // len(counts), len(index) // len(starts), stretches.shape[1]
-    for i in range(len(starts)):
-        env, position = divmod(starts[i], length)
-        newer = (counts[env] - 1 - position) % length
-        reach = 1
-        while (
-            reach < steps + n_step - 1 and reach <= newer and not ends[env * length + (position + reach - 1) % length]
-        ):
-            reach += 1
-        for j in range(steps):
-            out, last = i * steps + j, -1
-            for k in range(n_step):
-                stretches[out, k] = -1
-                if j + k < reach:
-                    last = starts[i] + j + k - (length if position + j + k >= length else 0)
-                    stretches[out, k] = last
-            firsts[out], lasts[out] = stretches[out, 0], last
-            index[out] = (counts[env] - 1 - newer + j) * len(counts) + env if j < reach else -1

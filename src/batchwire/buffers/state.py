@@ -61,6 +61,8 @@ def describe(ring: Ring) -> tuple[dict[str, Any], dict[str, list[Bytes]]]:
     extents = [pool.extent for pool in ring.pools]
     header = {**schema_to_json(ring), "counts": ring.counts.tolist()}
     header["pools"] = [[*pool, extent] for pool, extent in zip(header["pools"], extents, strict=True)]
+    if ring.dropped_ends.any():
+        header["dropped_ends"] = ring.dropped_ends.tolist()
     return header, _sections(ring, extents)
 
 
@@ -107,7 +109,7 @@ def restore(header: Any, source: Sections, num_envs: int, length: int, tree: boo
         raise FormatError(f"it has no proper count of steps for each of {num_envs} environments")
 
     ring = Ring(columns, num_envs, length, pooled, tree, arena)
-    ring.counts[:] = counts
+    ring.counts[:], ring.dropped_ends[:] = counts, np.array(header.get("dropped_ends", 0)) != 0
     for name, arrays in _sections(ring, extents).items():
         if source.size(name) != sum(map(len, arrays)):
             raise FormatError(f'"{name}" is not the size that the header gives')

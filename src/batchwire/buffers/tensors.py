@@ -37,6 +37,15 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to(CPU).resolve_conj().resolve_neg().contiguous()
 
 
+def as_index(index: Any) -> torch.Tensor:
+    tensor = index if type(index) is torch.Tensor else as_tensor("index", index)
+    if not has_data(tensor):
+        raise SchemaError("index must be a dense tensor with data")
+    if tensor.dtype != torch.int64:
+        raise SchemaError(f'index must be the int64 "index" of a sample, not {tensor.dtype}')
+    return tensor
+
+
 def as_mask(mask: Any, batch: tuple[int, ...]) -> torch.Tensor:
     """Returns a bool tensor of shape `batch`. The mask may have one more dimension of size 1."""
     tensor = as_tensor("mask", mask)
