@@ -57,6 +57,7 @@ nav:
   - Data:
       - datasets.md
       - sources.md
+      - tables.md
       - fields.md
       - writing.md
       - object-storage.md

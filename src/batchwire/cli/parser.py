@@ -1,7 +1,6 @@
 """The commands and their flags."""
 
 import argparse
-import json
 from typing import Any, NoReturn
 
 from batchwire.cli import values
@@ -161,16 +160,6 @@ def _add_progress(command: argparse.ArgumentParser) -> None:
     command.add_argument("--progress", action=argparse.BooleanOptionalAction, help=text)
 
 
-def _fill(text: str) -> tuple[tuple[str, ...], object]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE, such as age=-1 or caption=none")
-    try:
-        return values.key(name), json.loads(value)
-    except (ValueError, RecursionError):
-        return values.key(name), value
-
-
 def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("reading").add_argument
     text = "read only this key, such as image or cameras/front; may be repeated"
@@ -182,7 +171,7 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     text = "number this key's text by the names that occur in it; may be repeated"
     add("--categories", action="append", type=values.key, metavar="KEY", help=text)
     text = "the value of a key where a row has none, as JSON or as plain text; may be repeated"
-    add("--fill", action="append", type=_fill, metavar="KEY=VALUE", help=text)
+    add("--fill", action="append", type=values.fill, metavar="KEY=VALUE", help=text)
     add("--no-exif", dest="exif", action="store_false", help="do not turn image files upright by their EXIF data")
     add = _add_storage(command).add_argument
     add("--cache-dir", metavar="FOLDER", help="where parts are downloaded to")

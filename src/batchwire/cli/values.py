@@ -66,6 +66,14 @@ def field(text: str) -> tuple[tuple[str, ...], str]:
     return key(name), kind
 
 
+def fill(text: str) -> tuple[tuple[str, ...], object]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise ArgumentTypeError(f"{text!r} is not KEY=VALUE, such as age=-1 or caption=none")
+    parsed = _json(value)
+    return key(name), value if parsed is None and value != "null" else parsed
+
+
 def options(text: str) -> dict[str, Any]:
     parsed = _json(text)
     if not isinstance(parsed, dict):  # The text is not repeated, since it may hold a secret.

@@ -7,7 +7,7 @@ import csv
 import itertools
 import json
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 import pyarrow as pa
@@ -22,16 +22,24 @@ from batchwire.schema import quote
 
 _OTHER_WAY = "read it with pandas.read_csv, and open the DataFrame"
 _LINES_TO_SAMPLE, _ROWS_AT_ONCE = 20, 4096
+_MOST_SAMPLED = 4096  # Characters of a line. All the sampled lines together stay within csv's limit on a cell.
 _NULLS = [*pyarrow.csv.ConvertOptions().null_values, "None", "<NA>"]
 _INDEX = "__index_level_0__"
 _INTEGER = r"^[-+]?[0-9]+$"
 _FLOAT = r"(?i)^[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity)$"
+_DECIMAL_COMMA = r"(?i)^[-+]?[0-9]+(,[0-9]+)?(e[-+]?[0-9]+)?$"
+_GROUPED = r"^[-+]?([0-9]+|[1-9][0-9]{0,2}@[0-9]{3})$"  # With a mark for the "@", it may be a number of thousands.
 _WITH_COMMAS = r"^[-+]?[0-9][0-9.\pZ]*,[0-9,.]+$"
 
 
 def read_csv(file: IO[str], separators: str, options: Options) -> tuple[pa.Table, list[Doubt]]:
     """The table, and what may be amiss in it. `separators` are those that it may have, the likeliest first."""
-    rows = _rows(file, separators)
+    start = list(itertools.islice(file, _LINES_TO_SAMPLE))
+    sample = [line[:_MOST_SAMPLED] for line in start if line.strip()] or [""]
+    separator = max(separators, key=lambda candidate: _fit(sample, candidate))
+    # Unless the header is spaced too, a space at the start of a cell is part of its text.
+    is_spaced = sample[0].count(f"{separator} ") == sample[0].count(separator) > 0
+    rows = _rows(itertools.chain(start, file), separator, is_spaced)
     names = [name.strip() for name in next(rows, [])]
     chunks: list[list[pa.Array]] = [[] for _ in names]
     while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
@@ -39,7 +47,7 @@ def read_csv(file: IO[str], separators: str, options: Options) -> tuple[pa.Table
             column.append(pa.array(cells, pa.large_string()))
     columns, doubts = [], list[Doubt]()
     for place, (name, column) in enumerate(zip(names, chunks, strict=True)):
-        values = _typed(name or _INDEX, pa.chunked_array(column, pa.large_string()), options, doubts)
+        values = _typed(name or _INDEX, pa.chunked_array(column, pa.large_string()), separator, options, doubts)
         has_values = values.null_count < len(values)
         if has_values and not name and (place or not all(names[1:-1])):
             raise FormatError(
@@ -54,17 +62,11 @@ def read_csv(file: IO[str], separators: str, options: Options) -> tuple[pa.Table
     return table.replace_schema_metadata(metadata), [*doubts, *_frame_doubts(table)]
 
 
-def _rows(file: IO[str], separators: str) -> Iterator[list[str]]:
+def _rows(lines: Iterable[str], separator: str, is_spaced: bool) -> Iterator[list[str]]:
     """The header and the rows, all of one width, without those that are blank."""
-    start = list(itertools.islice(file, _LINES_TO_SAMPLE))
-    sample = [line for line in start if line.strip()] or [""]
-    line = 1
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    line, header = 1, None
     try:
-        separator = max(separators, key=lambda candidate: _fit(sample, candidate))
-        # Unless the header is spaced too, a space at the start of a cell is part of its text.
-        is_spaced = sample[0].count(f"{separator} ") == sample[0].count(separator) > 0
-        reader = csv.reader(itertools.chain(start, file), delimiter=separator, skipinitialspace=is_spaced, strict=True)
-        header = None
         for row in reader:
             if any(map(str.strip, row)):
                 header = header or row
@@ -89,39 +91,53 @@ def _fit(lines: list[str], separator: str) -> tuple[int, int]:
     return widths.count(widths[0]) if widths[0] > 1 else 0, statistics.median_high(widths)
 
 
-def _typed(name: str, cells: pa.ChunkedArray, options: Options, doubts: list[Doubt]) -> pa.ChunkedArray:
+def _typed(name: str, cells: pa.ChunkedArray, separator: str, options: Options, doubts: list[Doubt]) -> pa.ChunkedArray:
     """A column as integers, floats or bools if all its cells are such, and otherwise as the text that was written."""
     field, trimmed = options.field((name,)), pc.utf8_trim_whitespace(cells)
+    text = cells
+    if (name,) in options.fill or (field is not None and field.python_type is not str):
+        text = pc.if_else(pc.equal(trimmed, ""), None, cells)
+    if field is not None and not isinstance(field, Array):
+        return text
     values = pc.if_else(pc.is_in(trimmed, pa.array(_NULLS, cells.type)), None, trimmed)
-    count = len(values) - values.null_count
-    if field is None or isinstance(field, Array):
-        if not count:
-            return pa.chunked_array([pa.nulls(len(cells))])
-        is_number = pc.match_substring_regex(values, _FLOAT)
-        if pc.all(is_number).as_py():
-            kind = pa.int64() if pc.all(pc.match_substring_regex(values, _INTEGER)).as_py() else pa.float64()
-            try:
-                return pc.utf8_ltrim(values, "+").cast(kind)
-            except pa.ArrowInvalid:  # Identifiers that are too long for int64 would lose digits as floats.
-                return cells
-        if pc.all(pc.match_substring_regex(values, "(?i)^(true|false)$")).as_py():
-            return values.cast(pa.bool_())
-        if 2 * pc.sum(pc.or_(is_number, pc.match_substring_regex(values, _WITH_COMMAS))).as_py() > count:
-            row = pc.index(is_number, False).as_py()
-            message = (
-                f"{quote(name)} is read as text, since {quote(cells[row].as_py()[:40])} in sample {row} is not a plain "
-                f"number. Mend such cells, or {_OTHER_WAY}. If it is text, declare it as fields.Text()"
+    if values.null_count == len(values):
+        return pa.chunked_array([pa.nulls(len(cells))])
+    if separator == ";":  # Spreadsheets save so where the decimal mark is a comma.
+        if _all_match(values, _DECIMAL_COMMA) and not _all_match(values, _GROUPED.replace("@", ",")):
+            values = pc.replace_substring(values, ",", ".")
+        elif field is None and _all_match(values, _GROUPED.replace("@", r"\.")) and not _all_match(values, _INTEGER):
+            example = values[pc.index(pc.match_substring(values, "."), True).as_py()]
+            raise FormatError(
+                f"{quote(name)} has {quote(example)}, whose point may mark decimals or thousands. For decimals, "
+                f"declare it as fields.Array(); or {_OTHER_WAY}"
             )
-            doubts.append(Doubt((name,), message, is_about_field=True))
-    keeps_blanks = (name,) not in options.fill and (field is None or field.python_type is str)
-    return cells if keeps_blanks else pc.if_else(pc.equal(trimmed, ""), None, cells)
+    if _all_match(values, _FLOAT):
+        try:
+            return pc.utf8_ltrim(values, "+").cast(pa.int64() if _all_match(values, _INTEGER) else pa.float64())
+        except pa.ArrowInvalid:  # Identifiers that are too long for int64 would lose digits as floats.
+            return text
+    if _all_match(values, "(?i)^(true|false)$"):
+        return values.cast(pa.bool_())
+    if pc.mean(pc.match_substring_regex(values, f"{_FLOAT}|{_WITH_COMMAS}")).as_py() > 0.5:
+        row = pc.index(pc.match_substring_regex(values, _FLOAT), False).as_py()
+        message = (
+            f"{quote(name)} is read as text, since {quote(cells[row].as_py()[:40])} in sample {row} is not a plain "
+            f"number. Mend such cells, or {_OTHER_WAY}. If it is text, declare it as fields.Text()"
+        )
+        doubts.append(Doubt((name,), message, is_about_field=True))
+    return text
+
+
+def _all_match(values: pa.ChunkedArray, pattern: str) -> bool:
+    """The first few values settle most columns."""
+    return all(pc.all(pc.match_substring_regex(some, pattern), min_count=0).as_py() for some in (values[:16], values))
 
 
 def _frame_doubts(table: pa.Table) -> Iterator[Doubt]:
     """Spots a first line that is no header, and a last line that is no sample."""
     numeric = [field.name for field in table.schema if field.type in (pa.int64(), pa.float64())]
     is_counted = numeric[:2] == ["0", "1"] and len(numeric) > 2  # pandas names the columns of a bare array so.
-    if numeric and not is_counted and pc.all(pc.match_substring_regex(numeric, _FLOAT)).as_py():
+    if numeric and not is_counted and _all_match(pa.array(numeric), _FLOAT):
         yield Doubt(
             None,
             f"the first line is taken for the header, but has numbers such as {quote(numeric[0])} for names. If it is "

@@ -80,7 +80,9 @@ class Scope:
         if named is None:
             if not any(is_image(spec) for spec in specs.values()):
                 raise placed.refusal(
-                    f"there is no image key in {Schema(specs)}. Name the array to apply it to with keys="
+                    f"there is no image key in {Schema(specs)}. Declare paths, bytes or uint8 arrays as one, with "
+                    "batchwire.open(..., fields={key: fields.Image()}). Floats cannot be one, so drop any ToTensor. "
+                    "Convert takes any array, named with keys="
                 )
             keys = [
                 key
