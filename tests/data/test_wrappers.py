@@ -167,15 +167,17 @@ def test_changed_boxes_are_pointed_out_until_they_are_declared(scenes, tmp_path,
     assert pack(tmp_path / "b", data, {"boxes": F.Array()}).schema["boxes"].kind == "array"
 
 
-@pytest.mark.parametrize(
-    "wrap", [lambda ds: Subset(ds, [0]), list, lambda ds: Passing(ds, lambda row: row.set("points", row["points"] + 1))]
-)
-def test_keypoints_are_not_left_behind_by_a_wrapper(tmp_path, wrap):
+def test_keypoints_move_through_a_wrapper_and_are_refused_if_it_has_changed_them(tmp_path):
     points = tv_tensors.KeyPoints([[1.0, 2.0]], canvas_size=(8, 10))
     ds = pack(tmp_path / "a", [{"image": photo(8, 10), "points": points}], {"image": F.Image()})
-    for data in (wrap(ds), pack(tmp_path / "b", wrap(ds))):
+    changed = Passing(ds, lambda row: row.set("points", row["points"] + 1))
+    for data in (changed, pack(tmp_path / "b", changed)):
         with pytest.raises(bw.PlanError, match='"points" is "keypoints"'):
             bw.Loader(data, stages=FLIP)
+    declared = bw.open(changed, fields={"points": F.Keypoints()})
+    assert bw.Loader(declared, stages=FLIP).peek()["points"].tolist() == [[[7, 3]]]
+    for data in (Subset(ds, [0]), list(ds), pack(tmp_path / "c", list(ds))):
+        assert bw.Loader(data, stages=FLIP).peek()["points"].tolist() == [[[8, 2]]]
 
 
 def test_times_in_two_units_are_not_mixed_by_a_wrapper(tmp_path):

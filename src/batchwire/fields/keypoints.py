@@ -83,6 +83,11 @@ class Keypoints(FollowingField):
         return Spec(cls.kind, dtype, (None, *array.shape[1:])) if fits else None
 
     @classmethod
+    def kept_spec(cls, former: Spec, value: object, is_untouched: bool) -> Spec | None:
+        """Changed points may not count in pixels any more. They become an array that stages refuse to leave behind."""
+        return super().kept_spec(former if is_untouched else replace(former, meaning=cls.kind), value, is_untouched)
+
+    @classmethod
     def torchvision_obstacle(cls, spec: Spec) -> str | None:
         if spec.dims[-1:] == (3,):
             return "torchvision's KeyPoints have no visibility. Use batchwire's stages, or give it only [..., :2]"
