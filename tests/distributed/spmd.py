@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from batchwire.collectives import channel, handshake, transfer
-from batchwire.collectives.delivery import native
+from batchwire.collectives import channel, handshake, messages, transfer
+from batchwire.collectives.delivery import native, point_to_point
 from tests.distributed.strict_nccl import strict_nccl
 
 WIRES = ("inline", "gathered", "direct", "native")
@@ -46,6 +46,9 @@ def forced(wire, device="cpu"):
         if wire == "direct":
             stack.enter_context(mock.patch.multiple(handshake, _PAYLOAD_BYTES=0, _NOTE_BYTES=0))
             stack.enter_context(mock.patch.multiple(transfer, SMALL_BYTES=48, MESSAGE_BYTES=256))
+            stack.enter_context(mock.patch.object(point_to_point, "_BROADCAST_BUCKET_BYTES", (100, 1024)))
+        elif wire == "gathered":  # Its messages are written and read as on a device, without NumPy's views.
+            stack.enter_context(mock.patch.object(messages, "CPU", None))
         elif wire == "native":
             stack.enter_context(mock.patch.object(channel, "_SMALL_GROUP", 0))
             stack.enter_context(mock.patch.object(native, "_IN_PLACE_BUCKET_BYTES", (200, 4096)))

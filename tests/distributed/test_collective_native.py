@@ -1,10 +1,9 @@
 """What reaches a backend other than gloo, and what a call costs as the ranks grow."""
 
 import contextlib
-import cProfile
 import os
-import pstats
 import runpy
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -42,22 +41,23 @@ def test_the_manual_has_the_calls_and_bytes_that_the_fake_backend_counts():
 
 def test_calls_reads_and_python_work_do_not_grow_with_the_ranks_nor_calls_with_the_leaves():
     def costs(size, leaves):
-        td = TensorDict({f"k{index}": torch.zeros(256, 1) for index in range(leaves)}, [256, 1])
-        found = {}
+        td, found = TensorDict({f"k{index}": torch.zeros(256, 2) for index in range(leaves)}, [256, 2]), {}
         with COUNTING["fake_ranks"](size):
             for name, operation in COUNTING["OPERATIONS"].items():
                 with COUNTING["BackendCalls"]() as calls, counting_reads() as reads:
                     operation(td)
-                with cProfile.Profile() as profile:
-                    operation(td)
-                functions = pstats.Stats(profile).stats.items()
-                python = sum(counts[1] for (file, _, _), counts in functions if "batchwire" in file)
-                found[name] = len(calls.nbytes), reads.call_count, python
+                unseen, python = td.clone().rename_key_("k0", f"{name} {size} {leaves}"), []  # No cache knows it.
+                sys.setprofile(lambda frame, event, _, note=python.append: note(frame.f_code.co_filename))
+                try:
+                    operation(unseen)
+                finally:
+                    sys.setprofile(None)
+                found[name] = len(calls.nbytes), reads.call_count, sum("collectives" in file for file in python)
         return found
 
-    few, many = costs(16, 2), costs(256, 2)
+    few, many = costs(32, 2), costs(256, 2)
     assert few == many
-    assert {cost[:2] for cost in [*many.values(), *costs(16, 30).values()]} == {(2, 1)}
+    assert {cost[:2] for cost in [*many.values(), *costs(32, 30).values()]} == {(2, 1)}
 
 
 @on_ranks(2)
@@ -79,6 +79,14 @@ def test_uneven_ranks_cost_two_more_calls_and_reads_and_a_lone_long_one_pads_not
         with forced("native") as calls, counting_reads() as reads:
             assert_same(bw.td_all_gather(tds[rank], mode="cat"), torch.cat(tds[:world_size]))
         assert (calls, reads.call_count) == (["all-reduce", "all-gather", "all-gather", last], 3)
+
+
+@on_ranks(3)
+def test_a_rank_hears_only_of_its_own_piece_of_an_uneven_split(rank, world_size):
+    with forced("native") as calls:
+        result = bw.td_all_to_all(torch.arange(4) + 10 * rank, mode="cat", dst=[rank, 0, 2, 0])
+    assert result.tolist() == [[0, 1, 3, 11, 13, 21, 23], [10], [2, 12, 20, 22]][rank]
+    assert calls == ["all-reduce", "all-gather", "all-to-all", "all-to-all"]
 
 
 @on_ranks(3, wires=("gathered",))

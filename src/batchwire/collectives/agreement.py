@@ -3,14 +3,14 @@
 import functools
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from batchwire.collectives.jagged import RAGGED
 from batchwire.collectives.padding import Padding
 from batchwire.collectives.shapes import Axis
-from batchwire.collectives.structure import CACHE_SIZE, Node, Structure, path_name
+from batchwire.collectives.structure import CACHE_SIZE, Node, Structure, cached_for_few, path_name
 from batchwire.dtypes import dtype_name
 from batchwire.errors import MismatchError
 
@@ -35,6 +35,11 @@ class Signature:
         """A hash that is equal for calls that differ only in key order and devices."""
         nodes = (node._replace(device=None) for node in (self.structure.sorted if self.structure else ()))
         return hashlib.blake2b(self._json(nodes), digest_size=16).digest()
+
+    def text_for(self, rank: int) -> bytes:
+        """The text with only the edges of one rank's piece, which does not grow with the number of ranks."""
+        nodes = self.structure.nodes.values() if self.structure else ()
+        return self._json(node._replace(edges=node.edges[rank : rank + 2]) if node.edges else node for node in nodes)
 
     def _json(self, nodes: Iterable[Node]) -> bytes:
         fields = [self.operation, self.arguments, [node.to_json() for node in nodes], self.error]
@@ -77,14 +82,11 @@ class FreeSizes(NamedTuple):
         )
 
 
-@functools.lru_cache(CACHE_SIZE)
-def require_agreement(signatures: tuple[Signature, ...], ranks: tuple[int, ...], free_sizes: FreeSizes) -> None:
+def require_agreement(signatures: Sequence[Signature], ranks: Sequence[int], free_sizes: FreeSizes) -> None:
     """Raises a `MismatchError` for the first difference. `ranks` are the global ranks of the signatures."""
-    calls = dict(zip(ranks, signatures, strict=True))
-    problem = _difference_in_calls(calls) or _difference_in_structures(calls, free_sizes)
-    if problem:
+    if not _agree(frozenset(signatures), free_sizes):
         operations = " and ".join(dict.fromkeys(signature.operation for signature in signatures))
-        raise MismatchError(f"{operations}: {problem}")
+        raise MismatchError(f"{operations}: {_difference(dict(zip(ranks, signatures, strict=True)), free_sizes)}")
 
 
 def ranks_by(found: Iterable[tuple[int, str]]) -> dict[str, str]:
@@ -107,6 +109,15 @@ def _contrast(found: dict[int, str]) -> str:
     """Returns a phrase such as `a on rank 0 but b on ranks 1-2`, which is empty where the ranks agree."""
     first, *others = (f"{description} on {ranks}" for description, ranks in ranks_by(found.items()).items())
     return f"{first} but {' and '.join(others)}" if others else ""
+
+
+@cached_for_few
+def _agree(signatures: frozenset[Signature], free_sizes: FreeSizes) -> bool:
+    return not _difference(dict(enumerate(signatures)), free_sizes)
+
+
+def _difference(calls: dict[int, Signature], free_sizes: FreeSizes) -> str:
+    return _difference_in_calls(calls) or _difference_in_structures(calls, free_sizes)
 
 
 def _difference_in_calls(calls: dict[int, Signature]) -> str:

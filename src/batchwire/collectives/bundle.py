@@ -42,9 +42,14 @@ class Bundle:
         bundled = [index for members in alike.values() for index in members]
         self._places = sorted(range(len(bundled)), key=bundled.__getitem__)
         self.runs: list[Run] = []
+        self.spans = [(0, 0)] * len(bundled)
+        """The first byte of each tensor, and the one after its last."""
         self.nbytes = 0
         for (dtype, shape, op), members in alike.items():
-            stop = self.nbytes + len(members) * math.prod(shape) * dtype.itemsize
+            stop = self.nbytes
+            for index in members:
+                start, stop = stop, stop + math.prod(shape) * dtype.itemsize
+                self.spans[index] = start, stop
             self.runs.append(Run(members, dtype, shape, op, self.nbytes, stop))
             self.nbytes = stop + -stop % _ALIGNMENT
 

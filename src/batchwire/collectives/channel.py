@@ -117,6 +117,13 @@ class Channel:
         work: dist.Work = scatter(piece, rows, op, group=self.group, async_op=True)
         return work
 
+    def all_to_all(
+        self, incoming: torch.Tensor, outgoing: torch.Tensor, received: list[int], sent: list[int]
+    ) -> "dist.Work":
+        """Starts to exchange parts of flat buffers, whose sizes are listed by rank."""
+        work: dist.Work = dist.all_to_all_single(incoming, outgoing, received, sent, self.group, async_op=True)
+        return work
+
     def _named_device(self, leaves: Iterable[torch.device]) -> torch.device | None:
         known = (getattr(self.group, "bound_device_id", None), *sorted(leaves, key=str))
         return next((device for device in known if device and device.type == self.accelerator), None)

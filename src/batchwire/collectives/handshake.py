@@ -11,6 +11,7 @@ The note holds the signature and the non-tensor leaves. It is read only if the d
 such leaves, and takes a round of its own only if it also did not fit.
 """
 
+import itertools
 import struct
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -35,7 +36,7 @@ Rounds: TypeAlias = Generator[Sequence["dist.Work"], None, Any]
 It yields once, when it has issued all that a backend must see in order, and gives the work that it waits for next.
 """
 
-_HEADER = struct.Struct("<16sQQQd?????11x")
+_HEADER = struct.Struct("<16sQQQd??????10x")
 _INVERSE = bytes(range(255, -1, -1))
 _PAYLOAD_BYTES = 64 << 10
 _NOTE_BYTES = 4 << 10
@@ -54,6 +55,7 @@ class _Headers(NamedTuple):
     invalid: Sequence[bool]
     in_place: Sequence[bool]
     lacks_device: Sequence[bool]
+    addressed: Sequence[bool]  # whether the rank has a signature for each receiver
 
 
 class Call(NamedTuple):
@@ -107,6 +109,7 @@ class Handshake:
         self._values = [call.values] * channel.size
         self._reads_headers = check or call.needs_metadata or structure is None or bool(structure.values)
         self._header = b""
+        self._texts: list[bytes] = []
         self._messages: Messages | None = None
         self.works: list[dist.Work] = []
         """What is still open of the first round."""
@@ -150,8 +153,8 @@ class Handshake:
             self.messages().release(self.channel)
             self._messages = None
 
-    def transfer(self, sends: ByPeer, receives: ByPeer) -> Transfer:
-        return Transfer(self.channel.group, self._tag, sends, receives)
+    def transfer(self, sends: ByPeer, receives: ByPeer, *, cut: bool = True) -> Transfer:
+        return Transfer(self.channel.group, self._tag, sends, receives, cut)
 
     def _send(self, structure: Structure | None, may_block: bool) -> None:
         """Starts the first round of a small group."""
@@ -185,6 +188,12 @@ class Handshake:
 
         A byte is the same on every rank if, on this rank, both it and its inverse are the largest.
         """
+        signature = self.call.signature
+        if signature.structure and signature.structure.has_edges:
+            # If each rank heard the edges of all pieces, its notes would grow with the square of the ranks.
+            texts = list(map(signature.text_for, range(self.channel.size)))
+            longest = max(map(len, texts))
+            self._texts = [text.ljust(longest) for text in texts]
         header = self._make_header(0)
         self._ballot = header + header.translate(_INVERSE)
         self._largest = torch.empty(len(self._ballot), dtype=torch.uint8, device=self._header_device)
@@ -193,9 +202,9 @@ class Handshake:
 
     def _make_header(self, note_start: int) -> bytes:
         call, signature = self.call, self.call.signature
-        sizes = len(signature.text), len(call.values), note_start
+        sizes = len(self._texts[0] if self._texts else signature.text), len(call.values), note_start
         flags = self.inline, self._accelerated, bool(signature.error), self.in_place, self._lacks_device
-        self._header = _HEADER.pack(signature.digest, *sizes, call.weight, *flags)
+        self._header = _HEADER.pack(signature.digest, *sizes, call.weight, *flags, bool(self._texts))
         return self._header
 
     def _read_headers(self) -> bytes:
@@ -238,7 +247,7 @@ class Handshake:
             signatures = [
                 local if digest == local.digest else parse_signature(note[:n]) for digest, note, n in described
             ]
-            require_agreement(tuple(signatures), self.channel.ranks, self.call.free_sizes)
+            require_agreement(signatures, self.channel.ranks, self.call.free_sizes)
             self.structures = tuple([signature.structure for signature in signatures])
 
     def _notes(self, headers: _Headers) -> list[bytes]:
@@ -249,7 +258,7 @@ class Handshake:
             rows = self.messages().read(max(headers.note_start) + max(sizes))
             return [row[at : at + n].tobytes() for row, at, n in zip(rows, headers.note_start, sizes, strict=True)]
         if not self.channel.direct:
-            data, starts = self._gather(local, sizes)
+            data, starts = self._deal_notes(sizes) if any(headers.addressed) else self._gather(local, sizes)
             return [data[at : at + n] for at, n in zip(starts, sizes, strict=False)]
         notes = torch.empty(sum(sizes), dtype=torch.uint8, device=CPU).split_with_sizes(sizes)
         write(notes[rank], local)
@@ -263,3 +272,13 @@ class Handshake:
         write(gathering.local, local)
         gathering.start().wait()
         return read(gathering.buffer).tobytes(), gathering.starts
+
+    def _deal_notes(self, sizes: list[int]) -> tuple[bytes, list[int]]:
+        """Returns the notes that all ranks have for this one, and where each starts."""
+        channel, call = self.channel, self.call
+        data = b"".join([text + call.values for text in self._texts or [call.signature.text] * channel.size])
+        outgoing = torch.empty(len(data), dtype=torch.uint8, device=self._header_device)
+        incoming = outgoing.new_empty(sum(sizes))
+        write(outgoing, data)
+        channel.all_to_all(incoming, outgoing, sizes, [sizes[channel.rank]] * channel.size).wait()
+        return read(incoming).tobytes(), [0, *itertools.accumulate(sizes)]

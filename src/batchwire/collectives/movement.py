@@ -13,7 +13,7 @@ from batchwire.collectives.delivery import delivery_for
 from batchwire.collectives.handshake import Call, Handshake, Rounds
 from batchwire.collectives.outputs import Output
 from batchwire.collectives.routes import Move, Route
-from batchwire.collectives.structure import BYTES, CACHE_SIZE, Node, Structure, path_name
+from batchwire.collectives.structure import BYTES, CACHE_SIZE, Node, Structure, map_distinct, path_name
 from batchwire.errors import SchemaError
 
 _TEMPLATE = FreeSizes(advice="A receiver passes None, or a template that matches the source's input.")
@@ -112,7 +112,7 @@ def _rounds(route: Route, handshake: Handshake) -> Rounds:
         handshake.call.out.fill(tensors, leaves) if handshake.call.out else tree.build(move.result, tensors, leaves)
     )
     if route.return_counts and route.join:
-        return result, [shapes.length(piece, route.join) for piece in move.pieces]
+        return result, map_distinct(functools.partial(shapes.length, axis=route.join), move.pieces)
     return result
 
 
@@ -129,6 +129,6 @@ def _joined_value(handshake: Handshake, move: Move, node: Node, by_sender: list[
     if move.joined is None:
         return by_sender[0]
     joined = np.full(node.shape, None, object)
-    for slot, part in zip(move.joined.slots[node.path], by_sender, strict=True):
-        joined[slot] = part
+    for sender, part in enumerate(by_sender):
+        joined[move.joined.slots[node.path][sender]] = part
     return joined

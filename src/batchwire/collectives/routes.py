@@ -69,9 +69,10 @@ class Move:
         slots, paths = self.joined.slots, self.result.tensor_paths
         return [tensor[slots[path][sender]] for tensor, path in zip(tensors, paths, strict=True)]
 
-    def allocate(self) -> list[torch.Tensor]:
-        """Returns new tensors for the result, in which only the padding is written."""
-        tensors = [torch.empty(node.shape, dtype=node.dtype, device=node.device) for node in self.result.tensors]
+    def allocate(self, device: torch.device | None = None) -> list[torch.Tensor]:
+        """Returns new tensors for the result, on `device` or on their own, in which only the padding is written."""
+        nodes = self.result.tensors
+        tensors = [torch.empty(node.shape, dtype=node.dtype, device=device or node.device) for node in nodes]
         if self.joined and self.route.padding:
             for tensor, path in zip(tensors, self.result.tensor_paths, strict=True):
                 if path in self.joined.padded:

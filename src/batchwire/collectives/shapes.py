@@ -4,11 +4,12 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import EllipsisType
 from typing import Literal, NamedTuple, TypeAlias
 
 from batchwire.collectives.padding import Padding
-from batchwire.collectives.structure import CACHE_SIZE, Node, Path, Structure, path_name
+from batchwire.collectives.structure import CACHE_SIZE, Node, Path, Structure, cached_for_few, map_distinct, path_name
 from batchwire.errors import SchemaError
 
 Mode: TypeAlias = Literal["stack", "cat"]
@@ -55,11 +56,30 @@ class Piece(NamedTuple):
     cuts: dict[Path, Index]
 
 
+@dataclass(frozen=True)
+class Slots:
+    """Gives the index of the slot that each rank fills in one leaf of a gather's result."""
+
+    shapes: Sequence[tuple[int, ...]]
+    """Each rank's shape, without the dimension along which the ranks lie."""
+    widest: Sequence[int]
+    dim: int
+    edges: Sequence[int] | None
+    """Where the ranks lie along `dim`, unless they are stacked."""
+    left: bool
+
+    def __getitem__(self, rank: int) -> Index:
+        sides = zip(self.shapes[rank], self.widest, strict=True)
+        spans = [slice(most - size, most) if self.left else slice(size) for size, most in sides]
+        place = rank if self.edges is None else slice(self.edges[rank], self.edges[rank + 1])
+        return (*spans[: self.dim], place, *spans[self.dim :], ...)
+
+
 class Joined(NamedTuple):
     """The structure of a gather's result, the slot that each rank fills in each leaf, and the leaves with padding."""
 
     structure: Structure
-    slots: dict[Path, list[Index]]
+    slots: dict[Path, Slots]
     padded: set[Path]
 
 
@@ -76,19 +96,18 @@ def split(structure: Structure, axis: Axis, size: int, rank: int) -> Piece:
 
 def splits_evenly(structure: Structure, axis: Axis, size: int) -> bool:
     """Whether all ranks get pieces of the same shapes."""
-    has_edges = any(node.edges for node in structure.nodes.values())
-    return not has_edges and not any(node.shape[axis.position(node)] % size for node in structure.tensors)
+    return not structure.has_edges and not any(node.shape[axis.position(node)] % size for node in structure.tensors)
 
 
-@functools.lru_cache(CACHE_SIZE)
+@cached_for_few
 def join(structures: tuple[Structure, ...], axis: Axis, rank: int, padding: Padding | None = None) -> Joined:
     """Joins structures that are known to agree. Key order and devices are those of `structures[rank]`."""
     nodes, slots, padded = [], {}, set()
     for path, node in structures[rank].nodes.items():
         if node.shaped:
             left = padding is not None and padding.is_left(path)
-            node, slots[path], even = _join_node(node, [each.nodes[path].shape for each in structures], axis, left)
-            if not even:
+            node, slots[path] = _join_node(node, structures, axis, left)
+            if len(set(slots[path].shapes)) > 1:
                 padded.add(path)
         nodes.append(node)
     return Joined(Structure(nodes), slots, padded)
@@ -112,7 +131,8 @@ def _split_node(node: Node, axis: Axis, size: int, rank: int, edges: tuple[int, 
     whole = (slice(None),) * dim
     if not axis.stacks(node):
         share, extra = divmod(total, size)
-        start, stop = edges[rank : rank + 2] or (edge * share + min(edge, extra) for edge in (rank, rank + 1))
+        edges = edges[rank : rank + 2] if len(edges) > 2 else edges
+        start, stop = edges or (edge * share + min(edge, extra) for edge in (rank, rank + 1))
         return node._replace(shape=(*before, stop - start, *after), edges=()), (*whole, slice(start, stop), ...)
     if total != size:
         raise SchemaError(
@@ -124,21 +144,16 @@ def _split_node(node: Node, axis: Axis, size: int, rank: int, edges: tuple[int, 
     return node._replace(shape=before + after, names=names, batch_dims=batch_dims), (*whole, rank, ...)
 
 
-def _join_node(node: Node, shapes: Sequence[tuple[int, ...]], axis: Axis, left: bool) -> tuple[Node, list[Index], bool]:
-    stacking = axis.stacks(node)
+def _join_node(node: Node, structures: Sequence[Structure], axis: Axis, left: bool) -> tuple[Node, Slots]:
+    stacking, path = axis.stacks(node), node.path
     dim = axis.position(node, adding=stacking)
-    places: Sequence[int | slice]
+    shapes = map_distinct(lambda structure: tuple(structure.nodes[path].shape), structures)
     if stacking:
-        total, places = len(shapes), range(len(shapes))
+        total, edges = len(shapes), None
         names = node.names and (*node.names[:dim], None, *node.names[dim:])
         node = node._replace(names=names, batch_dims=None if node.batch_dims is None else node.batch_dims + 1)
     else:
-        edges = [0, *itertools.accumulate(shape[dim] for shape in shapes)]
-        total, places = edges[-1], list(itertools.starmap(slice, itertools.pairwise(edges)))
-        shapes = [(*shape[:dim], *shape[dim + 1 :]) for shape in shapes]
-    widest = [max(sides) for sides in zip(*shapes, strict=True)]
-    slots: list[Index] = []
-    for shape, place in zip(shapes, places, strict=True):
-        spans = [slice(most - size, most) if left else slice(size) for size, most in zip(shape, widest, strict=True)]
-        slots.append((*spans[:dim], place, *spans[dim:], ...))
-    return node._replace(shape=(*widest[:dim], total, *widest[dim:])), slots, len(set(shapes)) == 1
+        edges = [0, *itertools.accumulate(map(operator.itemgetter(dim), shapes))]
+        total, shapes = edges[-1], map_distinct(lambda shape: (*shape[:dim], *shape[dim + 1 :]), shapes)
+    widest = [max(sides) for sides in zip(*set(shapes), strict=True)]
+    return node._replace(shape=(*widest[:dim], total, *widest[dim:])), Slots(shapes, widest, dim, edges, left)

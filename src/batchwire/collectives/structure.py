@@ -2,7 +2,7 @@
 
 import builtins
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -32,7 +32,10 @@ Kind: TypeAlias = Literal[
 VALUES, LENGTHS, BYTES = "values", "lengths", "bytes"
 """The keys of parts. A jagged leaf has the first two, and a leaf that is not a tensor has the last when it is split."""
 
+_CACHED_RANKS = 16
 _Rule = TypeVar("_Rule")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Node(NamedTuple):
@@ -51,7 +54,10 @@ class Node(NamedTuple):
     """A container's class, or its name when the node came from another rank."""
     op: str = ""
     edges: tuple[int, ...] = ()
-    """Where the ranks' pieces begin and end, if a split is not even. The root's hold for each node that has none."""
+    """Where the ranks' pieces begin and end, if a split is not even. The root's hold for each node that has none.
+
+    A node from another rank may have only the two of this rank's piece.
+    """
 
     @property
     def shaped(self) -> bool:
@@ -91,6 +97,7 @@ class Structure:
         self.jagged = [node.path for node in self.sorted if node.kind == "jagged"]
         self.values = [node for node in self.sorted if node.kind in ("non-tensor", "constant")]
         self.tensor_paths = [node.path for node in self.tensors]
+        self.has_edges = any(node.edges for node in self.sorted)
         self.devices = {node.device for node in self.tensors if node.device}
 
     @functools.cached_property
@@ -118,6 +125,18 @@ class Structure:
 def structure_of(nodes: tuple[tuple[Any, ...], ...]) -> Structure:
     """Returns the one structure that has these nodes, each of which may be a bare tuple of its first fields."""
     return Structure(Node(*fields) for fields in nodes)
+
+
+def cached_for_few(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Caches a plan whose first argument has an item for each rank, unless there are so many as to fill the memory."""
+    cached = functools.lru_cache(CACHE_SIZE)(function)
+    return lambda items, *others: (cached if len(items) <= _CACHED_RANKS else function)(items, *others)
+
+
+def map_distinct(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """Calls the function once for each distinct item. Among many ranks, most bring the same."""
+    results = {item: function(item) for item in set(items)}
+    return list(map(results.__getitem__, items))
 
 
 def rules_of(argument: Any) -> tuple[tuple[Path, Any], ...]:

@@ -26,15 +26,16 @@ class Transfer:
     """Messages in flight. Both ends of a pair must list tensors of the same dtypes and shapes.
 
     Wave n holds the nth message of each pair, and few waves are open at once, which bounds the memory for staging.
+    A caller that has bounded its tensors itself turns `cut` off.
     """
 
-    def __init__(self, group: "dist.ProcessGroup | None", tag: int, sends: ByPeer, receives: ByPeer) -> None:
+    def __init__(self, group: "dist.ProcessGroup | None", tag: int, sends: ByPeer, receives: ByPeer, cut: bool) -> None:
         self._group, self._tag = group, tag
         # Peers that get the same list share its messages, which are then staged once.
         distinct = {id(tensors): tensors for tensors in sends.values()}
-        messages = {key: _messages(tensors) for key, tensors in distinct.items()}
+        messages = {key: _messages(tensors, cut) for key, tensors in distinct.items()}
         self._sends = {peer: messages[id(tensors)] for peer, tensors in sends.items()}
-        self._receives = {peer: _messages(tensors) for peer, tensors in receives.items()}
+        self._receives = {peer: _messages(tensors, cut) for peer, tensors in receives.items()}
         self._waves = iter(range(max(map(len, [*self._sends.values(), *self._receives.values()]), default=0)))
         self._open = collections.deque(map(self._post, itertools.islice(self._waves, _WAVES_IN_FLIGHT)))
 
@@ -69,14 +70,14 @@ class Transfer:
         return works, staged
 
 
-def _messages(tensors: Sequence[torch.Tensor]) -> list[_Message]:
+def _messages(tensors: Sequence[torch.Tensor], cut: bool) -> list[_Message]:
     """Cuts large tensors into several messages, and gathers small ones into shared messages."""
     messages: list[_Message] = []
     shared: _Message = []
     room = 0
     for tensor in tensors:
         if tensor.nbytes >= SMALL_BYTES:
-            messages += ([part] for part in _parts(tensor))
+            messages += ([part] for part in (_parts(tensor) if cut else [tensor]))
         elif tensor.nbytes:
             if tensor.nbytes > room:
                 shared, room = [], MESSAGE_BYTES

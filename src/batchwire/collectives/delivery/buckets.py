@@ -34,6 +34,7 @@ class Bucket(NamedTuple):
         return torch.empty(self.length, dtype=dtype, device=device)
 
     def pack(self, buffer: torch.Tensor) -> torch.Tensor:
+        # torch skips the copy of a tensor to itself, so this is free for a call in place.
         for part, source in zip(self.parts(buffer), self.sources, strict=True):
             part.copy_(source.to(buffer.device))
         return buffer

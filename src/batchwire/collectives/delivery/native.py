@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 import torch.distributed as dist
 
-from batchwire.collectives import arithmetic, shapes
-from batchwire.collectives.bundle import Bundle, as_bytes
+from batchwire.collectives import arithmetic
+from batchwire.collectives.bundle import as_bytes
 from batchwire.collectives.channel import Gathering
+from batchwire.collectives.delivery import packing
 from batchwire.collectives.delivery.buckets import Bucket, buckets, overlapped
 from batchwire.collectives.handshake import Handshake, Rounds
 from batchwire.collectives.outputs import allocate
@@ -64,7 +65,7 @@ def reduce_pieces(handshake: Handshake, cuts: Callable[[int], Sequence[Index]], 
         if result.numel():
             dim = next(dim for dim, index in enumerate(first) if index != second[dim])
             bucket = alike.setdefault((node.dtype, node.op), Bucket(node.op, [], []))
-            bucket.sources.append(_by_rank(tensor, result.shape, dim, channel.size))
+            bucket.sources.append(packing.by_rank(tensor, result.shape, dim, channel.size))
             bucket.targets.append(result.view(-1))
     yield from overlapped(_reduce_scatter(handshake, bucket) for bucket in alike.values())
     return results
@@ -86,76 +87,29 @@ def _broadcast(handshake: Handshake, bucket: Bucket, source: int) -> Rounds:
 
 
 def _all_gather(handshake: Handshake, plan: Move) -> Rounds:
-    sizes = _incoming_bytes(plan)
+    sizes = packing.incoming_bytes(plan)
     if not any(sizes):
         return plan.allocate()
     gathering = Gathering(handshake.channel, handshake.device, sizes)
     plan.pieces[plan.rank].bundle.write(handshake.call.tensors, gathering.local)
     yield from _awaited(gathering.start())
-    return _unpack(plan, gathering.buffer, gathering.starts)
+    return packing.unpack(plan, gathering.buffer, gathering.starts)
 
 
 def _all_to_all(handshake: Handshake, plan: Move) -> Rounds:
     """Serves scatters and gathers to one rank too, in which most pairs of ranks exchange nothing."""
-    outgoing, sent = _pack(handshake, plan)
-    sizes = _incoming_bytes(plan) if plan.rank in plan.receivers else [0] * len(plan.senders)
+    outgoing, sent = packing.pack(handshake, plan)
+    sizes = packing.incoming_bytes(plan) if plan.rank in plan.receivers else [0] * len(plan.senders)
     incoming = torch.empty(sum(sizes), dtype=torch.uint8, device=handshake.device)
-    received = _spread(sizes, plan.senders, plan.size)
-    group = handshake.channel.group
-    yield from _awaited(dist.all_to_all_single(incoming, outgoing, received, sent, group, async_op=True))
+    received, sent = _spread(sizes, plan.senders, plan.size), _spread(sent, plan.receivers, plan.size)
+    yield from _awaited(handshake.channel.all_to_all(incoming, outgoing, received, sent))
     del outgoing
-    return _unpack(plan, incoming, [0, *itertools.accumulate(sizes)]) if plan.rank in plan.receivers else []
-
-
-def _pack(handshake: Handshake, plan: Move) -> tuple[torch.Tensor, list[int]]:
-    """Returns a bundle for each receiver, end to end, and how many bytes go to each rank."""
-    tensors, axis, device = list(handshake.call.tensors), plan.route.split, handshake.device
-    if plan.rank not in plan.senders:
-        return torch.empty(0, dtype=torch.uint8, device=device), [0] * plan.size
-    structure = handshake.structure(plan.rank)
-    if axis and shapes.splits_evenly(structure, axis, plan.size):
-        bundle = plan.pieces[plan.senders.index(plan.rank)].bundle
-        rows = torch.empty((plan.size, bundle.nbytes), dtype=torch.uint8, device=device)
-        for node, tensor, view in zip(structure.tensors, tensors, bundle.views(rows), strict=True):
-            view.copy_(_by_rank(tensor.to(device), view.shape[1:], axis.position(node), plan.size))
-        return rows.view(-1), [bundle.nbytes] * plan.size
-    pieces = [plan.cut(tensors, plan.rank, receiver) for receiver in plan.receivers]
-    bundles = list(map(Bundle.of, pieces))
-    sizes = [bundle.nbytes for bundle in bundles]
-    buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-    for bundle, piece, part in zip(bundles, pieces, buffer.split_with_sizes(sizes), strict=True):
-        bundle.write(piece, part)
-    return buffer, _spread(sizes, plan.receivers, plan.size)
-
-
-def _unpack(plan: Move, buffer: torch.Tensor, starts: Sequence[int]) -> list[torch.Tensor]:
-    """Returns the result, from a buffer that holds each sender's bundle at its start."""
-    results, join = plan.allocate(), plan.route.join
-    if join and len(set(plan.pieces)) == 1:
-        bundle = plan.pieces[0].bundle
-        views = bundle.views(buffer.view(plan.size, bundle.nbytes))
-        for node, result, view in zip(plan.result.tensors, results, views, strict=True):
-            _by_rank(result, view.shape[1:], join.position(node), plan.size).copy_(view.to(result.device))
-    else:
-        for sender, piece, start in zip(plan.senders, plan.pieces, starts, strict=False):
-            copy_all(plan.slots(results, sender), piece.bundle.views(buffer[start:]))
-    return results
-
-
-def _incoming_bytes(plan: Move) -> list[int]:
-    """Returns the size of each sender's bundle for this rank."""
-    sizes = {piece: piece.bundle.nbytes for piece in set(plan.pieces)}
-    return list(map(sizes.__getitem__, plan.pieces))
+    return packing.unpack(plan, incoming, [0, *itertools.accumulate(sizes)]) if plan.rank in plan.receivers else []
 
 
 def _spread(sizes: list[int], ranks: Sequence[int], size: int) -> list[int]:
     """Takes the sizes of consecutive ranks, and gives every other rank of the group a size of 0."""
     return [0] * ranks[0] + sizes + [0] * (size - 1 - ranks[-1])
-
-
-def _by_rank(whole: torch.Tensor, piece: Sequence[int], dim: int, size: int) -> torch.Tensor:
-    """Views a tensor in which the ranks' pieces are stacked or joined along `dim` as `[ranks, *piece]`."""
-    return whole.reshape(*piece[:dim], size, *piece[dim:]).movedim(dim, 0)
 
 
 def _reduce(handshake: Handshake, bucket: Bucket, target: int | None) -> Rounds:

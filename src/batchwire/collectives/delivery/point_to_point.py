@@ -16,9 +16,12 @@ from batchwire.collectives.outputs import allocate
 from batchwire.collectives.routes import Move, copy_all
 from batchwire.collectives.shapes import Index
 
+_BROADCAST_BUCKET_BYTES = 1 << 20, 8 << 20
+"""As for `buckets`. Each message costs a round trip, and a broadcast stages nothing for a large leaf on the CPU."""
+
 
 def move(handshake: Handshake, plan: Move) -> Rounds:
-    return _exchange(handshake, plan) if plan.route.join or plan.route.split else _relay(handshake, plan)
+    return _exchange(handshake, plan) if plan.route.join or plan.route.split else _broadcast(handshake, plan)
 
 
 def reduce_whole(handshake: Handshake, target: int | None) -> Rounds:
@@ -54,19 +57,30 @@ def _exchange(handshake: Handshake, plan: Move) -> Rounds:
     return tensors
 
 
-def _relay(handshake: Handshake, plan: Move) -> Rounds:
-    """Broadcasts down a binary tree, so that no rank sends more than two copies."""
-    source, tensors = plan.senders[0], allocate(plan.result.tensors, handshake.call.out)
-    place = (plan.rank - source) % plan.size
-    children = [(source + child) % plan.size for child in (2 * place + 1, 2 * place + 2) if child < plan.size]
+def _broadcast(handshake: Handshake, plan: Move) -> Rounds:
+    source, results = plan.senders[0], allocate(plan.result.tensors, handshake.call.out)
+    if plan.rank == source:
+        copy_all(results, list(handshake.call.tensors))
+    leaves = (("", result, result) for result in results)
+    yield from overlapped(_relay(handshake, each, source) for each in buckets(leaves, *_BROADCAST_BUCKET_BYTES))
+    return results
+
+
+def _relay(handshake: Handshake, bucket: Bucket, source: int) -> Rounds:
+    """Passes a bucket down a binary tree, so that no rank sends more than two copies."""
+    size, first = handshake.channel.size, bucket.targets[0]
+    place, buffer = (handshake.channel.rank - source) % size, bucket.staging(first.dtype, first.device)
     if place == 0:
-        copy_all(tensors, list(handshake.call.tensors))
+        bucket.pack(buffer)
     else:
-        handshake.transfer({}, {(source + (place - 1) // 2) % plan.size: tensors}).wait()
-    messages = handshake.transfer(dict.fromkeys(children, tensors), {})
+        messages = handshake.transfer({}, {(source + (place - 1) // 2) % size: [buffer]}, cut=False)
+        yield ()
+        messages.wait()
+        bucket.unpack(buffer)
+    children = [(source + child) % size for child in (2 * place + 1, 2 * place + 2) if child < size]
+    messages = handshake.transfer(dict.fromkeys(children, (buffer,)), {}, cut=False)
     yield ()
     messages.wait()
-    return tensors
 
 
 def _reduce(handshake: Handshake, bucket: Bucket, target: int | None) -> Rounds:
@@ -82,7 +96,7 @@ def _reduce(handshake: Handshake, bucket: Bucket, target: int | None) -> Rounds:
     del parts
     receives = target in (None, rank)
     sends = {peer: share for peer in slots if target in (None, peer)}
-    messages = handshake.transfer(sends, slots if receives else {})
+    messages = handshake.transfer(sends, slots if receives else {}, cut=False)
     yield ()
     messages.wait()
     if receives:
