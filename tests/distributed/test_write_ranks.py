@@ -59,6 +59,17 @@ def shares_of_one_dataset(folder):
     return rows, appended, write(folder / "b", numbers(1000), shuffle=True, seed=3)
 
 
+def objects_of_two_ranks(folder):
+    objects = [{"row": n, "boxes": [[0, 0, 1, 1]] * n, "scores": [0.5] * n} for n in (2, 3)]
+    return write(folder, [{"row": 0}, {"row": 1}, *objects], fields={"boxes": bw.fields.Boxes()})
+
+
+def test_a_rank_may_pack_only_samples_without_objects(ranks, tmp_path):
+    assert ranks.run(2, objects_of_two_ranks, tmp_path) == [[0, 1, 2, 3]] * 2
+    assert bw.open(tmp_path)[:]["scores_length"].tolist() == [0, 0, 2, 3]
+    assert bw.open(tmp_path).schema["scores"].meaning == "per object"
+
+
 def test_ranks_pack_a_share_each_into_the_dataset_that_one_process_would(ranks, tmp_path):
     shuffled = pack(tmp_path / "alone", numbers(1000), shuffle=True, seed=3)[:]["row"].tolist()
     assert ranks.run(3, shares_of_one_dataset, tmp_path) == [(list(range(90)), [*range(90), 0, 1], shuffled)] * 3

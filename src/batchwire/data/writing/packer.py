@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -95,6 +96,8 @@ class Packer:
         except SchemaError as error:
             return self._named(row, error)
         self._encoder, self.specs = encoder, encoder.specs
+        for key, spec in specs.items():  # No field declares a meaning, so one that other samples showed would be lost.
+            self.specs[key] = replace(self.specs[key], meaning=self.specs[key].meaning or spec.meaning)
         return None
 
     def _later(self, *held: Sample) -> Iterator[Sample]:
