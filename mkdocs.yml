@@ -66,6 +66,7 @@ nav:
   - Loading:
       - loader.md
       - stages.md
+      - detection.md
       - scale.md
       - performance.md
   - Many ranks:

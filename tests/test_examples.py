@@ -54,6 +54,13 @@ def test_the_segmentation_example_learns_from_masks_that_moved_with_their_images
     assert (tmp_path / "batch.png").exists()
 
 
+def test_the_detection_example_learns_from_boxes_that_moved_with_their_images(tmp_path):
+    printed = python("examples/supervised/detection.py", "--epochs", 4, "--preview", tmp_path / "batch.png")
+    before, after = map(float, re.findall(r"([\d.]+)%", printed))
+    assert before < 10 < 60 < after
+    assert (tmp_path / "batch.png").exists()
+
+
 def test_the_token_example_learns_from_padded_batches():
     printed = python("examples/supervised/tokens.py", "--epochs", 2)
     before, after = map(float, re.findall(r"([\d.]+)%", printed))
