@@ -98,7 +98,8 @@ def check_length_keys(keys: Collection[Key], padded: Iterable[Key]) -> None:
 class Spec:
     """What one key holds in one sample. `None` in the shape is a side that varies.
 
-    An image's shape is `(channels, height, width)` and a mask's `(height, width)`. A ragged value's starts with
+    An image's shape is `(channels, height, width)`, after the number of frames if it is a clip, and a mask's
+    `(height, width)`. A ragged value's starts with
     `None`, and that of boxes is `(None, 4)`. Text, bytes and JSON are Python values, whose dtype and shape are unused.
     """
 
@@ -161,7 +162,7 @@ class Spec:
     @property
     def channels(self) -> int:
         """The number of channels of an image. A mask has one."""
-        return self.dims[0] if self.kind == "image" else 1
+        return self.dims[len(self.shape) - 3] if self.kind == "image" else 1
 
     @functools.cached_property
     def nbytes(self) -> int:

@@ -39,7 +39,7 @@ PARTS = {
     "keypoints": (points(), F.Array()),
     "ragged keypoints": (points(), F.Ragged()),
     "subclass": (Skeleton(points(), canvas_size=SIZE), F.Array()),
-    "video": (tv_tensors.Video(pixels(2, 3)), None),
+    "video": (tv_tensors.Video(pixels(2, 3).float()), None),
     "float image": (tv_tensors.Image(pixels(1).float()), None),
     "instances": (tv_tensors.Mask(pixels(2) % 2), F.Ragged()),
     "other format": (boxes("XYWH", 1, 2, 5, 4), F.Ragged()),
@@ -51,6 +51,8 @@ MOVERS = [
     S.CenterCrop(8),
     S.RandomCrop(8),
     S.Pad(1),
+    S.Letterbox(8),
+    S.ScaleJitter(8),
     S.RandomHorizontalFlip(),
     S.RandomVerticalFlip(),
     S.RandomTranslate(1),
@@ -89,7 +91,7 @@ def refused(key="part"):
 
 @pytest.mark.parametrize("stage", MOVERS, ids=lambda stage: stage.name)
 @pytest.mark.parametrize("name", ["keypoints", "video"])
-def test_every_stage_that_moves_pixels_refuses_keypoints_and_clips(name, stage):
+def test_every_stage_that_moves_pixels_refuses_keypoints_and_videos_that_are_only_arrays(name, stage):
     with refused():
         bw.Loader(as_array(PARTS[name][0]), stages=[stage])
 

@@ -105,7 +105,8 @@ class Image(Field):
 
     @classmethod
     def spec_of_array(cls, array: np.ndarray, dtype: torch.dtype) -> Spec | None:
-        return Spec(cls.kind, dtype, (array.shape[2], *array.shape[:2])) if array.ndim == 3 and array.size else None
+        """One with four sides is a clip."""
+        return Spec(cls.kind, dtype, np.moveaxis(array, -1, -3).shape) if array.ndim in (3, 4) and array.size else None
 
     @classmethod
     def kept_spec(cls, former: Spec, value: object, is_untouched: bool) -> Spec | None:
@@ -257,7 +258,10 @@ def _interleaved(value: np.ndarray | torch.Tensor, channels: int | None) -> np.n
     if pixels.ndim == 2:
         return pixels[:, :, None]
     if pixels.ndim != 3:
-        raise SchemaError(f"an image array is [H, W] or [H, W, C], not {list(pixels.shape)}. {_SEVERAL_IMAGES}")
+        raise SchemaError(
+            f"an image array is [H, W] or [H, W, C], not {list(pixels.shape)}. {_SEVERAL_IMAGES}. "
+            "A clip needs no field: name it in a stage's keys="
+        )
     counts = [channels] if channels else image_files.MODES
     # Tensors come both ways: [C, H, W] from torchvision and from datasets, [H, W, C] from NumPy.
     if isinstance(value, torch.Tensor) and pixels.shape[0] in counts:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from batchwire.data.source import spread_rows
 from batchwire.fields.base import Marks
 from batchwire.fields.table import FIELDS
 from batchwire.previews.levels import as_colours
@@ -18,7 +19,7 @@ Names: TypeAlias = Mapping[Key, Sequence[str]]
 """The name of each value of some keys."""
 
 _BOX_LABELS = re.compile("label|class|categor", re.IGNORECASE)
-_MOST_LINES, _MOST_NUMBERS, _MOST_CHARACTERS = 6, 8, 300
+_MOST_LINES, _MOST_NUMBERS, _MOST_CHARACTERS, _MOST_FRAMES = 6, 8, 300, 4
 
 
 class Box(NamedTuple):
@@ -49,14 +50,14 @@ class Card(NamedTuple):
 
 def cards_of(samples: list[Sample], kinds: Mapping[Key, Kind], names: Names, undo: Mapping[Key, Affine]) -> list[Card]:
     images = [key for key, kind in kinds.items() if kind == "image"]
-    colours = {key: as_colours([sample.values[key] for sample in samples], undo.get(key)) for key in images}
+    shown = {key: _panels_of(key, samples, undo.get(key)) for key in images}
     labels = {key: _labels_of(key, samples, kinds) for key, kind in kinds.items() if kind == "boxes"}
     told = [key for key, kind in kinds.items() if not (key in images or FIELDS[kind].follows_image)]
     told = [key for key in told if key not in labels.values()]
     told.sort(key=lambda key: key not in names)
     cards = []
     for at, (row, values) in enumerate(samples):
-        panels = [Panel(key, colours[key][at]) for key in images]
+        panels = [panel for key in images for panel in shown[key][at]]
         for key in (key for key, kind in kinds.items() if kind == "mask"):
             _add_mask(panels, key, values[key])
         for key, label_key in labels.items():
@@ -72,6 +73,16 @@ def cards_of(samples: list[Sample], kinds: Mapping[Key, Kind], names: Names, und
         lines = [f"{title(key)}: {_described(values[key], names.get(key, ()), key)}" for key in told[:_MOST_LINES]]
         cards.append(Card(panels, [head, *lines]))
     return cards
+
+
+def _panels_of(key: Key, samples: list[Sample], undo: Affine | None) -> list[list[Panel]]:
+    """For each sample, the panel of its image, or those of a few frames from the first of its clip to the last."""
+    pictures = [sample.values[key] for sample in samples]
+    if pictures[0].ndim == 3:
+        return [[Panel(key, pixels)] for pixels in as_colours(pictures, undo)]
+    frames = spread_rows(len(pictures[0]), _MOST_FRAMES).tolist()
+    colours = iter(as_colours([clip[frame] for clip in pictures for frame in frames], undo))
+    return [[Panel((*key, str(frame)), next(colours)) for frame in frames] for _ in pictures]
 
 
 def title(key: Key) -> str:

@@ -11,9 +11,10 @@ from batchwire.errors import SchemaError
 from batchwire.fields.padded import FollowingField, PaddedField
 from batchwire.fields.table import FIELDS
 from batchwire.schema import Key, Kind, Spec, key_name, key_names, length_key
+from batchwire.stages.images import is_video
 
 _SHAPES: dict[Kind, str] = {
-    "image": "[C, H, W], [H, W, C] or [H, W]",
+    "image": "[C, H, W], [H, W, C], [H, W] or a clip of those",
     "mask": "[H, W]",
     "boxes": "[n, 4]",
     "ragged": "[n, ...]",
@@ -52,7 +53,7 @@ def samples_of(batch: TensorDictBase, rows: Sequence[int]) -> list[Sample]:
 def settled_kinds(samples: list[Sample], specs: Mapping[Key, Spec], given: Mapping[Key, Kind]) -> dict[Key, Kind]:
     """Decides the kind of each key, and tidies the samples to suit.
 
-    Padded values are cut to their lengths, images become `[C, H, W]`, and masks `[H, W]`.
+    Padded values are cut to their lengths, images become `[C, H, W]`, clips `[T, C, H, W]`, and masks `[H, W]`.
     A `PerBatch` may have added keys or changed their shapes, so a spec holds only where the value fits it.
     """
     first, known = samples[0].values, {key: spec.kind for key, spec in specs.items()}
@@ -67,7 +68,8 @@ def settled_kinds(samples: list[Sample], specs: Mapping[Key, Spec], given: Mappi
     guessing = "image" not in kinds.values()
     channels = {key: specs[key].channels for key, kind in kinds.items() if kind == known.get(key) == "image"}
     for key in first:
-        if key not in kinds or (guessing and key not in given and kinds[key] == "array"):
+        is_open = guessing or (key in specs and is_video(specs[key]))
+        if key not in kinds or (is_open and key not in given and kinds[key] == "array"):
             kinds[key] = _guess(key, first)
     if not {"image", "mask"} & set(kinds.values()):
         raise SchemaError(f"there is nothing to draw: none of {key_names(first)} is an image or a mask")
@@ -83,7 +85,7 @@ def _fits(value: Any, kind: Kind) -> bool:
     if not isinstance(value, np.ndarray) or value.dtype.kind == "c":
         return False
     if kind == "image":
-        return value.ndim in (2, 3) and value.size > 0
+        return value.ndim in (2, 3, 4) and value.size > 0
     if kind == "mask":
         return value.ndim >= 2 and value.shape[:-2] in ((), (1,)) and value.size > 0
     if issubclass(field, FollowingField):  # Its dtype may have been converted.
@@ -112,15 +114,19 @@ def _looks_like_image(value: Any) -> bool:
         return False
     if value.ndim == 2:
         return bool(value.dtype == np.uint8 and min(value.shape) >= _SMALLEST_GUESS)
-    channels, *sides = _planes(value).shape
+    channels, *sides = _planes(value).shape[-3:]
     return channels in _CHANNELS and min(sides) >= _SMALLEST_GUESS
 
 
 def _planes(image: np.ndarray, channels: int | None = None) -> np.ndarray:
-    """The image as `[C, H, W]`. The plan has `channels`, but FFCV or a `PerBatch` may have put them last."""
+    """The image, or each frame, as `[C, H, W]`. The plan has `channels`, but FFCV or a `PerBatch` may put them last."""
     if image.ndim == 2:
         return image[None]
+    if image.ndim == 4:
+        return np.stack([_planes(frame, channels) for frame in image])
     outer, _, inner = image.shape
+    if channels is None and image.dtype == np.uint8 and max(_CHANNELS) < outer < min(image.shape[1:]):
+        return image[:, None]  # Grey frames.
     interleaved = inner < outer if channels is None else inner == channels != outer
     return image.transpose(2, 0, 1) if interleaved else image
 

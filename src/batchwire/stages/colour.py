@@ -69,7 +69,7 @@ class Grayscale(Retouching):
         self._channels = int(num_output_channels)
 
     def output(self, spec: Spec) -> Spec:
-        return replace(spec, shape=(self._channels, *spec.shape[1:]))
+        return replace(spec, shape=(*spec.shape[:-3], self._channels, *spec.shape[-2:]))
 
     def write(self, ops: Records, draws: np.ndarray, sizes: Ints) -> None:
         ops["code"] = SATURATION

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
+import torch
 
 from batchwire.errors import PlanError
+from batchwire.fields.meaning import lies_on_pixels
 from batchwire.fields.table import field_of, layout_of
 from batchwire.native.jit import Ints, Records
 from batchwire.pixels.render import MOST_CHANNELS
@@ -76,9 +78,31 @@ def is_image(spec: Spec) -> bool:
     return layout_of(spec).has_size and not field_of(spec).follows_image
 
 
+def is_clip(spec: Spec) -> bool:
+    """Whether a key holds `[T, C, H, W]`: images of one size that share their draws."""
+    return len(spec.shape) == 4 and is_image(spec)
+
+
 def frame_count(spec: Spec) -> int:
-    """The number of frames in a picture: T for a clip, `[T, C, H, W]`, and otherwise 1."""
-    return spec.dims[0] if len(spec.shape) == 4 else 1
+    """The number of frames in each sample, which is 1 unless it is a clip."""
+    return spec.dims[0] if is_clip(spec) else 1
+
+
+def can_be_image(spec: Spec) -> bool:
+    """Whether a key is a plain array that can be taken for an image or a clip."""
+    if not (layout_of(spec).is_fixed and spec.dtype == torch.uint8 and len(spec.dims) in (2, 3, 4)) or 0 in spec.dims:
+        return False
+    image = as_image(spec)
+    if not is_clip(image):
+        return True
+    if len(spec.dims) == 3:  # Grey frames. An image with many channels has its shortest side last, not first.
+        return not lies_on_pixels(spec) and spec.dims[0] < min(image.size)
+    return image.channels <= MOST_CHANNELS and (spec.meaning == "video" or not lies_on_pixels(spec))
+
+
+def is_video(spec: Spec) -> bool:
+    """Whether a key is an array that is known to be a clip, so that no stage need name it."""
+    return spec.meaning == "video" and len(spec.shape) == 4 and can_be_image(spec)
 
 
 def is_planar(array: Spec) -> bool:

@@ -1,6 +1,7 @@
 """The encoded layout: a value is pixels of any height and width, raw or compressed. A ref is an `IMAGE_REF`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from batchwire.native.indices import stretch_of
 from batchwire.native.jit import Ints, Records, brief_kernel
 from batchwire.native.memory import array_at
 from batchwire.native.refs import IMAGE_REF, MAX_PIXELS, RAW, Refs, StoredImage, image_refs
+from batchwire.pixels.frames import frames_of
 from batchwire.schema import Size, Spec
 
 _NUMBERS = {"height": pa.int32(), "width": pa.int32(), "encoding": pa.uint8(), "orientation": pa.uint8()}
@@ -26,7 +28,8 @@ _ANY_SIZE = (0, 0)
 class EncodedLayout(Layout):
     """A column is a struct of the bytes, the size, the encoding and the orientation.
 
-    With `is_plane`, a value is `[H, W]` and always raw, as a mask is. Otherwise it is `[C, H, W]`.
+    With `is_plane`, a value is `[H, W]` and always raw, as a mask is. Otherwise it is `[C, H, W]`, or a clip
+    `[T, C, H, W]`, which has no column. `pixels/frames.py` describes the refs of clips.
     """
 
     ref_dtype = IMAGE_REF
@@ -63,7 +66,7 @@ class EncodedLayout(Layout):
         return image_refs(stored)
 
     def refs_of_values(self, values: Sequence[np.ndarray]) -> Refs:
-        return image_refs([StoredImage.of_pixels(pixels.reshape(*pixels.shape[:2], -1)) for pixels in values])
+        return image_refs([_raw(pixels) for pixels in values])
 
     def value(self, refs: Refs, at: int = 0) -> Any:
         shared = StoredImage.of_ref(refs.table[at], self.spec.channels, self.spec.dtype)
@@ -71,6 +74,9 @@ class EncodedLayout(Layout):
         return to_torch(image.raw_pixels()[:, :, 0], self.spec.dtype) if self._is_plane else image
 
     def decoded(self, refs: Refs, at: int = 0) -> Any:
+        if len(self.spec.shape) == 4:
+            frames = Refs(frames_of(refs.table[at : at + 1], self.spec.dims[0]).refs, refs.owner)
+            return EncodedLayout(replace(self.spec, shape=self.spec.shape[1:]), is_plane=False).gather(frames)
         image = self.value(refs, at)
         if self._is_plane:
             return image
@@ -88,7 +94,14 @@ class EncodedLayout(Layout):
         return not self.spec.varies or self.spec.extent is not None
 
     def weight(self, table: Records) -> int:
-        return sum(table["length"].tolist())
+        return sum(table["length"].ravel().tolist())
+
+
+def _raw(pixels: np.ndarray) -> StoredImage:
+    """Wraps `[H, W]` or `[H, W, C]` pixels, or the frames of a clip one after another."""
+    if pixels.ndim == 4:
+        return _raw(pixels.reshape(-1, *pixels.shape[2:]))._replace(height=pixels.shape[1])
+    return StoredImage.of_pixels(pixels.reshape(*pixels.shape[:2], -1))
 
 
 def sizes_in(column: pa.Array) -> set[Size]:

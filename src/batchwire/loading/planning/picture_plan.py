@@ -15,8 +15,16 @@ from batchwire.loading.steps.base import Cast, Fill, Placed, Step, names_of
 from batchwire.loading.steps.pictures import Margin, Render, RenderNearest, RenderWide, RenderWithNoise, Retouch
 from batchwire.pixels.render import MOST_CHANNELS
 from batchwire.schema import Key, Spec
-from batchwire.stages.images import Geometry, ImageStage, Retouching, is_image, per_channel
-from batchwire.stages.images import as_image as as_image
+from batchwire.stages.images import (
+    Geometry,
+    ImageStage,
+    Retouching,
+    as_image,
+    can_be_image,
+    is_image,
+    is_video,
+    per_channel,
+)
 from batchwire.stages.padding import PadToLargest
 
 _RESIZABLE = (torch.uint8, torch.uint16, torch.float32)
@@ -64,17 +72,17 @@ class PicturePlan(KeyPlan):
 
     @classmethod
     def of_array(cls, array: KeyPlan) -> "PicturePlan":
-        """Carries on the plan of a plain array as that of an image."""
+        """Carries on the plan of a plain array as that of an image or a clip."""
         stored = array.unconverted
-        plain = layout_of(stored).is_fixed and stored.dtype == torch.uint8 and len(stored.dims) in (2, 3)
-        if not plain or 0 in stored.dims or len(as_image(stored).shape) > 3:
+        if not can_be_image(stored):
             raise PlanError(
-                f"is {stored}, which is not an image. Only a uint8 [H, W] or [H, W, C] array with up to "
-                f"{MOST_CHANNELS} channels can be treated as one"
+                f"is {stored}, which is not an image. Only a uint8 array with up to {MOST_CHANNELS} channels can be "
+                "treated as one: [H, W] or [H, W, C], or as a clip [T, H, W, C], [T, C, H, W] or [T, H, W]. "
+                "Give grey frames as [T, H, W, 1] unless T is their shortest side"
             )
         image = cls(array.key, stored)
         image.spec, image.casts, image.steps = as_image(array.spec), array.casts, array.steps
-        image.last_stage, image.was_array = array.last_stage, True
+        image.last_stage, image.was_array = array.last_stage, not is_video(stored)
         return image
 
     @property

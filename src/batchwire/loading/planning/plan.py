@@ -118,14 +118,26 @@ def make_plan(source: Source, request: Request) -> Plan:
 
 
 def _plan_keys(
-    read: Read, specs: Mapping[Key, Spec], stages: Sequence[Stage], trusts_sizes: bool
+    read: Read, specs: Mapping[Key, Spec], stages: Sequence[Stage], trusts_sizes: bool, takes_videos: bool = False
 ) -> tuple[Planner, Scope]:
+    """Adds the stages to new key plans.
+
+    Programs rely on a video staying an array where their stages can do without it. So it becomes a clip only if the
+    stages are refused otherwise, and then for all of them.
+    """
     scope = Scope({key: plan_key(key, spec) for key, spec in specs.items()})
+    scope.takes_videos = takes_videos
     if read.with_index:
         scope.plans[INDEX] = KeyPlan(INDEX, Spec("array", torch.int64, ()))
     planner = Planner(read, trusts_sizes)
-    planner.add(stages, scope)
-    return planner, scope
+    try:
+        planner.add(stages, scope)
+    except PlanError:
+        if takes_videos or not scope.videos:
+            raise
+    else:
+        return planner, scope
+    return _plan_keys(read, specs, stages, trusts_sizes, takes_videos=True)
 
 
 def _batchable(plan: KeyPlan) -> Spec:

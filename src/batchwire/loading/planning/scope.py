@@ -11,7 +11,7 @@ from batchwire.loading.planning.picture_plan import PicturePlan
 from batchwire.loading.steps.base import Placed, Step
 from batchwire.schema import Key, Schema, Spec, is_under, key_name, key_names, quote, shared_depth
 from batchwire.stages.base import Stage
-from batchwire.stages.images import is_image
+from batchwire.stages.images import is_clip, is_image, is_video
 
 
 def plan_key(key: Key, stored: Spec, decoded: bool = False) -> KeyPlan:
@@ -62,12 +62,19 @@ class Scope:
         """In a view, the plans of the keys that `Views` did not take along."""
         self.knows_keys = True
         """Whether `plans` say what a batch holds. After a user's function of the whole batch they need not."""
+        self.takes_videos = False
+        """Whether a stage without `keys=` takes torchvision's videos for clips. It does so anyway beside a clip."""
         self.added: set[Key] = set()
         """The whole keys that a user's function has added."""
 
     @property
     def specs(self) -> dict[Key, Spec]:
         return {key: plan.spec for key, plan in self.plans.items()}
+
+    @property
+    def videos(self) -> list[Key]:
+        """The keys of torchvision's videos that are still plain arrays."""
+        return [key for key, plan in self.plans.items() if is_video(plan.unconverted)]
 
     def targets(self, placed: Placed[Stage], as_images: bool, with_followers: bool = False) -> list[Key]:
         """The keys that a stage applies to: those that its `keys=` names, or else every image.
@@ -76,13 +83,16 @@ class Scope:
             as_images: Whether the stage needs images. Plain arrays that it names are then images from here on.
             with_followers: Whether it also applies to the keys that follow an image, such as masks and boxes.
         """
-        named, specs = placed.stage.keys, self.specs
+        named = placed.stage.keys
+        if named is None and (self.takes_videos or any(map(is_clip, self.specs.values()))):
+            self.plans |= {key: PicturePlan.of_array(self.plans[key]) for key in self.videos}
+        specs = self.specs
         if named is None:
             if not any(is_image(spec) for spec in specs.values()):
                 raise placed.refusal(
                     f"there is no image key in {Schema(specs)}. Declare paths, bytes or uint8 arrays as one, with "
                     "batchwire.open(..., fields={key: fields.Image()}). Floats cannot be one, so drop any ToTensor. "
-                    "Convert takes any array, named with keys="
+                    "Name a clip with keys=. Convert takes any array that is named so"
                 )
             keys = [
                 key
@@ -152,8 +162,9 @@ class Scope:
         raise placed.refusal(f"{problem}. If it is not needed, leave it out with the loader's keys=. {fix}", key)
 
     def leader(self, follower: Key, targets: Iterable[Key]) -> Key | None:
-        """The image among `targets` that a key follows: the nearest in the tree of keys, and the first of those."""
-        images = (key for key in targets if is_image(self.plans[key].spec))
+        """The image among `targets` that a key follows: the nearest in the tree of keys. Clips lose a tie."""
+        images = [key for key in targets if is_image(self.plans[key].spec)]
+        images.sort(key=lambda key: is_clip(self.plans[key].spec))
         return max(images, key=lambda image: shared_depth(image, follower), default=None)
 
     def canvas(self, key: Key) -> Key | None:

@@ -110,9 +110,9 @@ class LateConversion:
 
     def run(self, batch: TensorDictBase, seed: BatchSeed) -> TensorDictBase:
         for key, leaf in _tensors(batch, self.keys).items():
-            if self.stage.images_only and leaf.ndim != 4:
-                raise misfit(key, f"has shape {list(leaf.shape)}, not [B, C, H, W]")
-            spec = Spec("image" if leaf.ndim == 4 else "array", leaf.dtype, tuple(leaf.shape[1:]))
+            if self.stage.images_only and leaf.ndim not in (4, 5):
+                raise misfit(key, f"has shape {list(leaf.shape)}, not [B, C, H, W] or [B, T, C, H, W]")
+            spec = Spec("image" if leaf.ndim in (4, 5) else "array", leaf.dtype, tuple(leaf.shape[1:]))
             batch.set(key, self.stage.affine(spec)(leaf))
         return batch
 

@@ -19,6 +19,7 @@ from batchwire.fields.table import FIELDS, field_of, layout_of
 from batchwire.loading.steps.base import Cast, misfit
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, Kind, Spec, key_name
+from batchwire.stages.images import is_clip
 
 _NO_CANVAS = "the function was given no image to take its canvas from. Set its canvas_size to (height, width) first"
 
@@ -36,7 +37,7 @@ class Argument:
         self.key, self.canvas, self._casts = key, canvas, casts
         self._field, self._layout = field_of(stored), layout_of(stored)
         self._obstacle = self._field.torchvision_obstacle(stored)
-        self._meaning = stored.meaning or self._field.implied_meaning or ""
+        self._meaning = "video" if is_clip(stored) else stored.meaning or self._field.implied_meaning or ""
 
     def value(self, refs: Refs, at: int) -> Any:
         """A copy of one row's value, as a tensor or a Python value."""
@@ -47,7 +48,7 @@ class Argument:
 
     def for_numpy(self, value: Any) -> Any:
         if self._field is Image:
-            value = value.movedim(0, -1).contiguous()
+            value = value.movedim(-3, -1).contiguous()
         return value.numpy() if self._layout.is_tensor else value
 
     def for_torchvision(self, value: Any, canvas: Any) -> Any:
@@ -165,11 +166,12 @@ def _as_array(key: Key, value: object, field: type[Field], interleaved: bool) ->
         raise misfit(key, f"is a {type(value).__name__} that is no array: {error}") from None
     if field is Image and array.ndim == 2:
         array = array[..., None]
-    elif field is Image and array.ndim == 3 and not isinstance(value, PIL.Image.Image):
+    elif field is Image and array.ndim in (3, 4) and not isinstance(value, PIL.Image.Image):
         if interleaved == isinstance(value, torch.Tensor):
-            wanted = "an [H, W, C] NumPy array" if interleaved else "a [C, H, W] tensor"
+            frames = "T, " * (array.ndim == 4)
+            wanted = f"an [{frames}H, W, C] NumPy array" if interleaved else f"a [{frames}C, H, W] tensor"
             raise SchemaError(f"with numpy={interleaved}, return {key_name(key)} as {wanted}, so its layout is known")
-        array = array if interleaved else array.transpose(1, 2, 0)
+        array = array if interleaved else np.moveaxis(array, -3, -1)
     spec = field.spec_of_array(array, dtype)
     if spec is None:
         raise misfit(key, f"has shape {list(array.shape)}, unlike {field.kind}. Say what it is in kinds=")

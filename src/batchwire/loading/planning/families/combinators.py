@@ -4,14 +4,13 @@ from dataclasses import replace
 
 from batchwire.fields.table import layout_of
 from batchwire.loading.planning.key_plan import KeyPlan
-from batchwire.loading.planning.picture_plan import as_image
 from batchwire.loading.planning.planner import Planner, add_to_plan
 from batchwire.loading.planning.scope import Scope, plan_key
 from batchwire.loading.steps.base import Condition, Placed
 from batchwire.loading.steps.values import Share
 from batchwire.schema import Key, Schema, Spec, clash, key_name
 from batchwire.stages.combinators import Branching, RandomApply, Views
-from batchwire.stages.images import is_image
+from batchwire.stages.images import as_image, is_image
 
 
 @add_to_plan.register
@@ -45,7 +44,7 @@ def _seen_as(earlier: Spec, current: Spec) -> Spec:
     """An earlier spec of a key, as an image if the key was a plain array then and has been taken for an image since."""
     return (
         as_image(earlier)
-        if layout_of(earlier).is_fixed and len(earlier.shape) in (2, 3) and is_image(current)
+        if layout_of(earlier).is_fixed and len(earlier.shape) in (2, 3, 4) and is_image(current)
         else earlier
     )
 
