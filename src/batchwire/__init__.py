@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from batchwire.data.verification import verify
     from batchwire.data.writing.writer import write
     from batchwire.loading.loader import Loader
+    from batchwire.loading.sampling.stream import stream
     from batchwire.previews.preview import preview
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "open",
     "preview",
     "stages",
+    "stream",
     "td_all_gather",
     "td_all_reduce",
     "td_all_to_all",
@@ -79,6 +81,7 @@ _HOMES = {
     "move": "batch",
     "open": "data.opening",
     "preview": "previews.preview",
+    "stream": "loading.sampling.stream",
     "verify": "data.verification",
     "vtrace": "buffers.advantage",
     "write": "data.writing.writer",

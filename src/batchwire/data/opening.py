@@ -30,6 +30,7 @@ from batchwire.data.sources.npy import NumpySource
 from batchwire.data.sources.options import Options
 from batchwire.data.sources.packed import PackedSource
 from batchwire.data.sources.tables import TableSource, held_table, is_table
+from batchwire.data.sources.tensor_dataset import TensorDatasetSource, holds_only_tensors
 from batchwire.data.sources.tensors import TensorSource
 from batchwire.data.sources.webdataset import WebDatasetSource
 from batchwire.data.sources.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
@@ -265,10 +266,13 @@ class _Opener:
         return self._narrowed(source, source.doubts)
 
     def _wrapped(self, data: Any) -> Source | None:
-        """The source for a `Subset` or `ConcatDataset` whose parts can be opened, and read in its place."""
+        """The source for a `TensorDataset`, or a `Subset` or `ConcatDataset` whose parts can be read in its place."""
         if wraps_only_ours(data):
             check_meanings(data)
-        as_they_are = wraps_only_ours(data) and not self.options.fields and self.options.exif and self.names is None
+        is_native = holds_only_tensors(data) or (wraps_only_ours(data) and self.names is None)
+        as_they_are = is_native and not self.options.fields and self.options.exif
+        if as_they_are and not parts_of(data):
+            return self._narrowed(TensorDatasetSource(data, self.names))
         if self.classes is not None and parts_of(data) and not hasattr(data, "classes") and not as_they_are:
             return unwrapped(data, self._indexed, self.doubts)  # Each part has its own labels to number.
         if not as_they_are:

@@ -1,11 +1,13 @@
 """Checks the loader's arguments, and turns them into what the engine takes."""
 
 import contextlib
+import multiprocessing
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from batchwire.arguments import integer
 from batchwire.data.source import Source
 from batchwire.dtypes import as_dtype
 from batchwire.errors import PlanError
@@ -18,13 +20,14 @@ from batchwire.loading.sampling.order import (
     checked_rows,
 )
 from batchwire.loading.sampling.quasi import QuasiOrder
+from batchwire.processes import Processes
 
 _INSTEAD = {
     "sampler": "Use shuffle=, indices=, weights= or order=; sharding is automatic",
     "batch_sampler": "Use batch_size= with shuffle=, indices=, weights= or order=",
     "collate_fn": "Batches are TensorDicts; use stages= to change them",
     "generator": "Use seed=",
-    "worker_init_fn": "Workers are threads, and randomness comes from seed=",
+    "worker_init_fn": "Randomness comes from seed=. Do the rest at the first sample, where get_worker_info() works",
     "pin_memory": 'Pass device="cuda", which pins by itself',
 }
 
@@ -32,6 +35,24 @@ _INSTEAD = {
 def refuse_unknown(arguments: Mapping[str, object]) -> None:
     for name in arguments:
         raise TypeError(f"Loader has no argument {name!r}. {_INSTEAD.get(name, 'Leave it out')}")
+
+
+def as_processes(number: Any, context: Any, persistent: Any) -> Processes:
+    count = 0 if number is None else integer("processes", number, 0)
+    if not count and (context is not None or persistent):
+        raise TypeError("multiprocessing_context= and persistent_workers= are for processes=. Pass that, or neither")
+    methods = multiprocessing.get_all_start_methods()
+    if not (context is None or context in methods or isinstance(context, multiprocessing.context.BaseContext)):
+        raise PlanError(f"multiprocessing_context must be a context or one of {methods}, not {context!r}")
+    return Processes(count, context, bool(persistent), is_default=number is None)
+
+
+def refuse_orders(shuffle: Any, **arguments: Any) -> None:
+    """Refuses, for a stream, the arguments that choose among numbered rows."""
+    if shuffle:
+        raise PlanError("a stream has no rows to shuffle. Pass batchwire.stream(data, shuffle_buffer=10_000) instead")
+    for name in (name for name, value in arguments.items() if value is not None):
+        raise PlanError(f"{name}= needs numbered rows, which a stream lacks. Leave it out, or pack the stream first")
 
 
 def as_order(

@@ -3,25 +3,34 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Generator
+import warnings
+from collections.abc import Generator, Iterable, Iterator
 
 from tensordict import TensorDict
 
 from batchwire.data.source import Source
-from batchwire.errors import PlanError
+from batchwire.errors import BatchwireError, PlanError
 from batchwire.loading.planning.plan import Request, make_plan
 from batchwire.loading.runtime.prefetch import Prefetcher
 from batchwire.loading.runtime.stats import Clock
 from batchwire.loading.runtime.transfer import Transfer
 from batchwire.loading.sampling.protocol import Sampler, Work, WorkItem
+from batchwire.loading.steps.user import python_span
+from batchwire.processes import Processes
 from batchwire.threads import thread_count
+
+_NONE = Processes()
+_USERS_LOOP = 4  # The stack level of the user's `for`: above a helper here are `loop` and the loader.
 
 
 class Engine:
     """Runs a plan on the work items of a sampler. All the state that outlives a loop is the sampler's."""
 
-    def __init__(self, source: Source, sampler: Sampler, request: Request, num_workers: int | None) -> None:
-        self._source, self._sampler, self._num_workers = source, sampler, num_workers
+    def __init__(
+        self, source: Source, sampler: Sampler, request: Request, num_workers: int | None, processes: Processes = _NONE
+    ) -> None:
+        self._source, self._sampler, self._num_workers, self._processes = source, sampler, num_workers, processes
+        self._may_advise = processes.is_default
         self.clock = Clock()
         """The times of the current or latest loop."""
         self.replan(request)
@@ -29,7 +38,7 @@ class Engine:
     def replan(self, request: Request) -> None:
         """Makes the plan for the loops that begin from now on."""
         self.plan = make_plan(self._source, request)
-        self._prefetcher = Prefetcher(self._source, self.plan, self._sampler.largest_batch)
+        self._prefetcher = Prefetcher(self._source, self.plan, self._sampler.largest_batch, self._processes)
         self._transfer = Transfer(self.plan)
 
     def loop(self) -> Generator[TensorDict, None, None]:
@@ -37,22 +46,51 @@ class Engine:
         loop, process = self._sampler.begin(self.plan.sources), os.getpid()
         self.clock = clock = Clock()
         batches = self._batches(loop.work, thread_count(self._num_workers), clock)
+        python_steps = [str(step) for step in self.plan.steps[: python_span(self.plan.steps).stop]]
         with contextlib.closing(batches), loop.running:
             for item, batch in batches:
+                if loop.ends_before and loop.ends_before(item):
+                    return
                 clock.arrived(item.size)
+                if python_steps and self._may_advise:
+                    self._advise_processes(clock, python_steps)
                 loop.deliver(item)
                 yield batch
                 if os.getpid() != process:
                     raise PlanError("this loop began before a fork, and its threads stayed there. Start a new loop")
                 clock.asked()
 
+    def _advise_processes(self, clock: Clock, python_steps: list[str]) -> None:
+        if clock.mostly_waits_for(python_steps):
+            self._may_advise = False
+            warnings.warn(
+                "This loop mostly waits for your dataset's or PerSample's Python code, which one process cannot run in "
+                f"parallel. Pass the loader processes={max(thread_count(None), 2)}, as you would DataLoader's "
+                "num_workers. processes=0 keeps it as it is, without this warning",
+                stacklevel=_USERS_LOOP,
+            )
+
     def peek(self) -> TensorDict:
-        """Makes the first batch of the next loop, in the calling thread, and changes no state."""
+        """Makes the first batch of the next loop, without threads, and changes no state."""
         work = self._sampler.upcoming()
-        for _, batch in self._batches(work._replace(items=itertools.islice(work.items, 1)), 0, Clock()):
+        for _, batch in self._batches(work._replace(items=itertools.islice(work.items, 1)), None, Clock()):
             return batch
         raise PlanError("the loader has no batches: it has no rows, or drop_last=True and too few for one step")
 
-    def _batches(self, work: Work, workers: int, clock: Clock) -> Generator[tuple[WorkItem, TensorDict], None, None]:
+    def _batches(
+        self, work: Work, workers: int | None, clock: Clock
+    ) -> Generator[tuple[WorkItem, TensorDict], None, None]:
+        failures: list[BatchwireError] = []
+        work = work._replace(items=_until_failure(work.items, failures))
         with contextlib.closing(self._prefetcher.batches(work, workers, clock)) as filled:
             yield from self._transfer.deliver(work, filled, clock)
+        if failures:
+            raise failures.pop()
+
+
+def _until_failure(items: Iterable[WorkItem], failures: list[BatchwireError]) -> Iterator[WorkItem]:
+    """Items are taken ahead of time, so an error among them must wait for the batches before it."""
+    try:
+        yield from items
+    except BatchwireError as failure:
+        failures.append(failure)

@@ -14,6 +14,7 @@ from torch.utils.data import DistributedSampler
 from batchwire.errors import PlanError
 from batchwire.loading.planning.plan import Request
 from batchwire.loading.sampling.indexed import IndexedSampler
+from batchwire.loading.sampling.streaming import StreamSampler
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -29,35 +30,38 @@ class Recipe:
 class RowSampler(DistributedSampler[int]):
     """This rank's rows. Being a `DistributedSampler` tells a framework not to shard a second time."""
 
-    def __init__(self, indexed: IndexedSampler, recipe: Recipe) -> None:
-        self.indexed, self.recipe = indexed, recipe
+    def __init__(self, inner: IndexedSampler | StreamSampler, recipe: Recipe) -> None:
+        self.inner, self.recipe = inner, recipe
         self.dataset, self.shuffle = recipe.arguments["dataset"], recipe.arguments["shuffle"]
-        self.seed, self.drop_last = indexed.order.seed, indexed.drop_last
+        self.seed, self.drop_last = recipe.arguments["seed"], inner.drop_last
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self.indexed.sharding.shard().rank
+        return self.inner.sharding.shard().rank
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self.indexed.sharding.shard().world_size
+        return self.inner.sharding.shard().world_size
 
     @property
     def epoch(self) -> int:  # type: ignore[override]
-        return self.indexed.cursor.place.epoch
+        return self.inner.cursor.place.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self.indexed.cursor.hint_epoch(epoch)
+        self.inner.cursor.hint_epoch(epoch)
 
     def batches(self) -> Iterator[list[int]]:
-        work = self.indexed.upcoming()
+        """A stream's rows are not known until it is read, so it has none here."""
+        if isinstance(self.inner, StreamSampler):
+            return iter(())
+        work = self.inner.upcoming()
         return (work.rows(np.arange(item.first, item.first + item.size)).tolist() for item in work.items)
 
     def __iter__(self) -> Iterator[int]:
         return (row for rows in self.batches() for row in rows)
 
     def __len__(self) -> int:
-        return sum(item.size for item in self.indexed.schedule())
+        return sum(item.size for item in self.inner.schedule())
 
 
 class RowBatches:
@@ -70,7 +74,7 @@ class RowBatches:
         return self.sampler.batches()
 
     def __len__(self) -> int:
-        return len(self.sampler.indexed.schedule())
+        return len(self.sampler.inner.schedule())
 
 
 def refuse_to_collate(samples: object) -> NoReturn:
@@ -109,7 +113,7 @@ def rebuildable(init: Method) -> Method:
             self, **arguments, **shaping, device=request.device, dtype=request.dtype_by_key, drop_last=batches.drop_last
         )
         self.to(dtype=request.floating_dtype)
-        batches.sampler.indexed = self.sampler.indexed
+        batches.sampler.inner = self.sampler.inner
         vars(self)["batch_sampler"] = batches
 
     return cast(Method, construct)

@@ -1,6 +1,7 @@
 """`batchwire.Loader`, which is the face that the engine shows to users and frameworks: that of a `DataLoader`."""
 
 import contextlib
+import sys
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Literal, Self
 
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader
 from batchwire.arguments import integer
 from batchwire.data import opening
 from batchwire.data.dataset import source_of
+from batchwire.data.source import Source
 from batchwire.errors import PlanError
 from batchwire.loading import arguments as check
 from batchwire.loading.engine import Engine
@@ -25,10 +27,12 @@ from batchwire.loading.frameworks import (
 )
 from batchwire.loading.planning.plan import DTypes, Request
 from batchwire.loading.planning.report import PlanReport
-from batchwire.loading.replicas import FollowsReplicas, ReplicaSharding
+from batchwire.loading.replicas import FollowsReplicas, ReplicaSharding, trainer_is_ahead
 from batchwire.loading.runtime.stats import Stats
 from batchwire.loading.sampling.indexed import IndexedSampler
 from batchwire.loading.sampling.order import OrderFunction
+from batchwire.loading.sampling.stream import as_stream
+from batchwire.loading.sampling.streaming import StreamSampler
 from batchwire.schema import as_keys
 from batchwire.stages.base import Keys, Stage
 from batchwire.threads import thread_count
@@ -41,7 +45,7 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
     in the epoch's order, and on nothing else, such as the number of workers or ranks.
 
     Args:
-        dataset: Anything that `batchwire.open` takes.
+        dataset: Anything that `batchwire.open` or `batchwire.stream` takes or returns.
         batch_size: Samples in a batch, on each rank.
         shuffle: Whether each epoch has a new random order. `"quasi"` is for data larger than memory: it reads long
             runs of rows ahead, and mixes them within a window. That order depends on the world and batch size.
@@ -49,6 +53,10 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         device: Where batches arrive. By default the CPU, whatever torch's default device.
         dtype: Casts the floating leaves, boxes aside, after the stages; or `{key: dtype}`.
         num_workers: Threads. By default this rank's share of the cores; 0 works in the calling thread.
+        processes: Worker processes for your own `__getitem__`, iterator and `PerSample`. In them, the global generators
+            of Python, NumPy and torch are seeded for each sample. By default there are none.
+        persistent_workers: Whether the processes outlast a loop. They then miss later changes to your dataset.
+        multiprocessing_context: How they start, such as `"spawn"`. By default as `multiprocessing` is set to.
         drop_last: Whether to leave out a last step that is not full. If not, every sample comes exactly once
             over all ranks, and all ranks take the same number of steps.
         seed: Fixes the order and the stages' draws. It must be the same on all ranks.
@@ -84,6 +92,9 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         device: torch.device | str | int | None = None,
         dtype: DTypes = None,
         num_workers: int | None = None,
+        processes: int | None = None,
+        persistent_workers: bool = False,
+        multiprocessing_context: Any = None,
         drop_last: bool = False,
         seed: int = 0,
         shard: Any = "auto",
@@ -100,18 +111,29 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         if not isinstance(stages, Iterable):
             raise PlanError(f"stages must be a list, such as [{stages!r}]")
         keys = None if keys is None else as_keys(keys)
-        opened = opening.open_to_load(dataset, keys)
-        self._source = source_of(opened)
-        batch_size = integer("batch_size", batch_size, 1)
-        window_bytes = self._source.read_ahead.window_bytes() if window_bytes is None else window_bytes
-        seed, window_bytes = integer("seed", seed), integer("window_bytes", window_bytes, 1)
-        rows = check.as_order(self._source, shuffle, seed, indices, weights, order, window_bytes)
-        self._sharding = ReplicaSharding(shard)
-        self._sharding.shard()  # Checks the argument.
-        self._sampler = IndexedSampler(self._source, rows, self._sharding, batch_size, bool(drop_last), window_bytes)
+        batch_size, seed = integer("batch_size", batch_size, 1), integer("seed", seed)
+        self._processes = check.as_processes(processes, multiprocessing_context, persistent_workers)
+        self._sharding = sharding = ReplicaSharding(shard)
+        sharding.shard()  # Checks the argument.
+        self._sampler: IndexedSampler | StreamSampler
+        self._source: Source
+        opened: Any = as_stream(dataset)
+        if opened is not None:
+            check.refuse_orders(shuffle, indices=indices, weights=weights, order=order, window_bytes=window_bytes)
+            self._sampler = StreamSampler(opened, sharding, batch_size, bool(drop_last), seed, self._processes)
+            self._source = self._sampler.source
+        else:
+            opened = opening.open_to_load(dataset, keys)
+            self._source = source_of(opened)
+            window_bytes = self._source.read_ahead.window_bytes() if window_bytes is None else window_bytes
+            window_bytes = integer("window_bytes", window_bytes, 1)
+            rows = check.as_order(self._source, shuffle, seed, indices, weights, order, window_bytes)
+            self._sampler = IndexedSampler(self._source, rows, sharding, batch_size, bool(drop_last), window_bytes)
         self._recipe = Recipe(
             {"dataset": opened, "batch_size": batch_size, "shuffle": shuffle, "num_workers": num_workers, "seed": seed}
-            | {"shard": shard, "indices": indices, "weights": weights, "order": order, "window_bytes": window_bytes},
+            | {"shard": shard, "indices": indices, "weights": weights, "order": order, "window_bytes": window_bytes}
+            | {"processes": processes, "multiprocessing_context": multiprocessing_context}
+            | {"persistent_workers": persistent_workers},
             Request(list(stages), keys, return_index, memory_format).placed(check.as_device(device), dtype),
         )
 
@@ -123,12 +145,21 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
 
     def _start_up(self) -> None:
         """Makes the parts that are not pickled."""
-        self._engine = Engine(self._source, self._sampler, self._recipe.request, self._recipe.arguments["num_workers"])
-        self.plan = PlanReport(self._engine.plan)
+        threads = self._recipe.arguments["num_workers"]
+        self._engine = Engine(self._source, self._sampler, self._recipe.request, threads, self._processes)
+        self.plan = PlanReport(self._engine.plan, has_processes=self._processes.number > 0)
         vars(self).update(forwarders(self))
 
+    def __repr__(self) -> str:
+        request, arguments = self._recipe.request, self._recipe.arguments
+        shown = {"shuffle": arguments["shuffle"], "stages": request.stages, "processes": self._processes.number}
+        shown |= {"drop_last": self.drop_last, "seed": arguments["seed"]}
+        shown |= {"device": request.device.type != "cpu" and str(request.device)}
+        options = "".join(f", {name}={value!r}" for name, value in shown.items() if value)
+        return f"{type(self).__name__}({self.dataset!r}, batch_size={self.batch_size}{options}) -> {self.plan.schema}"
+
     def __len__(self) -> int:
-        """The steps of a whole epoch, also after a resume."""
+        """The steps of a whole epoch, also after a resume. A stream of unknown length raises a `TypeError`."""
         return len(self._sampler.schedule())
 
     def __iter__(self) -> Generator[TensorDict, None, None]:  # type: ignore[override]
@@ -137,7 +168,7 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
             yield from self._engine.loop()
             return
         # Trainer.predict learns each batch's rows by watching its own batch sampler being read.
-        watched = iter(self.batch_sampler or ())
+        watched = iter(() if self.batch_sampler is None else self.batch_sampler)
         with contextlib.closing(self._engine.loop()) as batches:
             for batch in batches:
                 next(watched, None)
@@ -160,7 +191,12 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
 
     @forwarded
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as a small dict of JSON values, equal on all ranks."""
+        """The position after the last batch delivered, as a small dict of JSON values, equal on all ranks.
+
+        A stream that has a `state_dict` of its own adds that, and one that splits itself adds its rank's place.
+        """
+        if isinstance(self._sampler, StreamSampler):
+            return self._sampler.state_dict(before_latest=trainer_is_ahead(sys._getframe(1)))
         return self._sampler.state_dict()
 
     @forwarded

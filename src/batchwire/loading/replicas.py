@@ -64,6 +64,15 @@ def _calling_framework(frame: FrameType | None) -> Any:
     return None
 
 
+def trainer_is_ahead(frame: FrameType | None) -> bool:
+    """Whether the caller is Lightning's Trainer, and holds a batch that it has not trained on.
+
+    It fetches one ahead from a loader that has no length, to learn which batch is the last.
+    """
+    fit_loop = getattr(_calling_framework(frame), "fit_loop", None)
+    return bool(getattr(getattr(fit_loop, "_data_fetcher", None), "batches", None))
+
+
 def _warn_of_one_device(framework: Any) -> None:
     """A `Trainer(devices=1)` that evaluates on rank 0 after distributed training would see only that rank's share."""
     has_ranks = dist.get_world_size() > 1

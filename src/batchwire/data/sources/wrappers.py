@@ -1,4 +1,4 @@
-"""torch's `Subset` and `ConcatDataset` of our datasets, read without calling them."""
+"""torch's `Subset` and `ConcatDataset` of our datasets or of `TensorDataset`s, read without calling them."""
 
 import contextlib
 import functools

@@ -3,9 +3,11 @@
 from typing import Any
 
 import lightning
+from lightning.fabric.utilities.data import sized_len
 
 from batchwire.batch import find
 from batchwire.loading.loader import Loader
+from batchwire.loading.sampling.stream import Stream
 
 
 class ExactResume(lightning.Callback):
@@ -43,8 +45,12 @@ class ExactResume(lightning.Callback):
                 if state["position"] and not mid_epoch:  # Trainer had left that epoch, as with limit_train_batches.
                     loader.set_epoch(state["epoch"] + 1)
 
-        if len(loaders) == 1 and isinstance(loaders[0], Loader) and trainer.fit_loop.restarting:
+        if sized_len(trainer.fit_loop._combined_loader) is None:  # Trainer has fetched ahead, from before the state.
+            iter(trainer.fit_loop._data_fetcher or ())
+        elif len(loaders) == 1 and isinstance(loaders[0], Loader) and trainer.fit_loop.restarting:
             loader, taken = loaders[0], trainer.num_training_batches
+            if mid_epoch and isinstance(loader.dataset, Stream):
+                return
             if mid_epoch:
                 taken = len(loader) - sum(1 for _ in loader.batch_sampler or ())
             if progress.current.ready:

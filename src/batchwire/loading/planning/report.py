@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from batchwire.loading.planning.plan import Plan, TorchCast
+from batchwire.loading.steps.user import python_span
 from batchwire.schema import Schema
 
 
@@ -13,8 +14,8 @@ class PlanReport:
     `RandomApply` or a `RandomChoice`.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, has_processes: bool = False) -> None:
+        self._plan, self._has_processes = plan, has_processes
 
     @property
     def schema(self) -> Schema:
@@ -23,7 +24,11 @@ class PlanReport:
 
     def __repr__(self) -> str:
         plan = self._plan
-        lines = [("threads", str(step), f"-> {step.result}") for step in plan.steps]
+        in_processes = python_span(plan.steps).stop if self._has_processes else 0
+        lines = [
+            ("processes" if number < in_processes else "threads", str(step), f"-> {step.result}")
+            for number, step in enumerate(plan.steps)
+        ]
         lines += _cast_lines("cpu", plan.before_transfer)
         if plan.device.type != "cpu":
             lines.append(("transfer", f"to {plan.device}", ""))

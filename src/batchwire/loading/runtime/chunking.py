@@ -29,6 +29,7 @@ _CHUNK_BYTES = 128 << 20
 _JOINED_BYTES = 16 << 20  # Small batches are joined only up to this, since all that are under way take memory.
 _CHUNK_BATCHES = 8
 _SHORT_CHUNK = 32  # The most samples in a chunk whose work is not known.
+_PROCESS_BYTES, _PROCESS_SAMPLES = 16 << 20, 256  # Each chunk that a process has under way takes shared memory.
 
 Collator: TypeAlias = CollatedLayout | Padder
 
@@ -57,7 +58,8 @@ class Chunker:
     The work on pictures whose size varies is that which the latest chunk took. Until there is one, chunks are short.
     """
 
-    def __init__(self, source: Source, plan: Plan, largest_batch: int) -> None:
+    def __init__(self, source: Source, plan: Plan, largest_batch: int, has_processes: bool) -> None:
+        self._has_processes = has_processes
         self._batch_size = batch_size = max(largest_batch, 1)
         pool = PinnedPool if uses_cuda_streams(plan.device) else Pool
         layouts = {key: layout_of(spec) for key, spec in plan.staged.items()}
@@ -77,10 +79,11 @@ class Chunker:
         specs = [*(spec for step in plan.steps for spec in made_by(step).values()), *plan.staged.values()]
         known = [spec for spec in specs if not (spec.varies and layout_of(spec).has_size)]
         self._known_bytes = sum(spec.nbytes * (spec.pad_to or 1) for spec in known)
+        self._is_known = len(known) == len(specs)
         self._least_bytes = _copied_bytes(source)
         # A chunk cannot be stopped, and a `break` waits for it.
         self._runs_python = source.runs_python or any(isinstance(step, RunPerSample) for step in plan.steps)
-        self._cut(0, is_short=len(known) < len(specs))
+        self._cut(0, is_short=not self._is_known)
 
     def observe(self, touched: int, samples: int) -> None:
         """Hears what a finished chunk has read and written beyond what the specs tell, and cuts later ones by it."""
@@ -88,6 +91,11 @@ class Chunker:
 
     def _cut(self, varying_bytes: int, is_short: bool) -> None:
         """The work on a sample is the bytes that it reads or writes. `Portions` bounds its memory apart."""
+        if self._has_processes:  # `__getitems__` is seeded for each chunk, so these cuts use nothing that varies.
+            fitting = max(_PROCESS_BYTES // max(self._known_bytes, 1), 1)
+            most = min(fitting, _PROCESS_SAMPLES if self._is_known else _SHORT_CHUNK)
+            self.pieces_per_batch, self._pieces_per_chunk = math.ceil(self._batch_size / most), 1
+            return
         batch_bytes = max(self._known_bytes + varying_bytes, self._least_bytes, 1) * self._batch_size
         most_samples = _SHORT_CHUNK if is_short or self._runs_python else math.inf
         self.pieces_per_batch = math.ceil(max(batch_bytes / _CHUNK_BYTES, self._batch_size / most_samples))

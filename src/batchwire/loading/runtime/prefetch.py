@@ -13,12 +13,13 @@ from batchwire.data.source import Source
 from batchwire.errors import BatchwireError, faults_in
 from batchwire.loading.planning.plan import Plan
 from batchwire.loading.runtime.chunking import Batch, Chunker, Collator, Piece
-from batchwire.loading.runtime.portions import Portions
+from batchwire.loading.runtime.python_steps import CHUNKS_PER_PROCESS, Run, Runner
 from batchwire.loading.runtime.stats import Clock
 from batchwire.loading.sampling.protocol import Work, WorkItem
 from batchwire.loading.steps.base import Chunk
 from batchwire.native.indices import progressions
 from batchwire.native.targets import batch_targets
+from batchwire.processes import Processes, WorkerLost
 from batchwire.schema import Key
 from batchwire.threads import Workers
 
@@ -70,18 +71,22 @@ class _Result:
 class Prefetcher:
     """Fills batches in host memory. What a sample holds does not depend on how the work is cut up."""
 
-    def __init__(self, source: Source, plan: Plan, largest_batch: int) -> None:
-        self._chunker = Chunker(source, plan, largest_batch)
-        self._portions = Portions(plan.steps, source)
+    def __init__(self, source: Source, plan: Plan, largest_batch: int, processes: Processes) -> None:
+        self._runner = Runner(plan.steps, source, processes)
+        self._chunker = Chunker(source, plan, largest_batch, self._runner.processes > 0)
         self._keys, self._collated = list(plan.staged), self._chunker.collated
         self._placed_keys = [key for key in self._keys if key not in self._collated]
 
-    def batches(self, work: Work, workers: int, clock: Clock) -> Generator[tuple[WorkItem, Leaves], None, None]:
-        """Yields each work item with its leaves, in order. A sample's error is raised when its batch is due."""
-        chunker = self._chunker
+    def batches(self, work: Work, workers: int | None, clock: Clock) -> Generator[tuple[WorkItem, Leaves], None, None]:
+        """Yields each work item with its leaves, in order. A sample's error is raised when its batch is due.
+
+        `workers` is the number of threads. `None` is for a single batch, which gets no thread and at most one process.
+        """
+        chunker, processes = self._chunker, 1 if workers is None else self._runner.processes
+        workers = 0 if workers is None else max(workers, CHUNKS_PER_PROCESS * processes)
         ahead, weights = self._ahead(workers, _COLLATED_BYTES), deque[int](maxlen=self._ahead(workers, 0))
-        fill, chunks = functools.partial(self._fill, work), chunker.chunks(work.items)
-        with Workers(workers) as threads:
+        with Workers(workers) as threads, self._runner.running(work, processes) as run:
+            fill, chunks = functools.partial(self._fill, run, work), chunker.chunks(work.items)
             start = threads.submit if workers else functools.partial
             pending: deque[Callable[[], _Result]] = deque()
 
@@ -122,7 +127,7 @@ class Prefetcher:
             batch.leaves[key] = layout.joined(batch.parts.pop(key))
         return {key: batch.leaves.pop(key) for key in self._keys}
 
-    def _fill(self, work: Work, pieces: list[Piece]) -> _Result:
+    def _fill(self, run: Run, work: Work, pieces: list[Piece]) -> _Result:
         """Runs the plan's steps on one chunk. This is a worker's task."""
         counts = np.array([end - begin for _, begin, end in pieces])
         positions = progressions(np.array([batch.item.first + begin for batch, begin, _ in pieces]), counts, 1)
@@ -137,21 +142,23 @@ class Prefetcher:
         chunk = Chunk(work.seed, work.epoch, positions, work.rows(positions), targets)
         result.seconds, result.touched = chunk.seconds, chunk.touched
         whole = slice(0, len(positions))
-        failure = self._attempt(chunk, result, whole)
-        if failure:
+        failure = self._attempt(run, chunk, result, whole)
+        if isinstance(failure, WorkerLost):
+            result.failure = failure
+        elif failure:
             finished = len(result.finished)
-            fault = next(faults_in(whole, failure, functools.partial(self._attempt, chunk, result)), None)
+            fault = next(faults_in(whole, failure, functools.partial(self._attempt, run, chunk, result)), None)
             result.failure = failure if fault is None else fault[1]
             while fault is None and len(result.finished) > finished:  # No sample fails alone, so none is trusted.
                 result.finished.pop()
         return result
 
-    def _attempt(self, chunk: Chunk, result: _Result, part: slice) -> BatchwireError | None:
+    def _attempt(self, run: Run, chunk: Chunk, result: _Result, part: slice) -> BatchwireError | None:
         """Runs the samples of `part` that are not yet finished, and returns the error that stopped them, if any."""
         begin = max(part.start, result.samples)
         try:
             if begin < part.stop:
-                self._portions.run(chunk.part(slice(begin, part.stop)), result.add)
+                run(chunk.part(slice(begin, part.stop)), result.add)
         except BatchwireError as failure:
             return failure.with_traceback(None)
         return None

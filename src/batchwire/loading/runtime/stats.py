@@ -2,7 +2,10 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
+
+_NOTICEABLE_WAIT = 2.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Clock:
 
     def __init__(self) -> None:
         self.steps: defaultdict[str, float] = defaultdict(float)
-        self._samples, self._elapsed, self._waited = 0, 0.0, 0.0
+        self._samples, self._elapsed, self._waited, self._first_wait = 0, 0.0, 0.0, 0.0
         self._began = self._asked = time.perf_counter()
 
     def asked(self) -> None:
@@ -47,9 +50,17 @@ class Clock:
     def arrived(self, samples: int) -> None:
         """Notes that the batch that was asked for is ready."""
         now = time.perf_counter()
+        self._first_wait = self._first_wait or now - self._began
         self._samples += samples
         self._elapsed = now - self._began
         self._waited += now - self._asked
+
+    def mostly_waits_for(self, titles: Container[str]) -> bool:
+        """Whether the loop has mostly waited since its first batch, and not for other steps than these."""
+        waited, elapsed = self._waited - self._first_wait, self._elapsed - self._first_wait
+        if waited < max(_NOTICEABLE_WAIT, elapsed / 2):
+            return False
+        return sum(seconds for title, seconds in self.steps.items() if title not in titles) < waited / 2
 
     def stats(self) -> Stats:
         return Stats(self._samples, self._elapsed, self._waited, dict(self.steps))

@@ -8,16 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from batchwire.data.source import Source
-from batchwire.errors import FormatError, MismatchError
-from batchwire.loading.sampling.agreement import Agreement
+from batchwire.errors import FormatError
+from batchwire.loading.sampling.agreement import Agreement, agreement_on
 from batchwire.loading.sampling.cursor import Cursor, Place
 from batchwire.loading.sampling.order import Order
 from batchwire.loading.sampling.protocol import Loop, Rows, Work, WorkItem
 from batchwire.loading.sampling.readahead import Announcer
+from batchwire.loading.sampling.saved import ROWS_VERSION, saved_place
 from batchwire.loading.sampling.sharding import Schedule, Shard, Sharding
 from batchwire.schema import Key
 
-_STATE_VERSION = 1
 _MOST_RANKS = 1 << 24
 _USERS_LOOP = 5  # The stack level of the user's `for`: above a helper here are `begin`, the engine and the loader.
 
@@ -92,11 +92,9 @@ class IndexedSampler:
 
     def _agree_with_ranks(self, start: Place, steps: int, rows: Rows) -> Iterator[None]:
         """Returns the checks to make before each step."""
-        group = self.sharding.group()
-        if group is None or group.size() == 1:
+        self._agreement = agreement_on(self.sharding.group(), self._agreement)
+        if self._agreement is None:
             return itertools.repeat(None)
-        if self._agreement is None or self._agreement.group is not group:
-            self._agreement = Agreement(group)
         sizes = {"batch size": self.batch_size, "drop_last": self.drop_last, **self._history(start)}
         facts = {**self._identity, **sizes, "order of this epoch": self.order.epoch_fingerprint(rows)}
         return self._agreement.begin(start, steps, facts, self.cursor.is_placed)
@@ -140,11 +138,13 @@ class IndexedSampler:
         place = self.cursor.place
         if place.position == len(self.order) > 0 or (self.cursor.is_placed and self.cursor.hinted_epoch):
             place = self.next_start()
-        state = {"version": _STATE_VERSION, **self._identity, **place._asdict()}
+        state = {"version": ROWS_VERSION, **self._identity, **place._asdict()}
         return state | {"global_batch": self.schedule().step_size} | self._history(place)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        place = _saved_place(state, self._identity, len(self.order))
+        place = saved_place(state, self._identity, ["global_batch"])
+        if place.position > len(self.order):
+            raise FormatError(f"the loader state is damaged: no epoch has {place}")
         self._splits = _saved_splits(state.get("splits"), len(self.order), place) if self.order.follows_splits else []
         self.cursor.resume(place)
         self._resumed_global_batch = state["global_batch"] if place.position else None
@@ -152,30 +152,6 @@ class IndexedSampler:
 
 def _sizes(split: Schedule) -> tuple[int, int, bool]:
     return split.shard.world_size, split.batch_size, split.drop_last
-
-
-def _saved_place(state: Mapping[str, Any], identity: Mapping[str, Any], length: int) -> Place:
-    """Checks that a state is whole and fits this loader, and returns its place."""
-    if not isinstance(state, Mapping) or "version" not in state:
-        raise FormatError("this is not a loader's state. Pass what loader.state_dict() returned")
-    if state["version"] != _STATE_VERSION:
-        raise FormatError(
-            f"loader state of version {state['version']!r} is not one that this release reads ({_STATE_VERSION}). "
-            "Upgrade batchwire"
-        )
-    for name in (*identity, *Place._fields, "global_batch"):
-        if name not in state:
-            raise FormatError(f"the loader state is damaged: it lacks {name!r}")
-    for name, expected in identity.items():
-        if state[name] != expected:
-            raise MismatchError(
-                f"the state is from another {name}: {state[name]!r}, where this loader has {expected!r}. "
-                "Build the loader as it was, or start a new epoch with set_epoch instead"
-            )
-    place = Place(state["epoch"], state["position"])
-    if not all(type(count) is int and count >= 0 for count in place) or place.position > length:
-        raise FormatError(f"the loader state is damaged: no epoch has {place}")
-    return place
 
 
 def _saved_splits(entries: Any, length: int, place: Place) -> list[Schedule]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from batchwire.data.source import Source
 from batchwire.native.jit import Ints
 from batchwire.schema import Key
 
@@ -28,6 +29,8 @@ class Work(NamedTuple):
     rows: Rows
     items: Iterable[WorkItem]
     """They are taken in the caller's thread, ahead of delivery. They may differ in size, and need not end."""
+    source: Source | None = None
+    """What the rows are read from, if only this loop has them."""
 
 
 class Loop(NamedTuple):
@@ -38,6 +41,8 @@ class Loop(NamedTuple):
     """It lasts while batches are made, and ends before the workers are waited for, so that it can wake them."""
     deliver: Callable[[WorkItem], None]
     """It moves the sampler's state past an item, and is called just before the user gets that batch."""
+    ends_before: Callable[[WorkItem], bool] | None = None
+    """It is asked first, where only a talk with the other ranks shows whether there is another step."""
 
 
 class Sampler(Protocol):

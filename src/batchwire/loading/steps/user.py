@@ -9,13 +9,15 @@ import numpy as np
 
 from batchwire.batch import nest
 from batchwire.data.samples import flatten
+from batchwire.data.sources.stream import StreamSource
 from batchwire.errors import SchemaError
 from batchwire.fields.array import Array
 from batchwire.fields.table import FIELDS, layout_of
-from batchwire.loading.steps.base import Chunk, Placed
+from batchwire.loading.steps.base import Chunk, Placed, Step
 from batchwire.loading.steps.exchange import Argument, Result, is_copy, spec_of
-from batchwire.loading.steps.values import private_copy
+from batchwire.loading.steps.values import Read, private_copy
 from batchwire.native.refs import Refs
+from batchwire.processes import enter_sample
 from batchwire.rng import generator
 from batchwire.schema import Key, Schema, Spec, key_name, key_names
 from batchwire.stages.user import PerSample
@@ -72,6 +74,7 @@ class Call:
         return nest(values)
 
     def __call__(self, sample: dict[str, Any], rng_key: int, position: int) -> object:
+        enter_sample(rng_key, position)
         result = self.placed.stage.function(sample, generator(rng_key, position))
         if not isinstance(result, Mapping):
             raise SchemaError(f"the function must return the sample, a dict, but returned {type(result).__name__}")
@@ -131,3 +134,14 @@ class RunPerSample:
 
     def __str__(self) -> str:
         return self.call.placed.stage.name
+
+
+def python_span(steps: Sequence[Step]) -> range:
+    """The steps that worker processes would run: all up to the last that calls the user's Python.
+
+    A stream's samples have been made by the time that they are read, so its span leaves the first step out.
+    """
+    read = steps[0]
+    assert isinstance(read, Read)
+    ends = [number + 1 for number, step in enumerate(steps) if isinstance(step, RunPerSample)]
+    return range(isinstance(read.source, StreamSource), max(ends, default=read.source.runs_python))
