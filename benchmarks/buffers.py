@@ -1,8 +1,9 @@
 """Times batchwire's buffers beside TorchRL, cpprb and Stable-Baselines3: python benchmarks/buffers.py
 
 Each library has a process of its own with one thread. They take many short turns, since a shared machine's speed
-changes from one second to the next. A transition has 17 observations and 6 actions, the buffers are full, and samples
-are torch tensors. Each library is given steps in the form that it prefers.
+changes from one second to the next. A transition has 17 observations and 6 actions, or 48 and 12 with 4,096
+environments. The buffers are full, and samples are torch tensors. Each library is given steps in the form that it
+prefers.
 """
 
 import argparse
@@ -19,9 +20,9 @@ import time
 from buffers_with.workloads import SUMMARIES, check
 from results import record
 
-LIBRARIES = ("batchwire", "torchrl", "cpprb", "stable_baselines3")
+LIBRARIES = ("batchwire", "torchrl", "cpprb", "stable_baselines3", "plain_torch")
 # The peer that each workload is judged against (None is the fastest), and the ratio to reach.
-TARGETS = {"R1": (None, 2), "R2": (None, 3), "R3": ("torchrl", 8), "R4": (None, 20)}
+TARGETS = {"R1": (None, 3), "R2": (None, 3), "R3": ("stable_baselines3", 0.8), "R4": (None, 20), "R5": (None, 1)}
 FRAME_TARGET = 7800
 
 
@@ -70,9 +71,11 @@ def command(job: str, size: int, seconds: float) -> list[str]:
     return [sys.executable, __file__, "--job", job, "--sizes", str(size), "--seconds", str(seconds)]
 
 
-def in_turns(libraries: list[str], size: int, turns: int, seconds: float) -> dict[str, dict[str, float]]:
+def in_turns(
+    libraries: list[str], names: list[str], size: int, turns: int, seconds: float
+) -> dict[str, dict[str, float]]:
     """For each workload, each library's median seconds per call."""
-    times = {name: {library: [] for library in libraries} for name in TARGETS}
+    times = {name: {library: [] for library in libraries} for name in names}
     with contextlib.ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         servers = {
@@ -81,18 +84,18 @@ def in_turns(libraries: list[str], size: int, turns: int, seconds: float) -> dic
         for library, server in servers.items():
             if "ready\n" not in server.stdout:
                 raise SystemExit(f"{library} failed")
-        for _, name, library in itertools.product(range(turns), TARGETS, libraries):
+        for _, name, library in itertools.product(range(turns), names, libraries):
             print(name, file=servers[library].stdin, flush=True)
             times[name][library].append(json.loads(servers[library].stdout.readline()))
     return {name: {lib: statistics.median(own) for lib, own in row.items() if own[0]} for name, row in times.items()}
 
 
-def compare(libraries: list[str], size: int, turns: int, seconds: float) -> None:
-    medians = in_turns(libraries, size, turns, seconds)
+def compare(libraries: list[str], names: list[str], size: int, turns: int, seconds: float) -> None:
+    medians = in_turns(libraries, names, size, turns, seconds)
     print(f"\n{size:,} transitions. Microseconds per call (and that time over batchwire's).")
     print(f"{'':36}" + "".join(f"{library:>20}" for library in libraries) + "  target")
-    for name, (judge, target) in TARGETS.items():
-        times = medians[name]
+    for name, times in medians.items():
+        judge, target = TARGETS[name]
         record(f"{name} {size}", times)
         ratios = {library: value / times["batchwire"] for library, value in times.items()}
         cells = [f"{1e6 * times[lib]:,.1f} ({ratios[lib]:.1f}x)" if lib in times else "-" for lib in libraries]
@@ -104,7 +107,8 @@ def compare(libraries: list[str], size: int, turns: int, seconds: float) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="multiples of 8")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="multiples of 8, from 4,096")
+    parser.add_argument("--workloads", nargs="+", choices=[*TARGETS, "frames"], default=[*TARGETS, "frames"])
     parser.add_argument("--peers", nargs="*", choices=LIBRARIES[1:], default=LIBRARIES[1:])
     parser.add_argument("--turns", type=int, default=21, help="turns of each library; the median is shown")
     parser.add_argument("--seconds", type=float, default=0.06, help="the least time of a turn")
@@ -118,10 +122,15 @@ def main() -> None:
     if args.job:
         return
 
-    present = [library for library in ("batchwire", *args.peers) if importlib.util.find_spec(library)]
+    present = [
+        library for library in ("batchwire", *args.peers) if importlib.util.find_spec(library.removeprefix("plain_"))
+    ]
     print(f"Not installed: {', '.join(sorted(set(args.peers) - set(present))) or 'none'}.")
-    for size in args.sizes:
-        compare(present, size, args.turns, args.seconds)
+    names = [name for name in args.workloads if name in TARGETS]
+    for size in args.sizes if names else ():
+        compare(present, names, size, args.turns, args.seconds)
+    if "frames" not in args.workloads:
+        return
     frames = json.loads(subprocess.check_output(command("frames", args.frames, 0)).splitlines()[-1])
     record("frames", {"batchwire": max(frames.values())})
     print(

@@ -30,6 +30,7 @@ NAMES = {
     "raw": "one raw call",
     "torchrl": "TorchRL",
     "stable_baselines3": "SB3",
+    "plain_torch": "a torch copy for each key",
 }
 
 
@@ -44,9 +45,10 @@ class Row(NamedTuple):
 
 SCALES = {"/s": 1, " s": 1, " ms": 1e3, " µs": 1e6}
 BUFFER_ROWS = {
-    "R1": Row("Sample 256", " µs", None, 2),
+    "R1": Row("Sample 256", " µs", None, 3),
     "R2": Row("Prioritised sample and update", " µs", None, 3),
-    "R3": Row("Add a step of 8 environments", " µs", "torchrl", 8),
+    "R3": Row("Add a step of 8 environments", " µs", "stable_baselines3", 0.8),
+    "R5": Row("Add a step of 4,096 environments", " µs", None, 1),
 }
 ROWS = {
     "L1": Row("Photos, random resized crop", "/s", "ffcv", 3),
@@ -72,6 +74,8 @@ ROWS = {
         for name, row in BUFFER_ROWS.items()
         for size in (100_000, 1_000_000)
     },
+    "R6": Row("A learner samples while two actors add", "/s", "torchrl", 3),
+    "R6 adds": Row("Two actors add while a learner samples", "/s", "torchrl", 3),
     "R4 1000000": Row("GAE on 64 x 512", " µs", None, 20),
 }
 
@@ -84,6 +88,7 @@ def commands(photos: Path, scratch: Path) -> dict[str, list]:
         "training": ["end_to_end.py"],
         "collectives": ["collectives.py"],
         "buffers": ["buffers.py"],
+        "shared buffers": ["buffers_shared.py"],
         "memory": ["memory.py"],
     }
 

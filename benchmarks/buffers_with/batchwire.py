@@ -28,6 +28,11 @@ def contenders(size):
     yield "R3", lambda: uniform.add(step)
     yield "R4", lambda: bw.gae(rollout, w.GAMMA, w.LMBDA)["advantage"]
 
+    wide, wide_step = bw.ReplayBuffer(size, w.MANY_ENVS), w.wide_step()
+    for _ in range(size // w.MANY_ENVS):
+        wide.add(wide_step)
+    yield "R5", lambda: wide.add(wide_step)
+
 
 def frame_buffer(size):
     return bw.ReplayBuffer(size, compact=True, frame_stack=4)

@@ -4,21 +4,22 @@ import numpy as np
 
 NUM_ENVS, BATCH_SIZE, OBSERVATIONS, ACTIONS = 8, 256, 17, 6
 ALPHA, BETA, GAMMA, LMBDA = 0.6, 0.4, 0.99, 0.95
-ROLLOUT = (64, 512)
+ROLLOUT, MANY_ENVS = (64, 512), 4096
 SUMMARIES = {
     "R1": "sample 256",
     "R2": "prioritised sample and update",
     "R3": "add a step of 8 environments",
     "R4": "GAE on 64 x 512",
+    "R5": "add a step of 4,096 environments",
 }
 
 
-def transitions(*batch: int) -> dict[str, np.ndarray]:
+def transitions(*batch: int, observations: int = OBSERVATIONS, actions: int = ACTIONS) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(0)
-    observation = rng.random((*batch, OBSERVATIONS), np.float32)
+    observation = rng.random((*batch, observations), np.float32)
     return {
         "observation": observation,
-        "action": rng.random((*batch, ACTIONS), np.float32),
+        "action": rng.random((*batch, actions), np.float32),
         "next_observation": observation + 1,
         "reward": rng.random((*batch, 1), np.float32),
         "done": rng.random((*batch, 1)) < 0.001,
@@ -34,6 +35,10 @@ def as_tensordict(arrays: dict[str, np.ndarray]):
     following = {"observation": own["next_observation"], "reward": own["reward"], **flags}
     batch = own["done"].shape[:-1]
     return TensorDict({"observation": own["observation"], "action": own["action"], "next": following}, batch)
+
+
+def wide_step():
+    return as_tensordict(transitions(MANY_ENVS, observations=48, actions=12))
 
 
 def td_errors():
