@@ -9,7 +9,10 @@ from tests.helpers import python
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("name", "steps", "least"), [("ppo", 4096, 60), ("dqn", 4000, 60), ("sac", 4000, -900)])
+@pytest.mark.parametrize(
+    ("name", "steps", "least"),
+    [("ppo", 4096, 60), ("dqn", 4000, 60), ("sac", 4000, -900), ("apex", 8000, 60), ("torchrl_dqn", 2000, 60)],
+)
 def test_the_short_form_learns(name, steps, least):
     printed = python(f"examples/rl/{name}.py", "--steps", steps)
     assert re.search(r"step \d+: return", printed)
