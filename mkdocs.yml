@@ -65,6 +65,8 @@ nav:
       - cli.md
   - Loading:
       - loader.md
+      - processes.md
+      - streams.md
       - stages.md
       - detection.md
       - scale.md

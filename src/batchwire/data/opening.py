@@ -295,7 +295,7 @@ class _Opener:
         if not is_map_style(data):
             raise TypeError(
                 f"cannot open a {type(data).__name__}. Give a path, a TensorDict or a map-style dataset; "
-                "or pack an iterable first, with batchwire.write"
+                "or give an iterable to batchwire.Loader or batchwire.write"
             )
         if not self.options.exif:
             raise TypeError("for a map-style dataset, declare each image key as fields.Image(exif=False)")

@@ -33,7 +33,7 @@ class UserStage(Stage):
 
 
 class PerSample(UserStage):
-    """Calls `function(sample, rng)` on each sample, in the loader's threads. It returns the new sample.
+    """Calls `function(sample, rng)` on each sample, in a thread or a worker process. It returns the new sample.
 
     The sample is a dict of tensors, as `ds[i]` gives them, and `rng` a NumPy generator for this sample alone. The
     result may have other keys. Once torchvision is imported, images, masks, boxes, keypoints and clips have its

@@ -17,6 +17,7 @@ from batchwire.data.samples import is_hugging_face
 from batchwire.data.sources.sample_reader import SampleReader, on_cpu
 from batchwire.data.sources.stream import StreamSource
 from batchwire.errors import BatchwireError, PlanError, SchemaError
+from batchwire.fields.encoder import MOST_SAMPLES_AHEAD
 from batchwire.loading.sampling.reading import Drawn, Reading, has_state, read_failure
 from batchwire.loading.sampling.stream import Stream
 from batchwire.processes import Channel, Processes, Worker, WorkerLost
@@ -110,7 +111,8 @@ def _look(stream: Stream) -> Iterator[StreamSource]:
         raise read_failure(cause, 0) from cause
     if not first:
         raise SchemaError("the stream is empty, so it has no schema. On several ranks, each needs a sample of it")
-    reader = SampleReader(first[0], stream.data, stream.names, stream.fields)
+    later = itertools.repeat(functools.partial(next, samples), MOST_SAMPLES_AHEAD)
+    reader = SampleReader(first[0], stream.data, stream.names, stream.fields, later)
     yield StreamSource(reader, {0: reader.capture(first[0], reader.specs)})
 
 
