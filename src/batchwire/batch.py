@@ -15,6 +15,12 @@ CPU = torch.device("cpu")
 Leaves: TypeAlias = dict[Key, Any]
 """Tensors; and for text, bytes and JSON a list of each row's value, or at batch size `[]` the value itself."""
 
+assemble: Callable[..., TensorDict] = getattr(TensorDict, "_new_unsafe", TensorDict)
+"""Makes a TensorDict of tensors that are known to fit its `batch_size`, a `torch.Size`, and its `device`.
+
+This is our one private name of tensordict. The constructor would check them again, which shows in small calls.
+"""
+
 _Value = TypeVar("_Value")
 
 

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict, is_tensor_collection
 from tensordict.utils import is_non_tensor
 
-from batchwire.batch import CPU, nest
+from batchwire.batch import CPU, assemble, nest
 from batchwire.buffers.tensors import as_tensor
 from batchwire.dtypes import dtype_name, has_data
 from batchwire.errors import SchemaError
@@ -28,10 +28,6 @@ INDEX, STEPS, WEIGHT = ("index",), ("steps_to_next_obs",), ("priority_weight",)
 """The keys that a replay buffer adds to a sample."""
 
 Tensors = dict[Key, torch.Tensor]
-
-# Our one private name of tensordict. The constructor would check again the shapes and devices of leaves that were just
-# made to fit, which is a fifth of the time of a sample.
-_assemble = getattr(TensorDict, "_new_unsafe", TensorDict)
 
 
 class Columns:
@@ -117,7 +113,7 @@ class Columns:
 
     def build(self, leaves: Tensors, batch: tuple[int, ...], device: torch.device = CPU) -> TensorDict:
         """Makes a TensorDict of leaves whose shapes start with `batch` and which are on `device`."""
-        result: TensorDict = _assemble(nest(leaves), batch_size=torch.Size(batch), device=device)
+        result: TensorDict = assemble(nest(leaves), batch_size=torch.Size(batch), device=device)
         for key, dims in self.nodes.items():
             result[key].batch_size = (*batch, *dims)
         return result

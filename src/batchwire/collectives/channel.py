@@ -121,7 +121,8 @@ class Channel:
         self, incoming: torch.Tensor, outgoing: torch.Tensor, received: list[int], sent: list[int]
     ) -> "dist.Work":
         """Starts to exchange parts of flat buffers, whose sizes are listed by rank."""
-        work: dist.Work = dist.all_to_all_single(incoming, outgoing, received, sent, self.group, async_op=True)
+        work = dist.all_to_all_single(incoming, outgoing, received, sent, self.group, async_op=True)
+        assert work is not None, "torch gives None only to a blocking call, or to a rank outside the group"
         return work
 
     def _named_device(self, leaves: Iterable[torch.device]) -> torch.device | None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
+from batchwire.batch import CPU
 from batchwire.collectives.bundle import Bundle
 from batchwire.dtypes import as_dtype, dtype_name
 from batchwire.schema import key_name
@@ -103,6 +104,13 @@ class Structure:
     @functools.cached_property
     def bundle(self) -> Bundle:
         return Bundle((node.dtype, node.shape, node.op) for node in self.tensors)
+
+    @functools.cached_property
+    def is_simple(self) -> bool:
+        """Whether TensorDict() would have nothing to do: no leaf to wrap or move, and no name to pass on."""
+        holders = [node for node in self.sorted if node.kind in ("tensordict", "tensorclass")]
+        unusual = any(any(node.names) or node.device not in (None, CPU) for node in holders)
+        return not (self.values or self.jagged or unusual)
 
     @functools.cached_property
     def branches(self) -> list[tuple[Node, list[Path]]]:

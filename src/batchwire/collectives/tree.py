@@ -11,6 +11,7 @@ from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedt
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, UnbatchedTensor, is_tensorclass
 from tensordict.utils import is_non_tensor
 
+from batchwire.batch import assemble
 from batchwire.collectives.jagged import Offsets, known_offsets, put_together, take_apart
 from batchwire.collectives.structure import LENGTHS, VALUES, Kind, Node, Path, Structure, path_name, structure_of
 from batchwire.errors import SchemaError
@@ -62,9 +63,14 @@ def build(
     """
     known = known_offsets(offsets) if offsets else {}
     built: dict[Path, Any] = dict(zip(structure.tensor_paths, tensors, strict=True))
-    built.update(zip((node.path for node in structure.values), values, strict=True))
-    for node, children in structure.branches:
-        built[node.path] = _container(node, {path[-1]: built[path] for path in children}, known)
+    for node, value in zip(structure.values, values, strict=True):
+        built[node.path] = value
+    for node, paths in structure.branches:
+        children = {path[-1]: built[path] for path in paths}
+        if node.kind == "tensordict" and structure.is_simple:
+            built[node.path] = assemble(children, batch_size=torch.Size(node.shape), device=node.device)
+        else:
+            built[node.path] = _container(node, children, known)
     return built[()]
 
 
@@ -124,8 +130,12 @@ class _Walk:
     def _visit_tensordict(self, td: Any, path: Path, batch_dims: int | None) -> None:
         dims = td.batch_dims if batch_dims is None else batch_dims
         node = Node(path, "tensordict", td.batch_size, dims, device=td.device, names=tuple(td.names))
-        self.nodes.append(node if isinstance(td, TensorDictBase) else node._replace(kind="tensorclass", type=type(td)))
-        for key, child in _stacked_items(td, path) if isinstance(td, LazyStackedTensorDict) else td.items():
+        plain = type(td) is TensorDict  # isinstance is slow for abstract classes
+        if not plain and not isinstance(td, TensorDictBase):
+            node = node._replace(kind="tensorclass", type=type(td))
+        self.nodes.append(node)
+        lazy = not plain and isinstance(td, LazyStackedTensorDict)
+        for key, child in _stacked_items(td, path) if lazy else td.items():
             self.visit(child, (*path, key), dims)
 
     def _visit_container(self, kind: Kind, cls: type, items: Iterable[tuple[Any, Any]], path: Path) -> None:
