@@ -33,9 +33,9 @@ def test_extend_names_the_array_of_another_length_and_num_envs():
         replay.extend({"x": np.zeros((4, 2)), "y": np.zeros(3)})
     for given in (steps, steps.to_dict()):
         with pytest.raises(bw.SchemaError, match=r"not \[4, 50\].* make the buffer with num_envs=4"):
-            bw.ReplayBuffer(200, 2).extend(given)
-    with pytest.raises(bw.SchemaError, match="make the buffer with num_envs=4"):
-        replay.extend(steps)
+            replay.extend(given)
+    with pytest.raises(bw.SchemaError, match=r"not \[4, 50\]. The first size is the length of envs"):
+        bw.ReplayBuffer(200, 4).extend(steps, envs=[0, 1])
     replay = bw.ReplayBuffer(200, num_envs=4)
     replay.extend(steps)
     assert len(replay) == 200

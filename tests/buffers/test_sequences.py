@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -238,6 +239,17 @@ def test_a_buffer_with_hindsight_is_never_restored_without_it(tmp_path):
     expected = replay.sample(30)
     for loaded in copies:
         assert_same(loaded.sample(30), expected)
+
+
+def test_a_frozen_save_knows_that_it_had_hindsight_and_where_its_oldest_episodes_start():
+    """Each environment took 7 steps and keeps 4. Their episodes have 3 and 2 steps, and a step achieves its time."""
+    path = Path(__file__).parents[1] / "frozen" / "replay-1-hindsight.zip"
+    with pytest.raises(bw.PlanError, match="Pass hindsight="):
+        bw.ReplayBuffer.load(path)
+    hindsight = Hindsight(closeness, goal="goal", achieved="time", fraction=1, strategy="final")
+    episodes = bw.ReplayBuffer.load(path, hindsight=hindsight).sample(20, "episode")
+    assert episodes["next", "time"][..., 0].unique(dim=0).tolist() == [[3, 4, 5], [4, 5, 0]]
+    assert episodes["goal"][episodes[MASK]].unique().tolist() == [5]
 
 
 @pytest.mark.parametrize(

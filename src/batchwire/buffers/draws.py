@@ -11,7 +11,7 @@ from batchwire.buffers.ring import Ring
 from batchwire.buffers.ring_tensors import HostTensors, RingTensors
 from batchwire.errors import PlanError
 from batchwire.native.indices import stretch_of
-from batchwire.native.jit import Floats, Ints, brief_kernel
+from batchwire.native.jit import Ints, brief_kernel
 from batchwire.rng import below
 
 
@@ -28,19 +28,20 @@ Drawn = tuple[Tensor, Tensor | None]
 """Slots, drawn with replacement, and their importance weights if the buffer has priorities."""
 
 
-def draw_on_host(ring: Ring, size: int, rng_key: int, call: int, beta: float) -> tuple[Ints, Floats | None]:
-    slots = np.empty(size, np.int64)
-    if ring.tree:
-        return slots, ring.tree.draw(slots, rng_key, call, beta)
+def draw_uniform(ring: Ring, slots: Ints, rng_key: int, call: int) -> None:
+    """Fills `slots` with stored ones."""
     _draw(ring.counts, ring.length, rng_key, call, np.empty(len(ring.counts) + 1, np.int64), slots)
-    return slots, None
 
 
 def draw_steps(ring: RingTensors, request: Request) -> Drawn:
     """Draws among all stored steps. A device gets the same ones as the host, but for the rounding of priorities."""
     if isinstance(ring, HostTensors):
-        slots, weights = draw_on_host(ring.ring, *request)
-        return torch.from_numpy(slots), None if weights is None else torch.from_numpy(weights)
+        slots, tree = np.empty(request.size, np.int64), ring.ring.tree
+        if tree:
+            weights = tree.draw(slots, request.rng_key, request.call, request.beta)
+            return torch.from_numpy(slots), torch.from_numpy(weights)
+        draw_uniform(ring.ring, slots, request.rng_key, request.call)
+        return torch.from_numpy(slots), None
     if ring.priorities is not None:
         return _by_priority(ring, ring.priorities, request)
     return ring.slots_at(*_evenly(ring, ring.counts - ring.oldest, request)), None

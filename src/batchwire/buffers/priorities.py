@@ -117,7 +117,7 @@ class SumTree:
 
 def as_update(index: Any, td_error: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the arguments of `update_priority` as tensors, whose values are not checked yet."""
-    indices, errors = as_index(index), as_tensor("td_error", td_error)
+    indices, errors = as_index(index), td_error if type(td_error) is torch.Tensor else as_tensor("td_error", td_error)
     if not has_data(errors):
         raise SchemaError("td_error must be a dense tensor with data")
     if errors.shape not in (indices.shape, (*indices.shape, 1)) or errors.is_complex():

@@ -175,6 +175,9 @@ class ReplayBuffer(SentByValue):
         return ring.nbytes if ring else 0
 
     def __len__(self) -> int:
+        if self._storage_device:  # Its count may have to be fetched, which must not happen in the middle of an add.
+            with self._lock:
+                return int(self._ring.stored.sum()) if self._ring else 0
         ring = self._current_ring()
         return int(ring.stored.sum()) if ring else 0
 
@@ -232,9 +235,7 @@ class ReplayBuffer(SentByValue):
         self, steps: Any, mask: Any, envs: Ints | None = None, errors: Any = None, cut_first: bool = False
     ) -> None:
         ring = self._current_ring()
-        steps, mask = many_steps(
-            steps, mask, self.num_envs if envs is None else len(envs), ring.columns if ring else None
-        )
+        steps, mask = many_steps(steps, mask, self.num_envs, ring.columns if ring else None, envs)
         cuts = steps.get(END, None)
         if cuts is not None:
             steps = steps.exclude(END)

@@ -66,7 +66,7 @@ class RingTensors(ABC):
         return (self.counts <= self.length) | (self.dropped_ends != 0)
 
     def arange(self, start: int, stop: int) -> Tensor:
-        return torch.arange(start, stop, out=self.counts.new_empty(stop - start))
+        return torch.arange(start, stop, out=self.counts.new_empty(stop - start), device=self.counts.device)
 
     def slots_at(self, envs: Tensor, steps: Tensor) -> Tensor:
         return envs * self.length + steps % self.length

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batchwire.arguments import Checks, integer
 from batchwire.buffers.columns import INDEX, IS_INIT, MASK, REWARD, STEPS, WEIGHT, Tensors
-from batchwire.buffers.draws import Request, draw_episodes, draw_on_host, draw_runs, draw_steps
+from batchwire.buffers.draws import Request, draw_episodes, draw_runs, draw_steps, draw_uniform
 from batchwire.buffers.hindsight import Hindsight, relabel
 from batchwire.buffers.ring import Ring
 from batchwire.buffers.ring_tensors import RingTensors
@@ -41,8 +41,11 @@ class Sequences(NamedTuple):
 
 def plain_sample(ring: Ring, size: int, rng_key: int, call: int, beta: float) -> Tensors:
     """Returns one-step transitions from the host, in as few calls as can be."""
-    slots, weights = draw_on_host(ring, size, rng_key, call, beta)
-    index = np.empty(size, np.int64)
+    slots, index, weights = np.empty(size, np.int64), np.empty(size, np.int64), None
+    if ring.tree:
+        weights = ring.tree.draw(slots, rng_key, call, beta)
+    else:
+        draw_uniform(ring, slots, rng_key, call)
     _index(slots, ring.counts, ring.length, index)
     leaves = ring.read(slots, slots, (size,))
     if weights is not None:
