@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from batchwire import fields, stages
     from batchwire.batch import apply, move
     from batchwire.buffers.advantage import gae, vtrace
+    from batchwire.buffers.hindsight import Hindsight
     from batchwire.buffers.priorities import Prioritized
     from batchwire.buffers.replay import ReplayBuffer
     from batchwire.buffers.rollout import RolloutBuffer
@@ -36,6 +37,7 @@ __all__ = [
     "BatchwireError",
     "Dataset",
     "FormatError",
+    "Hindsight",
     "Loader",
     "MismatchError",
     "PlanError",
@@ -71,6 +73,7 @@ __all__ = [
 _SUBMODULES = ("fields", "stages")
 _HOMES = {
     "Dataset": "data.dataset",
+    "Hindsight": "buffers.hindsight",
     "Loader": "loading.loader",
     "Prioritized": "buffers.priorities",
     "ReplayBuffer": "buffers.replay",

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 
 import batchwire as bw
 from batchwire.buffers import device_ring
-from batchwire.buffers.hindsight import Hindsight
 from tests.buffers.model import World, assert_same, assert_same_state
 from tests.buffers.test_replay import DTYPES
 from tests.buffers.test_sequences import GoalWorld, closeness
@@ -107,7 +106,7 @@ class Waits(TorchDispatchMode):
 @on("lazy", cuda)
 @pytest.mark.parametrize("everything", [False, True], ids=["uniform", "prioritised, 3-step, hindsight"])
 def test_adding_sampling_and_updating_never_wait_for_the_device(device, everything):
-    options = {"n_step": 3, "priority": bw.Prioritized(), "hindsight": Hindsight(closeness)} if everything else {}
+    options = {"n_step": 3, "priority": bw.Prioritized(), "hindsight": bw.Hindsight(closeness)} if everything else {}
     here, there = (bw.ReplayBuffer(12, 2, storage_device=place, **options) for place in (None, device))
     steps, mask = GoalWorld(2).run(8), torch.tensor([True, False])
 

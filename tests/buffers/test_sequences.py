@@ -13,7 +13,6 @@ from tensordict import TensorDict
 
 import batchwire as bw
 from batchwire.buffers import device_ring
-from batchwire.buffers.hindsight import Hindsight
 from tests.buffers.model import MASK, STACK, Model, World, assert_same, assert_same_state
 from tests.buffers.test_properties import chi_square, grow, uneven
 
@@ -197,7 +196,7 @@ def check_relabelled(row, model, goal):
 @pytest.mark.parametrize(("strategy", "n_step", "storage"), itertools.product(["future", "final"], [1, 3], STORAGES))
 def test_hindsight_takes_goals_from_the_rest_of_the_episode_and_rewards_each_step_for_them(strategy, n_step, storage):
     rng, world, model = np.random.default_rng(n_step), GoalWorld(2, end=0.15), Model(14, 2, n_step)
-    hindsight = Hindsight(closeness, strategy=strategy, fraction=0.7)
+    hindsight = bw.Hindsight(closeness, strategy=strategy, fraction=0.7)
     replay, plain = (bw.ReplayBuffer(14, 2, n_step, hindsight=each, **STORAGES[storage]) for each in (hindsight, None))
     for _ in range(6):
         for _ in range(4):
@@ -220,7 +219,7 @@ def test_hindsight_takes_goals_from_the_rest_of_the_episode_and_rewards_each_ste
 
 
 def test_hindsight_relabels_its_fraction_and_spreads_goals_evenly_over_the_future():
-    replay = bw.ReplayBuffer(4, hindsight=Hindsight(lambda *pair: closeness(*pair).numpy()))
+    replay = bw.ReplayBuffer(4, hindsight=bw.Hindsight(lambda *pair: closeness(*pair).numpy()))
     replay.extend(GoalWorld(1, end=0).run(4))
     batch = replay.sample(20_000)
     goals = batch["observation", "desired_goal"][batch["id"] == 1, 0].numpy()
@@ -228,14 +227,14 @@ def test_hindsight_relabels_its_fraction_and_spreads_goals_evenly_over_the_futur
 
 
 def test_a_buffer_with_hindsight_is_never_restored_without_it(tmp_path):
-    replay = bw.ReplayBuffer(20, hindsight=Hindsight(closeness))
+    replay = bw.ReplayBuffer(20, hindsight=bw.Hindsight(closeness))
     replay.extend(GoalWorld(1).run(30))
     replay.save(tmp_path)
     with pytest.raises(bw.PlanError, match="Pass hindsight="):
         bw.ReplayBuffer.load(tmp_path)
     with pytest.raises(bw.PlanError, match="Pass hindsight="):
         bw.ReplayBuffer(20).load_state_dict(replay.state_dict())
-    copies = bw.ReplayBuffer.load(tmp_path, hindsight=Hindsight(closeness)), pickle.loads(pickle.dumps(replay))
+    copies = bw.ReplayBuffer.load(tmp_path, hindsight=bw.Hindsight(closeness)), pickle.loads(pickle.dumps(replay))
     expected = replay.sample(30)
     for loaded in copies:
         assert_same(loaded.sample(30), expected)
@@ -246,7 +245,7 @@ def test_a_frozen_save_knows_that_it_had_hindsight_and_where_its_oldest_episodes
     path = Path(__file__).parents[1] / "frozen" / "replay-1-hindsight.zip"
     with pytest.raises(bw.PlanError, match="Pass hindsight="):
         bw.ReplayBuffer.load(path)
-    hindsight = Hindsight(closeness, goal="goal", achieved="time", fraction=1, strategy="final")
+    hindsight = bw.Hindsight(closeness, goal="goal", achieved="time", fraction=1, strategy="final")
     episodes = bw.ReplayBuffer.load(path, hindsight=hindsight).sample(20, "episode")
     assert episodes["next", "time"][..., 0].unique(dim=0).tolist() == [[3, 4, 5], [4, 5, 0]]
     assert episodes["goal"][episodes[MASK]].unique().tolist() == [5]
@@ -264,7 +263,7 @@ def test_a_frozen_save_knows_that_it_had_hindsight_and_where_its_oldest_episodes
 )
 def test_hindsight_that_cannot_work_is_named(options, sampled, message):
     def use():
-        replay = bw.ReplayBuffer(9, hindsight=Hindsight(**{"reward": closeness, **options}))
+        replay = bw.ReplayBuffer(9, hindsight=bw.Hindsight(**{"reward": closeness, **options}))
         replay.extend(GoalWorld(1).run(9))
         replay.sample(5, **sampled)
 
