@@ -115,7 +115,7 @@ def test_per_sample_sees_earlier_conversions_and_can_tokenise(lossless):
     ("odd", "error", "message"),
     [
         (lambda: {"x": 1.5}, bw.SchemaError, r'"x" is float64 \[\], but was int64 \[\] for sample 0'),
-        (lambda: {"x": [1, 2]}, bw.SchemaError, 'kinds={"x": "ragged"}'),
+        (lambda: {"x": [1, 2]}, bw.SchemaError, 'fields={"x": fields.Ragged'),
         (lambda: {"y": 1}, bw.SchemaError, 'returned the keys "y"'),
         (lambda: None, bw.SchemaError, "must return the sample"),
         (lambda: 1 / 0, bw.StageError, "ZeroDivisionError"),

@@ -2,7 +2,7 @@
 
 import contextlib
 import multiprocessing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from batchwire.loading.sampling.order import (
 )
 from batchwire.loading.sampling.quasi import QuasiOrder
 from batchwire.processes import Processes
+from batchwire.stages.base import Stage
 
 _INSTEAD = {
     "sampler": "Use shuffle=, indices=, weights= or order=; sharding is automatic",
@@ -35,6 +36,12 @@ _INSTEAD = {
 def refuse_unknown(arguments: Mapping[str, object]) -> None:
     for name in arguments:
         raise TypeError(f"Loader has no argument {name!r}. {_INSTEAD.get(name, 'Leave it out')}")
+
+
+def as_stages(stages: Iterable[Stage]) -> list[Stage]:
+    if not isinstance(stages, Iterable):
+        raise PlanError(f"stages must be a list, such as [{stages!r}]")
+    return list(stages)
 
 
 def as_processes(number: Any, context: Any, persistent: Any) -> Processes:

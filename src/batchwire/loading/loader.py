@@ -1,6 +1,7 @@
 """`batchwire.Loader`, which is the face that the engine shows to users and frameworks: that of a `DataLoader`."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Literal, Self
@@ -13,7 +14,6 @@ from batchwire.arguments import integer
 from batchwire.data import opening
 from batchwire.data.dataset import source_of
 from batchwire.data.source import Source
-from batchwire.errors import PlanError
 from batchwire.loading import arguments as check
 from batchwire.loading.engine import Engine
 from batchwire.loading.frameworks import (
@@ -108,8 +108,7 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         **unknown: Any,
     ) -> None:
         check.refuse_unknown(unknown)
-        if not isinstance(stages, Iterable):
-            raise PlanError(f"stages must be a list, such as [{stages!r}]")
+        stages = check.as_stages(stages)
         keys = None if keys is None else as_keys(keys)
         batch_size, seed = integer("batch_size", batch_size, 1), integer("seed", seed)
         self._processes = check.as_processes(processes, multiprocessing_context, persistent_workers)
@@ -134,7 +133,7 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
             | {"shard": shard, "indices": indices, "weights": weights, "order": order, "window_bytes": window_bytes}
             | {"processes": processes, "multiprocessing_context": multiprocessing_context}
             | {"persistent_workers": persistent_workers},
-            Request(list(stages), keys, return_index, memory_format).placed(check.as_device(device), dtype),
+            Request(stages, keys, return_index, memory_format).placed(check.as_device(device), dtype),
         )
 
         sampler = RowSampler(self._sampler, self._recipe)
@@ -188,6 +187,11 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
     def set_epoch(self, epoch: int) -> None:
         """Makes the next loop this epoch. After `load_state_dict`, the state's own epoch keeps its position."""
         self._sampler.set_epoch(epoch)
+
+    @forwarded
+    def set_stages(self, stages: Iterable[Stage]) -> None:
+        """Replaces the stages from the next loop on. The epoch and the position stay as they are."""
+        replan(self, dataclasses.replace(self._recipe.request, stages=check.as_stages(stages)))
 
     @forwarded
     def state_dict(self) -> dict[str, Any]:

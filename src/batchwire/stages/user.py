@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchwire.fields.base import Field
+from batchwire.fields.encoder import declared
 from batchwire.fields.table import FIELDS
 from batchwire.schema import KeyLike, Kind, as_key
 from batchwire.stages.base import Keys, Stage
@@ -41,8 +43,12 @@ class PerSample(UserStage):
     row 0 when it is made.
 
     Args:
+        keys: The only keys that the function is given and may replace. The others stay as they are, so a function of a
+            caption does not slow the images down.
+        fields: The fields of some of the result's keys, as for `batchwire.write`, such as
+            `{"labels": fields.Ragged(pad_value=-100)}`.
         numpy: Whether values are NumPy arrays instead, with images as `[H, W, C]`, both ways.
-        kinds: The kind of some of the result's keys, such as `{"tokens": "ragged"}`. By default a key keeps its
+        kinds: The kind of some of the result's keys, such as `{"depth": "mask"}`. By default a key keeps its
             kind, and a new key is an array, text or bytes.
 
     >>> def shout(sample, rng):
@@ -55,14 +61,19 @@ class PerSample(UserStage):
         self,
         function: Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]],
         *,
+        keys: Keys = None,
+        fields: Mapping[KeyLike, Field] | None = None,
         numpy: bool = False,
         kinds: Mapping[KeyLike, Kind] | None = None,
     ) -> None:
-        super().__init__(function, None)
+        super().__init__(function, keys)
+        self.fields = declared(fields)
         self.numpy = bool(numpy)
         self.kinds = {as_key(key): kind for key, kind in (kinds or {}).items()}
         for kind in self.kinds.values():
             self._check.choice("each of kinds", kind, tuple(FIELDS))
+        if self.kinds.keys() & self.fields.keys():
+            raise self._check.refusal("kinds", "without the keys of fields=", kinds)
 
 
 class PerBatch(UserStage):

@@ -104,9 +104,43 @@ class Result:
         )
         if found.dtype != spec.dtype or not fits:
             may_vary = layout.is_fixed and found.dtype == spec.dtype
-            fix = f'If its length varies, give kinds={{{key_name(key)}: "ragged"}}' if may_vary else "Keep it the same"
+            fix = (
+                f"If its length varies, give fields={{{key_name(key)}: fields.Ragged()}}"
+                if may_vary
+                else "Keep it the same"
+            )
             raise misfit(key, f"is {replace(found, shape=shape)}, but was {spec} for sample 0. {fix}")
         return array
+
+    def refs(self, checked: Sequence[Any]) -> Refs:
+        return self.layout.refs_of_values(checked)
+
+
+class DeclaredResult:
+    """One key of the sample that a function returns, which a field of the user's takes as it would in a write."""
+
+    def __init__(self, key: Key, field: Field, spec: Spec | None) -> None:
+        self._key, self.field, self._spec = key, field, spec
+
+    def first_spec(self, value: object) -> Spec:
+        """What the key holds, going by one value. The size of a picture is that value's."""
+        captured, self._spec = self._capture(value)
+        if not layout_of(self._spec).has_size:
+            return self._spec
+        return self._spec.covering(self.refs([captured]).table[["height", "width"]].reshape(-1).tolist())
+
+    def checked(self, value: object) -> Any:
+        return self._capture(value)[0]
+
+    def _capture(self, value: object) -> tuple[Any, Spec]:
+        try:
+            return self.field.capture(value, self._spec)
+        except (ValueError, TypeError, OSError) as error:
+            raise SchemaError(str(error)).at(key=self._key) from error
+
+    def refs(self, checked: Sequence[Any]) -> Refs:
+        assert self._spec is not None
+        return layout_of(self._spec).refs_of_stored(self.field.encode(checked, self._spec, False, ()))
 
 
 def is_copy(value: object, originals: Iterable[object]) -> bool:

@@ -14,7 +14,7 @@ from batchwire.errors import SchemaError
 from batchwire.fields.array import Array
 from batchwire.fields.table import FIELDS, layout_of
 from batchwire.loading.steps.base import Chunk, Placed, Step
-from batchwire.loading.steps.exchange import Argument, Result, is_copy, spec_of
+from batchwire.loading.steps.exchange import Argument, DeclaredResult, Result, is_copy, spec_of
 from batchwire.loading.steps.values import Read, private_copy
 from batchwire.native.refs import Refs
 from batchwire.processes import enter_sample
@@ -84,12 +84,14 @@ class Call:
         """Calls the function on the first sample of `refs`, to learn what it makes of keys with these specs."""
         stage = self.placed.stage
         kinds = {key: spec.kind for key, spec in before.items()} | stage.kinds
+        kinds |= {key: field.kind for key, field in stage.fields.items()}
         result = flatten(
             self(self.sample(refs, 0), 0, 0), whole={key for key in kinds if FIELDS[kinds[key]].takes_dicts}
         )
-        unknown = [key for key in stage.kinds if key not in result]
-        if unknown:
-            raise SchemaError(f"kinds= names {key_names(unknown)}, which it did not return")
+        for argument, named in ("kinds", stage.kinds), ("fields", stage.fields):
+            unknown = [key for key in named if key not in result]
+            if unknown:
+                raise SchemaError(f"{argument}= names {key_names(unknown)}, which it did not return")
         # A copy is made to have the value as it is at this point, so later stages may leave it behind.
         # A key that is renamed is no copy.
         sample = flatten(self.sample(refs, 0), whole=before)
@@ -97,7 +99,10 @@ class Call:
         copies = {key: Array.kind for key in result if key not in before and is_copy(result[key], originals)}
         declared = copies | stage.kinds
         return {
-            key: spec_of(key, value, declared.get(key), before.get(key), stage.numpy) for key, value in result.items()
+            key: DeclaredResult(key, stage.fields[key], None).first_spec(value)
+            if key in stage.fields
+            else spec_of(key, value, declared.get(key), before.get(key), stage.numpy)
+            for key, value in result.items()
         }
 
 
@@ -113,8 +118,12 @@ class RunPerSample:
         return Schema(self.specs)
 
     @functools.cached_property
-    def _results(self) -> dict[Key, Result]:
-        return {key: Result(key, spec, self.call.placed.stage.numpy) for key, spec in self.specs.items()}
+    def _results(self) -> dict[Key, Result | DeclaredResult]:
+        stage = self.call.placed.stage
+        return {
+            key: DeclaredResult(key, stage.fields[key], spec) if key in stage.fields else Result(key, spec, stage.numpy)
+            for key, spec in self.specs.items()
+        }
 
     def run(self, chunk: Chunk) -> None:
         placed, results = self.call.placed, self._results
@@ -130,7 +139,7 @@ class RunPerSample:
             for key, result in results.items():
                 columns[key].append(result.checked(values[key]))
         for key, result in results.items():
-            chunk.refs[self.call.prefix + key] = result.layout.refs_of_values(columns[key])
+            chunk.refs[self.call.prefix + key] = result.refs(columns[key])
 
     def __str__(self) -> str:
         return self.call.placed.stage.name

@@ -4,13 +4,15 @@ import numpy as np
 
 from batchwire.errors import stage_failure
 from batchwire.fields.table import layout_of
+from batchwire.loading.planning.key_plan import KeyPlan
 from batchwire.loading.planning.planner import Planner, add_to_plan
-from batchwire.loading.planning.scope import Scope, about, plan_key
+from batchwire.loading.planning.scope import Scope, about, expand, plan_key
 from batchwire.loading.steps.base import Chunk, Placed, run_steps
 from batchwire.loading.steps.batch import RunPerBatch
 from batchwire.loading.steps.exchange import Argument
 from batchwire.loading.steps.user import Call, RunKernel, RunPerSample
-from batchwire.schema import Key, Spec
+from batchwire.loading.steps.values import Share
+from batchwire.schema import Key, Spec, clash, key_name
 from batchwire.stages.user import PerBatch, PerSample
 from batchwire.stages.user_kernel import Kernel
 
@@ -34,20 +36,34 @@ def _add_per_batch(stage: PerBatch, placed: Placed[PerBatch], scope: Scope, plan
 
 @add_to_plan.register
 def _add_per_sample(stage: PerSample, placed: Placed[PerSample], scope: Scope, planner: Planner) -> None:
-    """The function may return any keys, so every key starts a new plan after it."""
-    before = scope.specs
-    planner.steps += scope.settle(placed)
-    arguments = [Argument(key, plan.unconverted, plan.casts, scope.canvas(key)) for key, plan in scope.plans.items()]
+    """The function may return any keys, so each that it is given starts a new plan after it."""
+    with about(placed.label):
+        given = list(scope.plans) if stage.keys is None else expand(stage.keys, scope.plans, "keys=")
+    before = {key: scope.plans[key].spec for key in given}
+    if not _stand_apart(given, scope):
+        planner.steps += scope.settle(placed)
+    canvases = {key: scope.canvas(key) if scope.canvas(key) in given else None for key in given}
+    arguments = [Argument(key, scope.plans[key].unconverted, scope.plans[key].casts, canvases[key]) for key in given]
     call = Call(placed, scope.prefix, arguments)
     specs = _try_on_first_sample(call, before, planner)
     if not planner.trusts_sizes:
         specs = {key: spec.sized(None) if layout_of(spec).has_size else spec for key, spec in specs.items()}
     planner.steps.append(RunPerSample(call, specs))
     scope.added |= {scope.prefix + key for key in specs if key not in before}
-    order = [*(key for key in before if key in specs), *(key for key in specs if key not in before)]
-    scope.plans = {key: plan_key(scope.prefix + key, specs[key], decoded=True) for key in order}
-    for plan in scope.plans.values():
-        plan.last_stage = placed.label
+    plans = {key: plan for key, plan in scope.plans.items() if key in specs or key not in given}
+    for key, spec in specs.items():
+        other = clash(key, (other for other in scope.plans if other not in given))
+        if other is not None:
+            raise placed.refusal(f"is returned, but the function is not given {key_name(other)}. Add it to keys=", key)
+        plans[key] = plan_key(scope.prefix + key, spec, decoded=key not in stage.fields)
+        plans[key].last_stage = placed.label
+    scope.plans = plans
+
+
+def _stand_apart(keys: list[Key], scope: Scope) -> bool:
+    """Whether these keys' values are in a chunk's refs already, and no other key has yet to be made from them."""
+    is_shared = any(isinstance(step, Share) for plan in scope.plans.values() for step in plan.steps)
+    return not is_shared and all(type(scope.plans[key]) is KeyPlan and not scope.plans[key].steps for key in keys)
 
 
 def _try_on_first_sample(call: Call, before: dict[Key, Spec], planner: Planner) -> dict[Key, Spec]:
