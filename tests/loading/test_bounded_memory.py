@@ -9,6 +9,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 
 import batchwire as bw
 from batchwire import stages as S
@@ -57,6 +58,7 @@ PIPELINES = {
     "rotation": [S.RandomRotation(10), CROP],
     "colour": [S.ColorJitter(0.4), CROP],
     "function": [S.PerSample(unchanged), CROP],
+    "padded": [S.ColorJitter(0.4), S.ScaleJitter(16), S.PadToLargest()],
 }
 
 
@@ -69,6 +71,11 @@ def test_stages_before_the_crop_do_not_hold_all_the_pixels(tmp_path, stages):
 def test_packed_photos_are_not_all_held(tmp_path, field):
     ds = pack(tmp_path, [{"image": blank("JPEG")}], {"image": field})
     assert peak_of_a_batch([ds] * ROWS, PIPELINES["views"]) < 80 * MIB
+
+
+def test_the_frames_of_large_clips_are_not_all_held():
+    clips = {"clip": torch.zeros(ROWS, 4, 3, SIDE // 2, SIDE // 2, dtype=torch.uint8)}
+    assert peak_of_a_batch(TensorDict(clips, [ROWS]), [S.ColorJitter(0.4, keys="clip"), CROP]) < 80 * MIB
 
 
 def enlarged(sample, rng):

@@ -110,6 +110,18 @@ def test_each_batch_is_padded_to_its_largest_and_tells_the_true_sizes(scenes, mu
         assert batch["image"].is_contiguous(memory_format=memory_format)
 
 
+def test_a_rank_without_rows_gets_a_batch_without_rows(scenes):
+    batch = next(iter(bw.Loader(scenes, 2, stages=[NORMALIZE, S.PadToLargest(8)], indices=[0], shard=(1, 2))))
+    assert (batch["image"].shape, batch["image_size"].shape) == ((0, 3, 0, 0), (0, 2))
+
+
+def test_preview_draws_the_margin_in_its_colour(scenes):
+    loader = bw.Loader(scenes, 2, stages=[S.PadToLargest(64, (200, 0, 50)), NORMALIZE], keys="image")
+    panel = np.array(bw.preview(loader, size=64))[8:72, 8:72]
+    assert np.array_equal(panel[:48], SCENES[0]["image"])
+    assert (panel[48:] == (200, 0, 50)).all()
+
+
 def test_padding_does_not_clamp_boxes():
     sample = {**SCENES[0], "boxes": np.array([[-3, -2, 500, 600]], np.float32)}
     assert first_batch(bw.open([sample], fields=FIELDS), S.PadToLargest(8))["boxes"].tolist() == [[[-3, -2, 500, 600]]]

@@ -2,8 +2,8 @@
 
 Names, arguments and results follow torchvision's v2 transforms where it has the stage. A stage applies to
 every image key, and one that moves pixels to its masks, boxes and keypoints too. `keys=` narrows that, or names a plain
-uint8 `[H, W]` or `[H, W, C]` array, which is an image from then on. Decoding and the move to the device are not
-stages: the loader places them.
+uint8 `[H, W]` or `[H, W, C]` array, which is an image from then on, or an array of frames, which is a clip.
+Decoding and the move to the device are not stages: the loader places them.
 """
 
 from batchwire.stages.affine import RandomAffine, RandomRotation

@@ -42,14 +42,15 @@ def by_channel(affine: Affine, channels: int) -> tuple[Floats, Floats]:
 
 def converting_finish(padding: Fill, hole: Fill, casts: Sequence[Cast], channels: int, planar: bool) -> Finish:
     """For uint8 pixels that are converted as they are written."""
-    whole = compose(casts)
+    fills = (converted_pixel(fill, casts, channels) for fill in (padding, hole))
+    return Finish(*by_channel(compose(casts), channels), next(fills), next(fills), planar)
 
-    def element(fill: Fill) -> np.ndarray:
-        pixel = torch.tensor(fill.colour, dtype=torch.float32, device="cpu").view(1, -1, 1, 1)
-        converted = replace(compose(casts[fill.casts_before :]), dtype=whole.dtype)(pixel.expand(1, channels, 1, 1))
-        return np.array(to_numpy(converted.flatten()).view(ELEMENTS[whole.dtype]))
 
-    return Finish(*by_channel(whole, channels), element(padding), element(hole), planar)
+def converted_pixel(fill: Fill, casts: Sequence[Cast], channels: int) -> np.ndarray:
+    """A fill as one pixel, after those of the conversions that apply to it."""
+    dtype, pixel = compose(casts).dtype, torch.tensor(fill.colour, dtype=torch.float32, device="cpu").view(1, -1, 1, 1)
+    converted = replace(compose(casts[fill.casts_before :]), dtype=dtype)(pixel.expand(1, channels, 1, 1))
+    return np.array(to_numpy(converted.flatten()).view(ELEMENTS[dtype]))
 
 
 def plain_finish(padding: Fill, hole: Fill, spec: Spec, planar: bool, as_bits: bool) -> Finish:

@@ -170,9 +170,7 @@ class PicturePlan(KeyPlan):
         last = self._render(self.casts[:fused], final=True, planar=planar)
         if self.padded_by and self._margin:
             if self._can_convert:
-                pixel = fusion.converting_finish(
-                    self._margin, Fill(), self.casts[:fused], self.spec.channels, planar
-                ).padding
+                pixel = fusion.converted_pixel(self._margin, self.casts[:fused], self.spec.channels)
             else:
                 pixel = fusion.pixel_of(self._margin.colour, last.result, as_bits=False)
             pixel = pixel.view(carrier(last.result.dtype)).reshape(-1, 1, 1)
