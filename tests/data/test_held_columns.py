@@ -69,6 +69,21 @@ def test_a_dict_holds_any_column(tmp_path):
     assert len(bw.open({"x": half, "y": torch.ones(3)}, keys="y")) == 3
 
 
+def test_a_write_applies_its_fields_and_classes_to_columns(tmp_path):
+    data = {"ids": [torch.ones(1), torch.ones(2)], "image": [PIL.Image.new("RGB", (20, 20))] * 2, "label": ["a", "b"]}
+    fields = {"ids": F.Ragged(), "image": F.Image(max_side=10), "label": F.Array("int64")}
+    ds = pack(tmp_path, data, fields, classes=["b", "a"])
+    assert (ds["ids_length"].tolist(), ds["image"].shape, ds["label"].tolist()) == ([1, 2], (2, 3, 10, 10), [1, 0])
+
+
+@pytest.mark.parametrize(
+    "data", [{"x": [1], ("x", "y"): [1]}, {"x": torch.ones(1, device="meta"), "y": [1]}], ids=range(2)
+)
+def test_columns_that_form_no_rows_are_refused(data):
+    with pytest.raises(bw.SchemaError, match='"x"'):
+        bw.open(data)
+
+
 def test_loader_state_tells_dicts_apart():
     state = bw.Loader({"x": np.arange(4), "y": [1, 2, 3, 4]}, 2).state_dict()
     bw.Loader({"x": np.arange(4), "y": [1, 2, 3, 4]}, 2).load_state_dict(state)

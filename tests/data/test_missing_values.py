@@ -86,8 +86,11 @@ def test_rows_that_are_known_to_be_null_are_not_searched_for(monkeypatch):
     assert ds.skipped[1].startswith('sample 20: "x" is null')
 
 
-def test_a_loaders_keys_leave_out_a_column_that_cannot_be_read():
+def test_keys_leave_out_a_column_that_cannot_be_read(tmp_path):
     table = pa.table({"x": [1, 2], "y": ["a", None], "z": pa.array([1, 2], pa.decimal128(20))})
     with pytest.raises(bw.SchemaError, match="keys="):
         bw.Loader(table, 2)
     assert bw.Loader(table, 2, keys="x").peek()["x"].tolist() == [1, 2]
+    with pytest.raises(bw.SchemaError, match=r"keys=, call batchwire\.open"):
+        pack(tmp_path, table)
+    assert listed(pack(tmp_path, bw.open(table, keys="x"))) == [1, 2]

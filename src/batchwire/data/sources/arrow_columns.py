@@ -215,20 +215,22 @@ def _holds_json(leaf: Leaf) -> bool:
     return len(parsed) == len(sampled) or any(isinstance(value, dict | list) for value in parsed)
 
 
-def _parsed(text: str, wanted: str = "JSON") -> object:
+def _parsed(text: str) -> object:
     try:
         return parse_json(text)
     except FormatError:
-        raise FormatError(f"{quote(text[:40])} is not {wanted}. Mend it, or declare it as fields.Text()") from None
+        raise FormatError(f"{quote(text[:40])} is not JSON. Mend it, or declare it as fields.Text()") from None
 
 
 def _array(text: str, folder: Path) -> object:
-    """The array in a `.npy` file, or in a cell such as `[1, 2]`."""
-    if not text.lower().endswith(".npy"):
-        return _parsed(text, "a number, a list of numbers or a .npy file")
-    path = _existing(text, folder)
-    with naming_file(path):
-        return parse_npy(map_file(path))
+    """The array in a `.npy` file, or in a cell such as `[1, 2]`. Other text stays, since `classes=` may number it."""
+    if text.lower().endswith(".npy"):
+        path = _existing(text, folder)
+        with naming_file(path):
+            return parse_npy(map_file(path))
+    with contextlib.suppress(FormatError):
+        return parse_json(text)
+    return text
 
 
 def _existing(text: str, folder: Path) -> Path:

@@ -136,7 +136,7 @@ def _all_match(values: pa.ChunkedArray, pattern: str) -> bool:
 def _frame_doubts(table: pa.Table) -> Iterator[Doubt]:
     """Spots a first line that is no header, and a last line that is no sample."""
     numeric = [field.name for field in table.schema if field.type in (pa.int64(), pa.float64())]
-    is_counted = numeric[:2] == ["0", "1"] and len(numeric) > 2  # pandas names the columns of a bare array so.
+    is_counted = len(numeric) > 2 and numeric == list(map(str, range(len(numeric))))  # As pandas names an array's.
     if numeric and not is_counted and _all_match(pa.array(numeric), _FLOAT):
         yield Doubt(
             None,

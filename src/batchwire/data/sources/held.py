@@ -19,11 +19,11 @@ from batchwire.data.sources.columns import Column, ColumnSource
 from batchwire.data.sources.npy import numpy_column
 from batchwire.data.sources.options import Options
 from batchwire.data.sources.values import encoded_column
-from batchwire.dtypes import to_numpy
+from batchwire.dtypes import has_data, to_numpy
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import meaning_of
 from batchwire.fields.table import inferred_field
-from batchwire.schema import MAX_DEPTH, Key, as_key, key_name
+from batchwire.schema import MAX_DEPTH, Key, as_key, key_name, nested_in_value
 
 _ROWS_TO_IDENTIFY = 32
 
@@ -65,11 +65,14 @@ class HeldSource(ColumnSource):
         for key, values in given.items():
             held = _held(values)
             found.update(leaves(key, held, options) if isinstance(held, Leaf) else {key: held})
+        nested = nested_in_value(found)
+        if nested is not None:
+            raise SchemaError(f"{key_name(nested[0])} is a column, so it cannot also hold {key_name(nested[1])}")
         self._found = {key: found[key] for key in options.chosen(found)}
         lengths = {len(values): key for key, values in given.items()}
         if len(lengths) > 1:
             sizes = ", ".join(f"{key_name(key)} has {length}" for length, key in lengths.items())
-            raise SchemaError(f"the columns need one number of rows, but {sizes}. Give samples as a list of dicts")
+            raise SchemaError(f"the columns need one number of rows, but {sizes}. Choose among them with keys=")
         columns = {key: _column(key, held, options, folder) for key, held in self._found.items()}
         super().__init__(min(lengths), columns, (given, options, folder))
         named = {key: held.classes for key, held in self._found.items() if isinstance(held, Leaf) and held.classes}
@@ -108,12 +111,8 @@ def _column(key: Key, held: Any, options: Options, folder: Path) -> Column:
         return arrow_column(key, Leaf([pa.array(held)], {}) if is_text else held, options, lambda row: folder)
     if isinstance(held, np.ndarray):
         return numpy_column(key, held, options)
-    if isinstance(held, torch.Tensor) and key not in options.fields:
+    if isinstance(held, torch.Tensor) and has_data(held) and key not in options.fields:
         column = numpy_column(key, to_numpy(held).copy(), options)  # A tensor's storage may move at any time.
         return column._replace(spec=replace(column.spec, dtype=held.dtype, meaning=meaning_of(held)))
-    field = options.fields.get(key)
-    if field is None and key in options.stored_as:  # The writer takes the values as they are.
-        return encoded_column(key, options.stored_as[key], held.__getitem__, len(held), options)._replace(
-            file=held.__getitem__
-        )
-    return encoded_column(key, field or inferred_field(held[0]), held.__getitem__, len(held), options)
+    column = encoded_column(key, options.field(key) or inferred_field(held[0]), held.__getitem__, len(held), options)
+    return column if key in options.fields else column._replace(file=held.__getitem__)  # The writer encodes them once.

@@ -3,12 +3,10 @@
 import os
 from pathlib import Path
 
-from batchwire.data.sources.arrow_files import read_table
 from batchwire.data.sources.files import map_file, naming_file
 from batchwire.data.sources.folder_hints import METADATA
 from batchwire.data.sources.options import Options
-from batchwire.data.sources.tables import TABLE_DAMAGE, HeldTable
-from batchwire.data.sources.text_tables import is_text_table, read_text_table
+from batchwire.data.sources.tables import TABLE_DAMAGE, HeldTable, read_file
 from batchwire.fields.base import Field
 from batchwire.fields.image import Image
 from batchwire.schema import Key, is_under
@@ -25,10 +23,7 @@ def listed_images(folder: Path, options: Options) -> HeldTable | None:
     if path is None or _FILE.encode() not in path.read_bytes():
         return None
     with naming_file(path, *TABLE_DAMAGE):
-        whole = options._replace(keys=None)
-        table, doubts = (
-            read_text_table(path, whole) if is_text_table(path) else (read_table(path, map_file(path), whole, ()), [])
-        )
+        table, doubts = read_file(path, map_file(path), options._replace(keys=None))
         images = {
             name: name.removesuffix(_FILE).removesuffix("_") or "image"
             for name in table.column_names

@@ -93,7 +93,9 @@ class TableSource(_LeafSource):
         for path in paths:
             with naming_file(path, *TABLE_DAMAGE):
                 data = map_file(path)
-                tables.append(_read(path, data, options, folders, doubts))
+                table, amiss = read_file(path, data, options, folders)
+            tables.append(table)
+            doubts += amiss
             digest.update(sampled_digest(data))
         self._identity, self._ends = digest.digest(), np.cumsum(list(map(len, tables)))
         stored_bytes = sum(table.get_total_buffer_size() for table in tables)
@@ -180,12 +182,9 @@ def held_table(data: Any, options: Options) -> tuple[Source, list[Doubt]]:
     return source, table.doubts
 
 
-def _read(path: Path, data: Bytes, options: Options, others: Collection[str], doubts: list[Doubt]) -> pa.Table:
-    if not is_text_table(path):
-        return read_table(path, data, options, others)
-    table, found = read_text_table(path, options)
-    doubts += found
-    return table
+def read_file(path: Path, data: Bytes, options: Options, others: Collection[str] = ()) -> tuple[pa.Table, list[Doubt]]:
+    """The table in a file of any format, and what may be amiss in it. The arguments are those of `read_table`."""
+    return read_text_table(path, options) if is_text_table(path) else (read_table(path, data, options, others), [])
 
 
 def _recorded_features(schema: pa.Schema) -> Mapping[str, Any]:

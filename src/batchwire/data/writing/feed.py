@@ -54,7 +54,11 @@ class Feed:
         if opening.has_own_keys(samples):
             if names is not None:
                 raise SchemaError("an opened dataset has keys of its own. names= is for samples that are tuples")
-            self.source, self.doubts = opening.open_source(samples, self._options, classes=classes)
+            try:
+                self.source, self.doubts = opening.open_source(samples, self._options, classes=classes)
+            except SchemaError as error:
+                error.add_note("For options such as keys=, call batchwire.open, and write the dataset that it gives")
+                raise
             if isinstance(self.source, WrapperSource):
                 self.source = self.source.inner
         elif isinstance(samples, Mapping):
