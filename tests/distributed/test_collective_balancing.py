@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 import batchwire as bw
 from batchwire.collectives.routes import Move
-from tests.distributed.spmd import WIRES, on_ranks
+from tests.distributed.spmd import WIRES, forced, on_ranks
 from tests.distributed.test_collective_rows import batch_of, draw_rows, rows_of
 
 
@@ -152,6 +152,8 @@ def test_bad_input_on_one_rank_raises_on_all_and_leaves_the_group_usable(rank, s
         ("row 1 has 9 tokens, which is over max_tokens=8", bw.micro_batches, {"lengths": [1, 9]}),
         ("lengths must hold integers", bw.micro_batches, {"lengths": [1.5, 2]}),
         ("max_tokens must be an integer of at least 1", bw.micro_batches, {"max_tokens": 0}),
+        ('"text" has values that cannot follow the rows', bw.micro_batches, {"td": {"x": td, "text": ["a", "b"]}}),
+        ('"text" has values that cannot follow', bw.td_balance, {"td": {"x": td, "text": np.array(["a", "b"])}}),
         ("needs one length per rank", bw.micro_batches, {"td": [td, td[:1]]}),
     ]:
         good = {"cost": [1, 1]} if call is bw.td_balance else {"lengths": [1, 1], "max_tokens": 8}
@@ -165,3 +167,12 @@ def test_bad_input_on_one_rank_raises_on_all_and_leaves_the_group_usable(rank, s
     with pytest.raises(bw.MismatchError, match="the result has 1 rows, but td_balance gave this rank 2"):
         restores[0](td[rank:])
     assert bw.td_all_reduce(td, "sum").tolist() == [0, 2]
+
+
+@on_ranks(2, 4)
+def test_a_balance_makes_as_many_backend_calls_at_any_number_of_ranks(rank, size):
+    td = batch_of(draw_rows(1, rank, 3 + rank))
+    with forced("native") as calls:
+        bw.td_balance(td, td["number"])
+    # The costs and then the rows each take three calls to agree on their sizes, and one to travel.
+    assert (len(calls), calls.count("all-to-all")) == (8, 1)

@@ -16,6 +16,7 @@ from batchwire.collectives.api import (
 )
 from batchwire.collectives.balancing import micro_batches, td_balance
 from batchwire.collectives.handle import Handle
+from batchwire.collectives.sending import td_recv, td_send
 
 __all__ = [
     "Handle",
@@ -26,7 +27,9 @@ __all__ = [
     "td_balance",
     "td_broadcast",
     "td_gather",
+    "td_recv",
     "td_reduce",
     "td_reduce_scatter",
     "td_scatter",
+    "td_send",
 ]

@@ -9,8 +9,9 @@ import torch
 
 from batchwire.collectives import jagged, shapes, tree, values
 from batchwire.collectives.shapes import Axis
-from batchwire.collectives.structure import BYTES, LENGTHS, VALUES, Node, Path, Structure, structure_of
+from batchwire.collectives.structure import BYTES, LENGTHS, VALUES, Node, Path, Structure, path_name, structure_of
 from batchwire.collectives.tree import Flat
+from batchwire.errors import SchemaError
 
 
 class Rows:
@@ -21,6 +22,12 @@ class Rows:
         self.count = shapes.length(flat.structure, axis)
         self._tensors = dict(zip(flat.structure.tensor_paths, flat.tensors, strict=True))
         self._arrays = list(map(values.as_array, flat.structure.values, flat.values))
+        for node, leaf in zip(flat.structure.values, flat.values, strict=True):
+            # Such a list or array would be one value for all rows, where it most likely has one for each.
+            listed = node.kind == "constant" and flat.structure.nodes[node.path[:-1]].kind == "sequence"
+            if listed or isinstance(leaf, np.ndarray):
+                name = path_name(node.path[:-1] if listed else node.path)
+                raise SchemaError(f"{name} has values that cannot follow the rows; put a list of them in a TensorDict")
         self._starts = {}
         for path in flat.structure.jagged:
             lengths = self._tensors[*path, LENGTHS].numpy()
@@ -35,7 +42,7 @@ class Rows:
                 f"{name} must have one {noun} for each of {self.count} rows, not shape {list(array.shape)}"
             )
         if array.size and array.dtype.kind not in ("iu" if whole else "iuf"):
-            raise TypeError(f"{name} must hold {noun}s, not values such as {array.tolist()[0]!r}")
+            raise TypeError(f"{name} must hold {noun}s, not {array.dtype.name} values")
         checked = array.astype(np.int64 if whole else np.float64)
         for row in np.flatnonzero(~np.isfinite(checked) | (checked < 0))[:1]:
             raise ValueError(f"{name} is {array[row]} at row {row}, but must be finite and not negative")
