@@ -18,7 +18,7 @@ MODULES = [
     "batchwire",
     "batchwire.fields",
     "batchwire.stages",
-    *(f"batchwire.integrations.{name}" for name in ("accelerate", "gymnasium", "lightning", "transformers")),
+    *(f"batchwire.integrations.{name}" for name in ("accelerate", "gymnasium", "lightning", "torchrl", "transformers")),
     "batchwire.ffcv",
     *(f"batchwire.ffcv.{name}" for name in ("loader", "writer", "fields", "fields.decoders", "transforms", "pipeline")),
 ]

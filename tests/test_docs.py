@@ -20,7 +20,7 @@ from tests.helpers import ROOT, photo, python
 PAGES = ["README.md", *sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md"))]
 PUBLIC_MODULES = [
     *["", ".fields", ".stages"],
-    *(f".integrations.{name}" for name in ("accelerate", "gymnasium", "lightning", "transformers")),
+    *(f".integrations.{name}" for name in ("accelerate", "gymnasium", "lightning", "torchrl", "transformers")),
     *[".ffcv.loader", ".ffcv.writer", ".ffcv.fields", ".ffcv.fields.decoders", ".ffcv.transforms"],
 ]
 

@@ -150,7 +150,8 @@ class ReplayBuffer(replay.ReplayBuffer):
             if np.any(steps >= counts[envs]):
                 raise IndexError(f"only {counts.sum()} transitions were added")
             ages = (counts[envs] - 1 - steps) % length
-            return rows[stored.cumsum()[envs] - 1 - ages].exclude(END)
+            found: TensorDict = rows[stored.cumsum()[envs] - 1 - ages].exclude(END)
+            return found
 
     def update_tensordict_priority(self, data: TensorDict) -> None:
         """Sets the priorities of a sample from its `priority_key`. A buffer that draws uniformly does nothing."""
