@@ -73,6 +73,7 @@ nav:
       - performance.md
   - Many ranks:
       - collectives.md
+      - rl-on-language-models.md
       - frameworks/fabric.md
       - frameworks/trainer.md
       - frameworks/accelerate.md
@@ -80,7 +81,9 @@ nav:
       - frameworks/torchrun.md
   - Reinforcement learning:
       - replay.md
+      - actors.md
       - rollouts.md
+      - frameworks/torchrl.md
   - Reference:
       - reference/data.md
       - reference/fields.md

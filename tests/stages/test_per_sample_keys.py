@@ -25,7 +25,9 @@ TOKENISE = S.PerSample(tokenise, keys="caption", fields={"ids": Ragged("int32"),
 
 
 @pytest.mark.parametrize("processes", [0, 1])
-@pytest.mark.parametrize("crop", [S.RandomResizedCrop(8), S.Views({"a": [S.RandomCrop(8)], "b": [S.RandomCrop(4)]})], ids=["crop", "views"])
+@pytest.mark.parametrize(
+    "crop", [S.RandomResizedCrop(8), S.Views({"a": [S.RandomCrop(8)], "b": [S.RandomCrop(4)]})], ids=["crop", "views"]
+)
 def test_a_function_of_one_key_leaves_the_images_as_they_are_without_it(captioned, crop, processes):
     plain = bw.Loader(captioned, 6, stages=[crop, S.Normalize(0.5, 0.5)])
     loader = bw.Loader(captioned, 6, stages=[crop, TOKENISE, S.Normalize(0.5, 0.5)], processes=processes)

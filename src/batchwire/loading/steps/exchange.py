@@ -127,7 +127,8 @@ class DeclaredResult:
         captured, self._spec = self._capture(value)
         if not layout_of(self._spec).has_size:
             return self._spec
-        return self._spec.covering(self.refs([captured]).table[["height", "width"]].reshape(-1).tolist())
+        (ref,) = self.refs([captured]).table
+        return self._spec.covering([(int(ref["height"]), int(ref["width"]))])
 
     def checked(self, value: object) -> Any:
         return self._capture(value)[0]
