@@ -15,6 +15,7 @@ from batchwire.data.splits import split_rows
 from batchwire.data.views.combined import Combined
 from batchwire.data.views.renamed import Renamed
 from batchwire.data.views.view import Selection
+from batchwire.data.views.windows import Request, Windows, episode_bounds
 from batchwire.dtypes import DTypeLike, as_dtype
 from batchwire.errors import SchemaError
 from batchwire.fields.table import layout_of
@@ -42,8 +43,8 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
 
     `ds["label"]` is one key of all rows, as a tensor. Text, bytes, JSON and images of several sizes come as a list.
 
-    `select`, `split`, `rename` and `combine` give *views*: datasets that copy no data, and keep the fields and the
-    class names.
+    `select`, `split`, `rename`, `combine` and `windows` give *views*: datasets that copy no data, and keep the fields
+    and the class names.
 
     >>> import batchwire as bw
     >>> ds = bw.open(TensorDict({"x": torch.arange(6.0), "y": torch.arange(6) % 2}, [6]))
@@ -130,6 +131,38 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         """
         members = {as_key(key): as_keys(names) for key, names in vectors.items()}
         return Dataset(Combined(self._source, members, None if dtype is None else as_dtype(dtype)))
+
+    def windows(
+        self,
+        offsets: Mapping[KeyLike, Sequence[int]],
+        episode: KeyLike | None = "episode_index",
+        *,
+        drop_first: int = 0,
+        drop_last: int = 0,
+    ) -> "Dataset":
+        """A view in which some keys hold the rows before and after each row, such as the next 16 actions.
+
+        A named key gains a first axis, with the rows at its offsets. Those are clamped to the row's episode, and
+        `k + "_is_pad"` is True where they were. A window of images is a clip. Other keys are the row's own.
+
+        Args:
+            offsets: For each key, the distances in rows of this dataset. A key takes all that is nested under it along.
+            episode: The key whose value an episode's rows share. They must be together, and in the order of time.
+                With `None`, all rows are one episode.
+            drop_first: Leaves out so many rows at the start of each episode. The windows of others still reach them.
+            drop_last: Likewise at the end.
+
+        >>> import batchwire as bw
+        >>> ds = bw.open({"action": torch.arange(5), "episode_index": torch.tensor([0, 0, 0, 1, 1])})
+        >>> row = ds.windows({"action": range(3)})[1]
+        >>> row["action"], row["action_is_pad"]
+        (tensor([1, 2, 2]), tensor([False, False,  True]))
+        """
+        request, bounds = Request.of(self._source.specs, offsets, drop_first, drop_last), np.unique([0, len(self)])
+        if episode is not None:
+            key = self._leaf(episode, "episode=")
+            bounds = episode_bounds(self._source, key, scans.group_numbers(self._source, key))
+        return Dataset(Windows(self._source, request, bounds))
 
     def stats(self, key: KeyLike) -> TensorDict:
         """Reads one key of all rows, and returns its `"mean"`, `"std"`, `"min"` and `"max"`.

@@ -8,7 +8,7 @@ from typing import final
 
 import numpy as np
 
-from batchwire.errors import FormatError, SchemaError, sample_name
+from batchwire.errors import FormatError, PlanError, SchemaError, sample_name
 from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints, brief_kernel
 from batchwire.native.refs import Refs, Typed
@@ -96,6 +96,11 @@ class Source(ABC):
 
     def sample(self, row: int) -> dict[Key, object]:
         """A row in a form that the writer stores without loss, and under the same specs."""
+        for key in (key for key, spec in self.specs.items() if layout_of(spec).is_clip):
+            raise PlanError(
+                "is a window of pictures, which would store each frame many times. Write the dataset without its "
+                "windows, and call windows on the result"
+            ).at(key=key)
         refs = self.read_one(row, self.specs)
         return {key: Typed(spec, layout_of(spec).value(refs[key])) for key, spec in self.specs.items()}
 
@@ -127,7 +132,7 @@ def sampled_specs(source: Source, rows: int = 256) -> dict[Key, Spec]:
     specs = dict(source.specs)
     for row in spread_rows(len(source), rows if keys else 0):
         for key, refs in source.read_one(int(row), keys).items():
-            specs[key] = specs[key].covering(refs.table[["height", "width"]].tolist())
+            specs[key] = specs[key].covering(refs.table[["height", "width"]].ravel().tolist())
     return specs
 
 

@@ -16,7 +16,7 @@ def packed(
     """Returns the refs of the keys in `specs`, with offsets for addresses, and the buffer that `room` gave for them."""
     tables = {key: refs[key].table.copy() for key in specs}
     copies, total = list[tuple[int, int, int]](), 0
-    for key, table in tables.items():
+    for key, table in ((key, table.reshape(-1)) for key, table in tables.items()):  # A clip has a ref for each frame.
         addresses, names = _addresses(table), table.dtype.names or ()
         if addresses is None:
             continue

@@ -79,8 +79,8 @@ def is_image(spec: Spec) -> bool:
 
 
 def is_clip(spec: Spec) -> bool:
-    """Whether a key holds `[T, C, H, W]`: images of one size that share their draws."""
-    return len(spec.shape) == 4 and is_image(spec)
+    """Whether a key holds pictures of one size that share their draws: `[T, C, H, W]`, or `[T, H, W]` of masks."""
+    return layout_of(spec).is_clip
 
 
 def frame_count(spec: Spec) -> int:

@@ -53,7 +53,7 @@ class JoinedSource(Source):
             places = np.flatnonzero(owners == index)
             for key, refs in self._sources[index].read(rows[places] - self._starts[index], wanted).items():
                 if key not in tables:
-                    tables[key] = np.empty(len(rows), refs.table.dtype)
+                    tables[key] = np.empty((len(rows), *refs.table.shape[1:]), refs.table.dtype)
                 tables[key][places] = refs.table
                 kept.append(refs.owner)
         return {key: Refs(tables[key], kept) for key in wanted}

@@ -49,7 +49,7 @@ def _faults(source: Source, rows: Ints, is_known: np.ndarray) -> dict[int, str]:
             for portion in [source.read(rows[part], keys)] if is_one else read_through(source, rows[part], keys):
                 for key, refs in portion.items():
                     layout = layout_of(source.specs[key])
-                    for at in np.flatnonzero(refs.table["encoding"] != RAW).tolist() if layout.has_size else ():
+                    for at in set(np.nonzero(refs.table["encoding"] != RAW)[0].tolist()) if layout.has_size else ():
                         layout.decoded(refs, at)
         except (FormatError, SchemaError, OSError) as error:
             if isinstance(error, OSError) and not _is_one_rows(error, source):

@@ -30,6 +30,8 @@ class Layout(ABC):
     """Whether a batch pads the values, and holds their true lengths under `length_key`."""
     has_size: ClassVar[bool] = False
     """Whether each value is pixels, with a height and a width of its own."""
+    is_clip: bool = False
+    """Whether each value is several pictures of one size, along its first side, which share their draws."""
     is_tensor: ClassVar[bool] = True
     """Whether a batch holds the values in a tensor. If not, the spec's dtype and shape are unused."""
 

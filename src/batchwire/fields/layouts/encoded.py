@@ -28,8 +28,8 @@ _ANY_SIZE = (0, 0)
 class EncodedLayout(Layout):
     """A column is a struct of the bytes, the size, the encoding and the orientation.
 
-    With `is_plane`, a value is `[H, W]` and always raw, as a mask is. Otherwise it is `[C, H, W]`, or a clip
-    `[T, C, H, W]`, which has no column. `pixels/frames.py` describes the refs of clips.
+    With `is_plane`, a value is `[H, W]` and always raw, as a mask is. Otherwise it is `[C, H, W]`. A clip of either has
+    one more side T in front, and no column. `pixels/frames.py` describes the refs of clips.
     """
 
     ref_dtype = IMAGE_REF
@@ -37,6 +37,7 @@ class EncodedLayout(Layout):
 
     def __init__(self, spec: Spec, is_plane: bool) -> None:
         self.spec, self._is_plane = spec, is_plane
+        self.is_clip = len(spec.shape) == (3 if is_plane else 4)
 
     @property
     def outline(self) -> str:
@@ -74,9 +75,9 @@ class EncodedLayout(Layout):
         return to_torch(image.raw_pixels()[:, :, 0], self.spec.dtype) if self._is_plane else image
 
     def decoded(self, refs: Refs, at: int = 0) -> Any:
-        if len(self.spec.shape) == 4:
+        if self.is_clip:
             frames = Refs(frames_of(refs.table[at : at + 1], self.spec.dims[0]).refs, refs.owner)
-            return EncodedLayout(replace(self.spec, shape=self.spec.shape[1:]), is_plane=False).gather(frames)
+            return EncodedLayout(replace(self.spec, shape=self.spec.shape[1:]), self._is_plane).gather(frames)
         image = self.value(refs, at)
         if self._is_plane:
             return image

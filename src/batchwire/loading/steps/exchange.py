@@ -19,7 +19,7 @@ from batchwire.fields.table import FIELDS, field_of, layout_of
 from batchwire.loading.steps.base import Cast, misfit
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, Kind, Spec, key_name
-from batchwire.stages.images import is_clip
+from batchwire.stages.images import is_clip, is_image
 
 _NO_CANVAS = "the function was given no image to take its canvas from. Set its canvas_size to (height, width) first"
 
@@ -37,7 +37,8 @@ class Argument:
         self.key, self.canvas, self._casts = key, canvas, casts
         self._field, self._layout = field_of(stored), layout_of(stored)
         self._obstacle = self._field.torchvision_obstacle(stored)
-        self._meaning = "video" if is_clip(stored) else stored.meaning or self._field.implied_meaning or ""
+        is_video = is_clip(stored) and is_image(stored)
+        self._meaning = "video" if is_video else stored.meaning or self._field.implied_meaning or ""
 
     def value(self, refs: Refs, at: int) -> Any:
         """A copy of one row's value, as a tensor or a Python value."""
