@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from batchwire.codecs import jpeg_plain, jpeg_tiles, planar, raw
+from batchwire.codecs import jpeg_plain, jpeg_tiles, planar, raw, video
 from batchwire.errors import FormatError
 from batchwire.native.jit import Bytes, Ints, Records, brief_kernel, routine
-from batchwire.native.refs import IMAGE_REF, JPEG, PLANAR, RAW, TILED, UNCHECKED_JPEG, StoredImage
+from batchwire.native.refs import IMAGE_REF, JPEG, PLANAR, RAW, TILED, UNCHECKED_JPEG, VIDEO, StoredImage
 from batchwire.native.targets import array_targets, copy_rows
 
 REGION = np.dtype([(name, np.int64) for name in ("top", "left", "height", "width", "line")])
@@ -32,7 +32,14 @@ class Codec(Protocol):
         """Writes the address of each of the regions' lines into `lines`. Returns the buffers that they point into."""
 
 
-_CODECS: dict[int, Codec] = {RAW: raw, PLANAR: planar, TILED: jpeg_tiles, JPEG: jpeg_plain, UNCHECKED_JPEG: jpeg_plain}
+_CODECS: dict[int, Codec] = {
+    RAW: raw,
+    PLANAR: planar,
+    TILED: jpeg_tiles,
+    JPEG: jpeg_plain,
+    UNCHECKED_JPEG: jpeg_plain,
+    VIDEO: video,
+}
 _ENCODINGS = np.array(list(_CODECS))
 _LIMITS = np.array([codec.BYTES_AT_ONCE for codec in _CODECS.values()])
 

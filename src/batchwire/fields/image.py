@@ -19,7 +19,7 @@ from batchwire.fields.layouts.encoded import EncodedLayout
 from batchwire.fields.meaning import is_plain_tensor, torchvision_type
 from batchwire.fields.numbers import with_dtype
 from batchwire.fields.picture import Captured, File, picture_bytes, with_sizes
-from batchwire.native.refs import JPEG, MAX_CHANNELS, TILED, UNCHECKED_JPEG, StoredImage, check_pixels
+from batchwire.native.refs import JPEG, MAX_CHANNELS, TILED, UNCHECKED_JPEG, VIDEO, StoredImage, check_pixels
 from batchwire.schema import Key, Size, Spec, key_name, key_names
 
 IMAGE_DTYPES = (torch.uint8, torch.uint16)
@@ -204,6 +204,8 @@ class Image(Field):
             return self._converted(read, spec, verify, coordinates)
 
     def _converted(self, image: StoredImage, spec: Spec, verify: bool, coordinates: Sequence[Key]) -> StoredImage:
+        if image.encoding == VIDEO:
+            image = StoredImage.of_pixels(decode_image(image))
         if image.dtype != spec.dtype:
             image = StoredImage.of_pixels(image_files.high_bytes(image.raw_pixels()))
         if verify and image.encoding == JPEG:  # Damage that is packed already is not passed on either.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from batchwire.codecs import image_files
 from batchwire.errors import DamagedImageError, FormatError, SchemaError
 from batchwire.fields.base import are_sides
-from batchwire.native.refs import MAX_PIXELS, RAW, StoredImage
+from batchwire.native.refs import MAX_PIXELS, RAW, VIDEO, StoredImage
 from batchwire.schema import Spec, quote
 
 
@@ -44,7 +44,7 @@ def picture_bytes(captured: Captured, spec: Spec, keeps_jpegs: bool) -> int:
     """The bytes that a picture will be stored in. As pixels, it can take a thousand times its file's size."""
     pixel_bytes = spec.channels * spec.dtype.itemsize
     if isinstance(captured, StoredImage):
-        is_kept = captured.encoding == RAW or captured.channels == spec.channels
+        is_kept = captured.encoding == RAW or (captured.encoding != VIDEO and captured.channels == spec.channels)
         return len(captured.data) if is_kept else captured.height * captured.width * pixel_bytes
     if not (captured.is_jpeg and keeps_jpegs):
         with contextlib.suppress(FormatError):  # `encode` reports that.

@@ -19,6 +19,8 @@ UNCHECKED_JPEG = 256
 """A JPEG from outside, which is refused if it has lost part of its picture. It is never stored: a packed one passed."""
 PLANAR = 257
 """Raw uint8 pixels as `[C, H, W]`. Only an array that is taken for a clip has them, and they are never stored."""
+VIDEO = 258
+"""A frame of a video. Its bytes say which, as `codecs/video.py` has it, and are never stored."""
 UPRIGHT = 1
 """The EXIF orientation that needs no turning."""
 
