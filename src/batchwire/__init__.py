@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         td_scatter,
     )
     from batchwire.data.dataset import Dataset
+    from batchwire.data.mixing import mix
     from batchwire.data.opening import open
     from batchwire.data.verification import verify
     from batchwire.data.writing.writer import write
@@ -50,6 +51,7 @@ __all__ = [
     "fields",
     "gae",
     "micro_batches",
+    "mix",
     "move",
     "open",
     "preview",
@@ -81,6 +83,7 @@ _HOMES = {
     "apply": "batch",
     "gae": "buffers.advantage",
     "micro_batches": "collectives",
+    "mix": "data.mixing",
     "move": "batch",
     "open": "data.opening",
     "preview": "previews.preview",

@@ -9,8 +9,10 @@ import torch
 
 from batchwire.arguments import integer
 from batchwire.data.source import Source
+from batchwire.data.views.mixture import mixture_in
 from batchwire.dtypes import as_dtype
 from batchwire.errors import PlanError
+from batchwire.loading.sampling.mixed import MixedOrder
 from batchwire.loading.sampling.order import (
     FunctionOrder,
     Order,
@@ -75,6 +77,9 @@ def as_order(
         )
     if not is_quasi and shuffle not in (True, False, None):
         raise PlanError(f'shuffle must be True, False or "quasi", not {shuffle!r}')
+    mixture, _ = mixture_in(source)
+    if mixture is not None and indices is None and weights is None and function is None:
+        return MixedOrder.of_rows(mixture, shuffle, seed, window_bytes)
     rows = None if indices is None else checked_rows("indices", indices, len(source))
     if is_quasi:
         return QuasiOrder(source, seed, rows, window_bytes)

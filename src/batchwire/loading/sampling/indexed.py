@@ -1,5 +1,6 @@
 """The sampler for data with numbered rows: an order for each epoch, shared out between ranks in steps of one size."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,10 +16,9 @@ from batchwire.loading.sampling.order import Order
 from batchwire.loading.sampling.protocol import Loop, Rows, Work, WorkItem
 from batchwire.loading.sampling.readahead import Announcer
 from batchwire.loading.sampling.saved import ROWS_VERSION, saved_place
-from batchwire.loading.sampling.sharding import Schedule, Shard, Sharding
+from batchwire.loading.sampling.sharding import MOST_RANKS, Schedule, Shard, Sharding
 from batchwire.schema import Key
 
-_MOST_RANKS = 1 << 24
 _USERS_LOOP = 5  # The stack level of the user's `for`: above a helper here are `begin`, the engine and the loader.
 
 
@@ -57,28 +57,32 @@ class IndexedSampler:
 
     def upcoming(self) -> Work:
         start = self.next_start()
-        rows = self.order.rows(start.epoch, self._splits_from(start))
-        return Work(self.order.seed, start.epoch, rows, self.schedule(start.position))
+        return self._work(start, self._splits_from(start))
+
+    def _work(self, start: Place, splits: list[Schedule]) -> Work:
+        return Work(self.order.seed, start.epoch, self.order.rows(start.epoch, splits), self.schedule(start.position))
+
+    def _announcers(self, keys: Iterable[Key], start: Place, splits: list[Schedule]) -> list[Announcer]:
+        return self.order.announcers(self._source, keys, self._window_bytes, start, splits)
 
     def begin(self, keys: Iterable[Key]) -> Loop:
         start = self.next_start()
         schedule, splits = self.schedule(start.position), self._splits_from(start)
+        work = self._work(start, splits)
         self._warn_of_empty_batches(schedule)
-        rows = self.order.rows(start.epoch, splits)
-        checks = self._agree_with_ranks(start, len(schedule), rows)
+        checks = self._agree_with_ranks(start, len(schedule), work.rows)
         self._warn_of_a_shortened_epoch()
         self.cursor.begin(start)
-        announcements = self.order.read_ahead(self._source, self._window_bytes, start, splits)
-        announcer = Announcer(self._source, keys, announcements, self._window_bytes)
+        announcers = self._announcers(keys, start, splits)
 
         def deliver(item: WorkItem) -> None:
             next(checks)
-            announcer.delivered(item.delivered)
+            for announcer in announcers:
+                announcer.delivered(item.delivered)
             if not self.cursor.is_placed:  # If several loops are open, the cursor follows the one that delivered last.
                 self.cursor.place, self._splits = Place(start.epoch, item.delivered), splits
 
-        work = Work(self.order.seed, start.epoch, rows, announcer.ahead_of(schedule))
-        return Loop(work, announcer.running(), deliver)
+        return Loop(work._replace(items=_once_announced(work.items, announcers)), _running(announcers), deliver)
 
     def _splits_before(self, place: Place) -> list[Schedule]:
         return [split for split in self._splits if split.start < place.position]
@@ -126,7 +130,7 @@ class IndexedSampler:
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
         """What must be the same for a position to mean the same samples."""
-        dataset = f"{len(self._source)} rows, {self._source.fingerprint()}"
+        dataset = self.order.data_fingerprint(self._source)
         return {"dataset": dataset, "order": self.order.fingerprint(), "seed": self.order.seed}
 
     def _history(self, place: Place) -> dict[str, Any]:
@@ -139,15 +143,31 @@ class IndexedSampler:
         if place.position == len(self.order) > 0 or (self.cursor.is_placed and self.cursor.hinted_epoch):
             place = self.next_start()
         state = {"version": ROWS_VERSION, **self._identity, **place._asdict()}
-        return state | {"global_batch": self.schedule().step_size} | self._history(place)
+        progress = self.order.progress(place, self._splits[-1] if self._splits else self.schedule())
+        return state | {"global_batch": self.schedule().step_size} | self._history(place) | progress
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        place = saved_place(state, self._identity, ["global_batch"])
+        place = self.order.resume(state, saved_place(state, self._identity, ["global_batch"]))
         if place.position > len(self.order):
             raise FormatError(f"the loader state is damaged: no epoch has {place}")
         self._splits = _saved_splits(state.get("splits"), len(self.order), place) if self.order.follows_splits else []
         self.cursor.resume(place)
         self._resumed_global_batch = state["global_batch"] if place.position else None
+
+
+def _once_announced(items: Iterable[WorkItem], announcers: list[Announcer]) -> Iterator[WorkItem]:
+    for item in items:
+        for announcer in announcers:
+            announcer.await_rows(item)
+        yield item
+
+
+@contextlib.contextmanager
+def _running(announcers: list[Announcer]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for announcer in announcers:
+            stack.enter_context(announcer.running())
+        yield
 
 
 def _sizes(split: Schedule) -> tuple[int, int, bool]:
@@ -162,7 +182,7 @@ def _saved_splits(entries: Any, length: int, place: Place) -> list[Schedule]:
     for entry in reversed(entries):
         match entry:
             case [int(start), int(world_size), int(batch_size), bool(drop_last)] if (
-                start >= 0 and 0 < world_size <= _MOST_RANKS and batch_size > 0
+                start >= 0 and 0 < world_size <= MOST_RANKS and batch_size > 0
             ):
                 splits.append(Schedule(length, start, batch_size, drop_last, Shard(0, world_size)))
             case _:

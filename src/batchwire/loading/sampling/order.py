@@ -6,7 +6,7 @@ rows there are, and any rank can start anywhere in it. Saved loader state relies
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,10 +17,11 @@ from batchwire.data.source import Source
 from batchwire.errors import PlanError
 from batchwire.loading.sampling.cursor import Place
 from batchwire.loading.sampling.protocol import Rows
-from batchwire.loading.sampling.readahead import Announcement, Parts
+from batchwire.loading.sampling.readahead import Announcement, Announcer, Parts
 from batchwire.loading.sampling.sharding import Schedule
 from batchwire.native.jit import Ints, brief_kernel
 from batchwire.rng import permuted, rng_key_of, uniform
+from batchwire.schema import Key
 
 OrderFunction: TypeAlias = Callable[[int, np.random.Generator], Any]
 
@@ -46,6 +47,10 @@ class Order(ABC):
     def fingerprint(self) -> str:
         """Returns a text that tells this order from others, the seed aside. Saved state holds it."""
 
+    def data_fingerprint(self, source: Source) -> str:
+        """Returns a text that tells the data which this order goes through from other data. Saved state holds it."""
+        return f"{len(source)} rows, {source.fingerprint()}"
+
     def epoch_fingerprint(self, rows: Rows) -> str | None:
         """Returns a text that tells one epoch's rows from others, if they do not follow from `fingerprint`."""
         return None
@@ -55,6 +60,20 @@ class Order(ABC):
     ) -> Iterable[Announcement] | None:
         """Returns what to announce to the source from `start` on, or None if the rows are scattered."""
         return None
+
+    def announcers(
+        self, source: Source, keys: Iterable[Key], window_bytes: int, start: Place, splits: Sequence[Schedule]
+    ) -> list[Announcer]:
+        """Returns an announcer for each source that a loop from `start` on reads."""
+        return [Announcer(source, keys, self.read_ahead(source, window_bytes, start, splits), window_bytes)]
+
+    def progress(self, place: Place, schedule: Schedule) -> dict[str, Any]:
+        """Returns the order's own entries in a saved state, if it carries something from one epoch to the next."""
+        return {}
+
+    def resume(self, state: Mapping[str, Any], place: Place) -> Place:
+        """Takes those entries back, and returns the place to go on from."""
+        return place
 
     def _rng_key(self, epoch: int) -> int:
         return rng_key_of(self.seed, epoch, "order")

@@ -34,7 +34,7 @@ class QuasiOrder(Order):
     def __init__(self, source: Source, seed: int, indices: Ints | None, window_bytes: int) -> None:
         super().__init__(len(source), seed, None if indices is None else np.sort(indices))
         self._parts = Parts.of(source, self._indices, window_bytes)
-        self._row_bytes = _row_bytes(source)
+        self._row_bytes = row_bytes(source)
         self._window = window_bytes // (2 * self._row_bytes)  # One is delivered while the next is read.
         if self._parts is None and not self._window:
             raise PlanError(
@@ -115,7 +115,7 @@ class _Route:
         self._numbers: list[int] = (np.searchsorted(edges, self._pieces[:, 0], "right") - 1).tolist()
 
     def rows(self, positions: Ints) -> Ints:
-        counts = _counts(positions, self._outline, self._schedule.step_size, self._schedule.batch_size)
+        counts = earlier_samples(positions, self._outline, self._schedule.step_size, self._schedule.batch_size)
         items, at = np.empty_like(counts), 0
         while at < len(counts):
             piece = bisect.bisect(self._counts, counts[at]) - 1
@@ -139,7 +139,8 @@ class _Route:
         return self._window(number)[1]
 
 
-def _row_bytes(source: Source) -> int:
+def row_bytes(source: Source) -> int:
+    """Returns the size of a row that windows are reckoned in."""
     stored = source.stored_bytes()
     if stored is not None:
         return max(stored // max(len(source), 1), 1)
@@ -166,7 +167,7 @@ def _as_spans(rows: Ints) -> Ints:
 
 
 @brief_kernel
-def _counts(positions: Ints, outline: Ints, step_size: int, batch_size: int) -> Ints:
+def earlier_samples(positions: Ints, outline: Ints, step_size: int, batch_size: int) -> Ints:
     """Counts the samples that this rank takes before each position. `outline` is a `Schedule.outline`."""
     counts = np.empty(len(positions), np.int64)
     for i in range(len(positions)):

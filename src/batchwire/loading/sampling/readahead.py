@@ -91,17 +91,15 @@ class Announcer:
                 if not exiting():
                     self._release(list(self._held.values()))
 
-    def ahead_of(self, items: Iterable[WorkItem]) -> Iterator[WorkItem]:
-        """Holds each item back until its rows are announced, or workers would read them a page at a time."""
-        for item in items:
-            while item.delivered >= self._awaited:  # The step that ends one announcement may begin the next.
-                due = next((entry for entry in self._open if entry.end > self._awaited), None)
-                if due is not None:
-                    self._awaited = due.end
-                    due.wait()
-                elif not self._announce():
-                    self._awaited = sys.maxsize
-            yield item
+    def await_rows(self, item: WorkItem) -> None:
+        """Holds an item back until its rows are announced, or workers would read them a page at a time."""
+        while item.delivered >= self._awaited:  # The step that ends one announcement may begin the next.
+            due = next((entry for entry in self._open if entry.end > self._awaited), None)
+            if due is not None:
+                self._awaited = due.end
+                due.wait()
+            elif not self._announce():
+                self._awaited = sys.maxsize
 
     def delivered(self, position: int) -> None:
         """Lets go of the rows that are used up at this position, and announces others in their place."""

@@ -14,6 +14,9 @@ from batchwire.errors import PlanError
 from batchwire.loading.sampling.protocol import WorkItem
 from batchwire.native.jit import Ints
 
+MOST_RANKS = 1 << 24
+"""A saved state that names more is damaged."""
+
 
 class Shard(NamedTuple):
     rank: int
