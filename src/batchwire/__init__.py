@@ -21,9 +21,11 @@ if TYPE_CHECKING:
         td_balance,
         td_broadcast,
         td_gather,
+        td_recv,
         td_reduce,
         td_reduce_scatter,
         td_scatter,
+        td_send,
     )
     from batchwire.data.dataset import Dataset
     from batchwire.data.mixing import mix
@@ -63,9 +65,11 @@ __all__ = [
     "td_balance",
     "td_broadcast",
     "td_gather",
+    "td_recv",
     "td_reduce",
     "td_reduce_scatter",
     "td_scatter",
+    "td_send",
     "verify",
     "vtrace",
     "write",
