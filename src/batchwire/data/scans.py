@@ -2,26 +2,27 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 
 from batchwire.data.costs import read_through
-from batchwire.data.source import Source
+from batchwire.data.source import Source, counts_in
 from batchwire.dtypes import FULL_SCALE, carrier, to_numpy
 from batchwire.errors import FormatError, SchemaError, faults_in
 from batchwire.fields.layouts.base import CollatedLayout
 from batchwire.fields.table import field_of, layout_of
 from batchwire.native.jit import Ints
-from batchwire.native.refs import Refs
+from batchwire.native.refs import RAGGED_REF, Refs
 from batchwire.schema import Key
 from batchwire.threads import ordered_map, thread_count
 
 _Result = TypeVar("_Result")
 
 _PICTURES_A_TASK, _ROWS_A_TASK, _BYTES_A_TASK = 16, 1 << 16, 4 << 20
+_MOST_RUNS = 16
 
 
 def column(source: Source, key: Key) -> Any:
@@ -37,8 +38,30 @@ def column(source: Source, key: Key) -> Any:
 
 def lengths(source: Source, key: Key) -> Ints:
     """The length of a ragged key in each row."""
-    counts = _each_portion(source, key, lambda refs: refs.table["count"].copy())
-    return np.concatenate([np.empty(0, np.int64), *counts])
+    every = np.empty(len(source), np.int64)
+    for rows, found in each_length(source, [key]):
+        every[rows] = found[key]
+    return every
+
+
+def each_length(source: Source, keys: Sequence[Key]) -> Iterator[tuple[slice, dict[Key, Ints]]]:
+    """The lengths of padded keys, for one run of rows after another. Values are made only if the source needs to."""
+    are_ragged = all(layout_of(source.specs[key]).ref_dtype == RAGGED_REF for key in keys)
+
+    def counts(rows: Ints) -> dict[Key, Ints]:
+        if not keys:
+            return {}
+        known = source.lengths(rows, keys) if are_ragged else None
+        if known is not None:
+            return known
+        portions = [counts_in(refs) for refs in read_through(source, rows, keys)]
+        return {key: np.concatenate([portion[key] for portion in portions]) for key in keys}
+
+    # Scattered rows at a URL visit every part once for each run, so the runs are few.
+    most = max(_ROWS_A_TASK, -(-len(source) // _MOST_RUNS))
+    for start in range(0, len(source), most):
+        end = min(start + most, len(source))
+        yield slice(start, end), naming_faults(source, np.arange(start, end), counts)
 
 
 def group_numbers(source: Source, key: Key) -> Ints:

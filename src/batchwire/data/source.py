@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwire.errors import FormatError, PlanError, SchemaError, sample_name
 from batchwire.fields.table import layout_of
-from batchwire.native.jit import Ints, brief_kernel
+from batchwire.native.jit import Ints, Records, brief_kernel
 from batchwire.native.refs import Refs, Typed
 from batchwire.schema import Key, Schema, Spec
 
@@ -61,6 +61,18 @@ class Source(ABC):
     @abstractmethod
     def identity(self) -> bytes:
         """Bytes that tell this data from other data with the same schema, wherever it is kept."""
+
+    def lengths(self, rows: Ints, keys: Sequence[Key]) -> dict[Key, Ints] | None:
+        """The lengths of ragged keys in any number of rows, or `None` if only making the values would tell them."""
+        return None
+
+    def reads_into(self, keys: Iterable[Key]) -> bool:
+        """Whether it puts these arrays together as it reads them, and so can write them straight into a batch."""
+        return False
+
+    def read_into(self, rows: Ints, targets: Mapping[Key, Records]) -> None:
+        """Writes each row's value of each key to its target. Only a source that `reads_into` them has this."""
+        raise NotImplementedError
 
     @property
     def read_ahead(self) -> ReadAhead:
@@ -123,6 +135,11 @@ class Source(ABC):
             yield
         except (FormatError, SchemaError) as error:
             raise error.at(self.name(row), sample=row) from error
+
+
+def counts_in(refs: Mapping[Key, Refs]) -> dict[Key, Ints]:
+    """The lengths that the refs of padded keys have."""
+    return {key: found.table["count"].copy() for key, found in refs.items()}
 
 
 def sampled_specs(source: Source, rows: int = 256) -> dict[Key, Spec]:

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from batchwire.data.remote.cache import Cache, default_folder
 from batchwire.data.remote.download import read_manifest
 from batchwire.data.remote.location import Location
 from batchwire.data.remote.reader import Reader
-from batchwire.data.source import ReadAhead, Source
+from batchwire.data.source import ReadAhead, Source, counts_in
 from batchwire.data.store.manifest import MANIFEST, Manifest
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
@@ -69,6 +69,14 @@ class RemoteSource(Source):
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
         return self._reader.read(rows, keys)
+
+    def lengths(self, rows: Ints, keys: Sequence[Key]) -> dict[Key, Ints]:
+        """Visits one part at a time, so that no value is copied."""
+        lengths, order = {key: np.empty(len(rows), np.int64) for key in keys}, rows.argsort(kind="stable")
+        for places in filter(len, np.split(order, rows.searchsorted(self._starts, sorter=order))):
+            for key, counts in counts_in(self.read(rows[places], keys)).items():
+                lengths[key][places] = counts
+        return lengths
 
     def identity(self) -> bytes:
         return " ".join(part.sha256 for part in self._parts).encode()

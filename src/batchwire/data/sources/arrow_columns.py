@@ -180,7 +180,7 @@ def _declared_numbers(key: Key, field: Field, numbers: Column, length: int, opti
         return column.refs(rows) if too_long else refs  # The field says what is wrong.
 
     same = replace(column.spec, pad_to=None, pad_value=0) == numbers.spec
-    return column._replace(refs=in_place) if same else column
+    return column._replace(refs=in_place, has_offsets=numbers.has_offsets) if same else column
 
 
 def _values(leaf: Leaf, field: Field | None, folder: Callable[[int], Path]) -> Value:

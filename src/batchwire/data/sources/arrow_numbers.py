@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire.data.sources.arrow_types import is_list, number_dtype, plain
-from batchwire.data.sources.columns import NO_ROWS, Column, array_spec
+from batchwire.data.sources.columns import NO_ROWS, Column, array_spec, ragged_column
 from batchwire.native.in_place import Chunked
 from batchwire.native.jit import Ints
 from batchwire.schema import Spec
@@ -52,7 +52,7 @@ def number_column(chunks: Sequence[pa.Array], ragged: bool = False, fill: float 
         [_bounds(flat.numbers, flat.bounds, len(chunk)) for flat, chunk in zip(flats, chunks, strict=True)]
     )
     if is_ragged:
-        return Column(spec, lambda rows: numbers.ragged_refs(rows, bounds, spec.nbytes), nulls)
+        return ragged_column(spec, numbers, bounds, nulls)
     return Column(spec, lambda rows: numbers.bounded_refs(rows, bounds), nulls)
 
 

@@ -1,16 +1,16 @@
 """A source made of independent columns, and the columns that several formats share."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwire.data.source import ReadAhead, Source, picked, sampled_specs
+from batchwire.data.source import ReadAhead, Source, counts_in, picked, sampled_specs
 from batchwire.dtypes import as_dtype
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.table import layout_of
-from batchwire.native.in_place import Scattered, Strided
+from batchwire.native.in_place import Chunked, Scattered, Strided
 from batchwire.native.jit import Ints
 from batchwire.native.pages import fetch_ranges
 from batchwire.native.refs import Refs, Typed, array_refs, object_refs
@@ -32,6 +32,8 @@ class Column(NamedTuple):
     """Where the rows lie, for a column that is in mapped files."""
     missing_as: str = "is null"
     """What an error says of a row that has no value."""
+    has_offsets: bool = False
+    """Whether the refs of a ragged key come from stored offsets, so that finding them touches no value."""
 
 
 class ColumnSource(Source):
@@ -57,6 +59,9 @@ class ColumnSource(Source):
             except (FormatError, SchemaError) as error:
                 raise error.at(key=key) from error
         return refs
+
+    def lengths(self, rows: Ints, keys: Sequence[Key]) -> dict[Key, Ints] | None:
+        return counts_in(self.read(rows, keys)) if all(self._columns[key].has_offsets for key in keys) else None
 
     def _require(self, key: Key, rows: Ints) -> None:
         missing = self._columns[key].missing
@@ -119,6 +124,11 @@ def array_column(array: np.ndarray) -> Column:
         strided = Strided.of_array(array, spec.nbytes)
         return Column(spec, lambda rows: strided.refs(rows, array), place=strided)
     return Column(spec, lambda rows: copied_refs(array[rows]))
+
+
+def ragged_column(spec: Spec, items: Chunked, bounds: Ints, missing: Ints = NO_ROWS) -> Column:
+    """A ragged column that is read in place. `bounds` is as for `Chunked.ragged_refs`."""
+    return Column(spec, lambda rows: items.ragged_refs(rows, bounds, spec.nbytes), missing, has_offsets=True)
 
 
 def copied_refs(values: np.ndarray) -> Refs:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire.data.class_names import Names
-from batchwire.data.source import ReadAhead, Source
+from batchwire.data.source import ReadAhead, Source, counts_in
 from batchwire.data.store.blocks import Blocks, Located, arrow_schema, column_of, locate
 from batchwire.data.store.manifest import Manifest, Part
 from batchwire.errors import FormatError
@@ -38,6 +38,9 @@ class PackedSource(Source):
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
         return self._blocks.read(rows, keys)
+
+    def lengths(self, rows: Ints, keys: Sequence[Key]) -> dict[Key, Ints]:
+        return counts_in(self.read(rows, keys))
 
     def stored_bytes(self) -> int:
         return sum(part.bytes for part in self._parts)

@@ -13,7 +13,7 @@ from batchwire.data.source import ReadAhead, Source
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import with_common_meanings
 from batchwire.fields.table import layout_of
-from batchwire.native.jit import Ints
+from batchwire.native.jit import Ints, Records
 from batchwire.native.refs import Refs, Typed
 from batchwire.schema import Key, Spec, key_name, key_names
 
@@ -46,12 +46,35 @@ class JoinedSource(Source):
         index = min(int(self._starts.searchsorted(row, "right")), len(self._sources)) - 1
         return index, row - int(self._starts[index])
 
-    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
-        wanted, owners = list(keys), self._starts.searchsorted(rows, "right") - 1
-        tables, kept = dict[Key, np.ndarray](), []
-        for index in np.unique(owners).tolist() or [self._first]:
+    def _by_source(self, rows: Ints) -> Iterator[tuple[Source, Ints, Ints]]:
+        """Each source that has some of these rows, with their places among them and their numbers in it."""
+        owners = self._starts.searchsorted(rows, "right") - 1
+        for index in np.flatnonzero(np.bincount(owners)).tolist() or [self._first]:
             places = np.flatnonzero(owners == index)
-            for key, refs in self._sources[index].read(rows[places] - self._starts[index], wanted).items():
+            yield self._sources[index], places, rows[places] - self._starts[index]
+
+    def lengths(self, rows: Ints, keys: Sequence[Key]) -> dict[Key, Ints] | None:
+        lengths = {key: np.empty(len(rows), np.int64) for key in keys}
+        for source, places, source_rows in self._by_source(rows):
+            found = source.lengths(source_rows, keys)
+            if found is None:
+                return None
+            for key in keys:
+                lengths[key][places] = found[key]
+        return lengths
+
+    def reads_into(self, keys: Iterable[Key]) -> bool:
+        wanted = list(keys)
+        return len(self) > 0 and all(source.reads_into(wanted) for source in self._sources if len(source))
+
+    def read_into(self, rows: Ints, targets: Mapping[Key, Records]) -> None:
+        for source, places, source_rows in self._by_source(rows):
+            source.read_into(source_rows, {key: every[places] for key, every in targets.items()})
+
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
+        wanted, tables, kept = list(keys), dict[Key, np.ndarray](), []
+        for source, places, source_rows in self._by_source(rows):
+            for key, refs in source.read(source_rows, wanted).items():
                 if key not in tables:
                     tables[key] = np.empty((len(rows), *refs.table.shape[1:]), refs.table.dtype)
                 tables[key][places] = refs.table

@@ -2,14 +2,14 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from batchwire.data.class_names import keyed_names, label_key, names_in
 from batchwire.data.source import ReadAhead, Source, picked, sampled_specs
 from batchwire.errors import FormatError, sample_name
-from batchwire.native.jit import Ints
+from batchwire.native.jit import Ints, Records
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec
 
@@ -49,6 +49,20 @@ class View(Source):
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
         return self.inner.read(self.inner_rows(rows), keys)
+
+    def lengths(self, rows: Ints, keys: Sequence[Key]) -> dict[Key, Ints] | None:
+        inner_keys = list(self.inner_keys(keys))
+        if [self.inner.specs[key] for key in inner_keys] != [self.specs[key] for key in keys]:
+            return None
+        found = self.inner.lengths(self.inner_rows(rows), inner_keys)
+        return found and {key: found[inner_key] for key, inner_key in zip(keys, inner_keys, strict=True)}
+
+    def reads_into(self, keys: Iterable[Key]) -> bool:
+        """A view with a `read` of its own may change the values."""
+        return type(self).read is View.read and self.inner.reads_into(keys)
+
+    def read_into(self, rows: Ints, targets: Mapping[Key, Records]) -> None:
+        self.inner.read_into(self.inner_rows(rows), targets)
 
     def _inner_row(self, row: int) -> int:
         return int(self.inner_rows(np.array([row], np.int64))[0])

@@ -19,7 +19,7 @@ from batchwire.loading.planning.scope import Scope, about, expand, leaders_first
 from batchwire.loading.steps.base import Cast, Step
 from batchwire.loading.steps.batch import BatchStep, LateConversion, LateFloats
 from batchwire.loading.steps.pictures import TO_ONE_SIZE
-from batchwire.loading.steps.values import INDEX, Count, Measure, Read
+from batchwire.loading.steps.values import INDEX, Copy, Count, Measure, Read
 from batchwire.schema import Key, KeyLike, Schema, Spec, as_key, clash, key_name, length_key
 from batchwire.stages.base import Stage
 from batchwire.stages.conversion import Convert
@@ -112,9 +112,18 @@ def make_plan(source: Source, request: Request) -> Plan:
         for number, cast in enumerate(casts):
             result, title = replace(plan.spec, dtype=cast.affine.dtype), f"{key_name(plan.key)}: {cast.name}"
             (before if number < early else after).append(TorchCast(plan.key, cast, result, title))
+    steps = _without_copies(read, steps)
     schema = Schema({key: plan.spec for key, plan in plans.items()})
     staged = {key: staged[key] for key in plans}
     return Plan(schema, steps, staged, before, after, planner.batch_steps, request.device, channels_last, read.specs)
+
+
+def _without_copies(read: Read, steps: list[Step]) -> list[Step]:
+    """Has a source that makes its values write them into the batch, if no step does anything else with them."""
+    copies = [step for step in steps if isinstance(step, Copy)]
+    if steps != [read, *copies] or not read.source.reads_into(read.specs):
+        return steps
+    return [replace(read, into_batch=True), *(copy for copy in copies if copy.key not in read.specs)]
 
 
 def _plan_keys(

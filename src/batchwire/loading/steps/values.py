@@ -33,13 +33,18 @@ class Read:
     source: Source
     specs: dict[Key, Spec]
     with_index: bool
+    into_batch: bool = False
+    """Whether the source writes the values to their targets, so that they have no refs."""
 
     @property
     def result(self) -> str:
         return ", ".join(map(str, self.specs.values()))
 
     def run(self, chunk: Chunk) -> None:
-        chunk.refs = self.source.read(chunk.rows, self.specs)
+        if self.into_batch:
+            self.source.read_into(chunk.rows, {key: chunk.targets[key] for key in self.specs})
+        else:
+            chunk.refs = self.source.read(chunk.rows, self.specs)
         if self.with_index:
             chunk.refs[INDEX] = array_refs(chunk.rows)
 
