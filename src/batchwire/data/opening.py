@@ -32,6 +32,7 @@ from batchwire.data.sources.packed import PackedSource
 from batchwire.data.sources.tables import TableSource, held_table, is_table
 from batchwire.data.sources.tensor_dataset import TensorDatasetSource, holds_only_tensors
 from batchwire.data.sources.tensors import TensorSource
+from batchwire.data.sources.token_files import TokenFileSource
 from batchwire.data.sources.webdataset import WebDatasetSource
 from batchwire.data.sources.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.data.store.manifest import MANIFEST
@@ -66,15 +67,16 @@ def open(
 
     Args:
         data: The folder of a dataset that `write` made; a folder of images; a `.npy`, `.npz`, CSV, TSV, JSON Lines,
-            Parquet, Arrow, WebDataset `.tar` or FFCV `.beton` file, or a glob of them; a dict with an array, a list or
-            a `.npy` file for each key; a DataFrame, a Hugging Face dataset or a pyarrow table; a TensorDict, whose
-            first batch dimension counts the rows; or any map-style dataset. A list of paths and datasets is opened as
-            one.
+            Parquet, Arrow, WebDataset `.tar`, FFCV `.beton` or token `.bin` file, or a glob of them; a dict with an
+            array, a list or a `.npy` file for each key; a DataFrame, a Hugging Face dataset or a pyarrow table; a
+            TensorDict, whose first batch dimension counts the rows; or any map-style dataset. A list of paths and
+            datasets is opened as one.
         keys: The keys to open, in this order. By default, all.
         names: For a map-style dataset, as for `write`.
         fields: How to read some keys of a map-style dataset, a table, NumPy files or tar shards, as for `write`.
             A column of paths gives its files. An image folder's `"image"` may be a `Mask()`, an `Image()`, or an
-            `Image(dtype="uint8")`, which keeps 8 bits of 16-bit files.
+            `Image(dtype="uint8")`, which keeps 8 bits of 16-bit files. A flat token file needs its dtype, as in
+            `{"input_ids": Ragged("uint16")}`.
         classes: The class names in the order of their labels, such as another split's `classes`; or `{key: names}`.
             Subfolders, labels that have names and labels that are text are numbered by it. Bare numbers get the names.
         categories: Keys of text to number by the names that occur in them, in sorted order. Those become class names.
@@ -243,8 +245,12 @@ class _Opener:
                 WebDatasetSource(files, self.options) if "tar" in formats else TableSource(files, self.options, base)
             )
             return self._labelled(shards, shards.doubts)
+        if formats == {"tokens"}:  # A pattern may match both files of a pair.
+            files = [path for path in files if path.suffix != ".idx" or path.with_suffix(".bin") not in files]
         if len(files) > 1:
             return self._joined([self._files([path], base) for path in files], list(map(quote, files)))
+        if formats == {"tokens"}:
+            return self._labelled(TokenFileSource(files[0], self.options))
         if formats == {"numpy"}:
             return self._labelled(NumpySource(files[0], self.options))
         return self._as_stored(BetonSource(files[0])) if formats == {"beton"} else self._folder(files[0])

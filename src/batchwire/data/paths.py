@@ -12,13 +12,14 @@ from batchwire.data.sources import text_tables
 from batchwire.errors import FormatError
 from batchwire.schema import quote
 
-Format: TypeAlias = Literal["beton", "numpy", "table", "tar"]
+Format: TypeAlias = Literal["beton", "numpy", "table", "tar", "tokens"]
 
 _FORMATS: dict[Format, tuple[str, ...]] = {
     "beton": (".beton", ".ffcv"),
     "numpy": (".npy", ".npz"),
     "table": (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc", *text_tables.SUFFIXES),
     "tar": (".tar", ".tar.gz", ".tgz"),
+    "tokens": (".bin", ".idx"),
 }
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _WILDCARD = re.compile(rf"[*?[]|{_RANGE.pattern}")
