@@ -1,7 +1,7 @@
 """What `batchwire.open` returns."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from batchwire.data.source import Source
 from batchwire.data.splits import split_rows
 from batchwire.data.views.combined import Combined
 from batchwire.data.views.renamed import Renamed
+from batchwire.data.views.sequences import Rules, Sequences
 from batchwire.data.views.view import Selection
 from batchwire.data.views.windows import Request, Windows, episode_bounds
 from batchwire.dtypes import DTypeLike, as_dtype
@@ -43,8 +44,8 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
 
     `ds["label"]` is one key of all rows, as a tensor. Text, bytes, JSON and images of several sizes come as a list.
 
-    `select`, `split`, `rename`, `combine` and `windows` give *views*: datasets that copy no data, and keep the fields
-    and the class names.
+    `select`, `split`, `rename`, `combine`, `windows` and `pack_sequences` give *views*: datasets that copy no data,
+    and keep the fields and the class names.
 
     >>> import batchwire as bw
     >>> ds = bw.open(TensorDict({"x": torch.arange(6.0), "y": torch.arange(6) % 2}, [6]))
@@ -163,6 +164,44 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
             key = self._leaf(episode, "episode=")
             bounds = episode_bounds(self._source, key, scans.group_numbers(self._source, key))
         return Dataset(Windows(self._source, request, bounds))
+
+    def pack_sequences(
+        self,
+        length: int,
+        key: KeyLike = "input_ids",
+        method: Literal["fit", "concat"] = "fit",
+        pad_value: int = 0,
+        *,
+        separator: int | None = None,
+        overflow: Literal["raise", "split", "cut"] = "raise",
+        seed: int | None = None,
+    ) -> "Dataset":
+        """A view whose rows each hold several documents, for a causal language model. Each row here is a document.
+
+        A packed row has `key`; `"position_ids"`, which restart at each document; and `"labels"`, which are not shifted,
+        and are -100 at each document's first token and in the padding. All are int64 `[length]`. The labels are the
+        dataset's own `"labels"`, or else the tokens. Other ragged keys go along, and must be as long as the tokens.
+        `"attention_mask"` and keys that have no item for each token are left out.
+
+        Args:
+            length: The tokens in a row.
+            key: The tokens, as a ragged key of integers.
+            method: `"fit"` keeps documents whole, and pads the room that is left. `"concat"` joins them and cuts
+                anywhere, so that only the last row has padding.
+            pad_value: The token to pad with. A key that goes along is padded as its field says.
+            separator: A token to put after each document that is not empty.
+            overflow: What `"fit"` does with a document that is too long. `"split"` spreads it over several rows, and
+                `"cut"` drops its end.
+            seed: Picks another packing, which is the same on every rank and machine. Without one, `"concat"` keeps the
+                documents in order.
+
+        >>> import batchwire as bw
+        >>> row = bw.open({"input_ids": [[5, 6, 7], [8, 9]]}).pack_sequences(6)[0]
+        >>> row["input_ids"].tolist(), row["position_ids"].tolist(), row["labels"].tolist()
+        ([5, 6, 7, 8, 9, 0], [0, 1, 2, 0, 1, 0], [-100, 6, 7, -100, 9, -100])
+        """
+        rules = Rules(length, self._leaf(key, "pack_sequences: key="), method, pad_value, separator, overflow, seed)
+        return Dataset(Sequences(self._source, rules.checked()))
 
     def stats(self, key: KeyLike) -> TensorDict:
         """Reads one key of all rows, and returns its `"mean"`, `"std"`, `"min"` and `"max"`.
