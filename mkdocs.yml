@@ -69,6 +69,7 @@ nav:
       - streams.md
       - stages.md
       - detection.md
+      - tokens.md
       - scale.md
       - performance.md
   - Many ranks:

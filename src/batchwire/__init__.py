@@ -7,7 +7,7 @@ from batchwire.errors import BatchwireError, FormatError, MismatchError, PlanErr
 
 if TYPE_CHECKING:
     from batchwire import fields, stages
-    from batchwire.batch import apply, move
+    from batchwire.batch import apply, attention_offsets, move
     from batchwire.buffers.advantage import gae, vtrace
     from batchwire.buffers.hindsight import Hindsight
     from batchwire.buffers.priorities import Prioritized
@@ -50,6 +50,7 @@ __all__ = [
     "SchemaError",
     "StageError",
     "apply",
+    "attention_offsets",
     "fields",
     "gae",
     "micro_batches",
@@ -85,6 +86,7 @@ _HOMES = {
     "ReplayBuffer": "buffers.replay",
     "RolloutBuffer": "buffers.rollout",
     "apply": "batch",
+    "attention_offsets": "batch",
     "gae": "buffers.advantage",
     "micro_batches": "collectives",
     "mix": "data.mixing",

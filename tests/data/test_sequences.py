@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.batch import attention_offsets
 from tests.helpers import assert_same_batches, flat, pack
 from tests.tokens import NO_LOSS, PAD, SEPARATOR, corpus, documents, segments, texts
 
@@ -143,12 +142,12 @@ def test_the_offsets_for_flash_attention_are_those_that_transformers_finds():
     utils = pytest.importorskip("transformers.modeling_flash_attention_utils")
     positions = corpus(documents([5, 1, 7, 8, 3, 1, 2])).pack_sequences(8)[:]["position_ids"]
     (offsets, _), (longest, _) = utils.prepare_fa_kwargs_from_position_ids(positions)
-    found = attention_offsets(positions)
+    found = bw.attention_offsets(positions)
     assert list(found) == list(utils.FlashAttentionKwargs.__annotations__)
     torch.testing.assert_close([found["cu_seq_lens_q"], found["cu_seq_lens_k"]], [offsets, offsets])
     assert found["max_length_q"] == found["max_length_k"] == longest == 8
-    assert attention_offsets(positions[:0])["cu_seq_lens_q"].tolist() == [0]
-    assert attention_offsets(torch.tensor([[3, 4, 0], [1, 2, 3]]))["cu_seq_lens_q"].tolist() == [0, 2, 3, 6]
+    assert bw.attention_offsets(positions[:0])["cu_seq_lens_q"].tolist() == [0]
+    assert bw.attention_offsets(torch.tensor([[3, 4, 0], [1, 2, 3]]))["cu_seq_lens_q"].tolist() == [0, 2, 3, 6]
 
 
 @pytest.mark.parametrize("method", METHODS)
