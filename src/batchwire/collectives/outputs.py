@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from batchwire.collectives import tree
+from batchwire.collectives.allocation import empty
 from batchwire.collectives.bundle import is_plain
 from batchwire.collectives.structure import CACHE_SIZE, Node, Path, Structure, path_name
 from batchwire.dtypes import dtype_name
@@ -56,10 +57,7 @@ class Output:
 def allocate(nodes: Sequence[Node], out: Output | None) -> list[torch.Tensor]:
     """Returns a plain tensor for each node of a result, which is one of `out` where that is possible."""
     places = out.places if out else [None] * len(nodes)
-    return [
-        torch.empty(node.shape, dtype=node.dtype, device=node.device) if place is None else place
-        for node, place in zip(nodes, places, strict=True)
-    ]
+    return [empty(node) if place is None else place for node, place in zip(nodes, places, strict=True)]
 
 
 @functools.lru_cache(CACHE_SIZE)

@@ -6,6 +6,7 @@ import torch
 
 from batchwire.collectives import shapes
 from batchwire.collectives.agreement import Arguments
+from batchwire.collectives.allocation import empty
 from batchwire.collectives.handshake import Handshake
 from batchwire.collectives.padding import Padding
 from batchwire.collectives.shapes import Axis, Index, Joined
@@ -72,7 +73,7 @@ class Move:
     def allocate(self, device: torch.device | None = None) -> list[torch.Tensor]:
         """Returns new tensors for the result, on `device` or on their own, in which only the padding is written."""
         nodes = self.result.tensors
-        tensors = [torch.empty(node.shape, dtype=node.dtype, device=device or node.device) for node in nodes]
+        tensors = [empty(node, device) for node in nodes]
         if self.joined and self.route.padding:
             for tensor, path in zip(tensors, self.result.tensor_paths, strict=True):
                 if path in self.joined.padded:
