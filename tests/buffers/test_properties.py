@@ -71,6 +71,51 @@ def test_every_combination_matches_a_list_model_through_wrap_around(tmp_path, dr
             assert_same(kept, original)
 
 
+@pytest.mark.parametrize("draw", ["uniform", "prioritised"])
+@pytest.mark.parametrize("num_envs", [64, 70])
+def test_many_environments_match_the_list_model_in_lockstep_and_apart(tmp_path, num_envs, draw):
+    rng, capacity = np.random.default_rng(num_envs), 4 * num_envs
+    world, model = World(num_envs, 1), Model(capacity, num_envs, 3, 0.9)
+    replay = bw.ReplayBuffer(capacity, num_envs, 3, 0.9, bw.Prioritized() if draw == "prioritised" else None)
+    for turn in range(9):
+        mask = rng.random(num_envs) < (0.7 if turn == 6 else 1)
+        step = world.step(mask)
+        model.add(step, mask)
+        replay.add(step, mask if turn % 3 == 0 else None)
+        if turn == 2:
+            replay.save(tmp_path / "saved")
+            replay = bw.ReplayBuffer.load(tmp_path / "saved")
+        replay = copy.deepcopy(replay) if turn in (4, 7) else replay
+        model.check(replay.sample(40))
+        model.check(replay.sample(5, length=3))
+        assert set(replay.sample(6000)["id"].tolist()) == set(model.ids)
+
+
+@pytest.mark.parametrize("mark", ["is_init", ("collector", "traj_ids")], ids=["is_init", "ids"])
+def test_marks_end_the_trajectories_of_many_environments(mark):
+    starts = torch.from_numpy(np.random.default_rng(0).random((64, 7)) < 0.3)
+    replay = bw.ReplayBuffer(64 * 5, 64)
+    for step in (starts if mark == "is_init" else starts.cumsum(1)).unbind(1):
+        replay.add(TensorDict({mark: step.clone()}, [64]))
+    assert torch.equal(replay.transitions()[:]["trajectory_end"].view(64, 5)[:, :4], starts[:, 3:])
+
+
+@pytest.mark.parametrize("private", [True, False])
+def test_values_of_every_width_come_back_with_and_without_torchs_private_helpers(monkeypatch, private):
+    if not private:
+        monkeypatch.setattr("batchwire.buffers.shortcuts._private", lambda name: None)
+    widths, rng = [0, 1, 2, 4, 15, 16, 17, 31, 32, 33, 64, 65, 256, 257], np.random.default_rng(0)
+    steps = TensorDict(
+        {str(width): rng.integers(256, size=(3, 64, width), dtype=np.uint8) for width in widths}, [3, 64]
+    )
+    replay = bw.ReplayBuffer(3 * 64, 64)
+    for step in steps:
+        replay.add(step)
+    for _ in range(2):
+        batch = replay.sample(50)
+        assert_same(batch.exclude("index"), steps.flatten()[batch["index"]].to("cpu"))
+
+
 def chi_square(ids, chances):
     """In standard deviations from what is expected."""
     seen = np.array([np.count_nonzero(ids == first) for first in chances])

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import secrets
@@ -10,6 +11,8 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
+
+import numpy as np
 
 from batchwire.errors import FormatError
 from batchwire.files import lock, sync, sync_folder
@@ -59,11 +62,13 @@ def _fill(file: IO[bytes], header: dict[str, Any], sections: Mapping[str, list[B
         for name, arrays in sections.items():
             with archive.open(name, "w", force_zip64=True) as member:
                 for chunk in _chunks(arrays):
-                    member.write(chunk.data)
+                    member.write(chunk.ravel().data)
 
 
 def _chunks(arrays: list[Bytes]) -> Iterator[Bytes]:
-    return (array[at : at + _CHUNK_BYTES] for array in arrays for at in range(0, len(array), _CHUNK_BYTES))
+    for array in arrays:
+        count = _CHUNK_BYTES // math.prod(array.shape[1:])
+        yield from (array[at : at + count] for at in range(0, len(array), count))
 
 
 def _is_ours(path: Path) -> bool:
@@ -104,7 +109,7 @@ class Reader:
     def read(self, name: str, arrays: list[Bytes]) -> None:
         with self._archive.open(name) as member:  # It checks the CRC at the last byte.
             for chunk in _chunks(arrays):
-                chunk.data[:] = member.read(len(chunk))
+                chunk[:] = np.frombuffer(member.read(chunk.size), np.uint8).reshape(chunk.shape)
 
 
 @contextlib.contextmanager

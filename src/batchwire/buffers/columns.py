@@ -1,7 +1,6 @@
 """The keys that mean something to a buffer, and the schema that its first step fixes for every later one."""
 
 import functools
-import importlib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -11,6 +10,7 @@ from tensordict import TensorDict, is_tensor_collection
 from tensordict.utils import is_non_tensor
 
 from batchwire.batch import CPU, assemble, nest
+from batchwire.buffers.shortcuts import guards_of
 from batchwire.buffers.tensors import as_tensor
 from batchwire.dtypes import dtype_name, has_data
 from batchwire.errors import SchemaError
@@ -77,7 +77,9 @@ class Columns:
                     f"{key_name(key)} is {dtype_name(leaf.dtype)}, but the first step made it "
                     f"{dtype_name(spec.dtype)}, which cannot hold every such value. Convert it before adding"
                 )
-        return {key: leaves[key].detach().to(spec.dtype) for key, spec in self.specs.items()}
+            if leaf.dtype != spec.dtype or leaf.requires_grad:
+                leaves[key] = leaf.detach().to(spec.dtype)
+        return {key: leaves[key] for key in self.specs}
 
     def require_episodes(self, purpose: str) -> None:
         """Raises unless the steps have flags that say where an episode ends. The error names `purpose`."""
@@ -163,20 +165,8 @@ class AddressFinder:
             if not leaf.is_cpu or not leaf.is_contiguous() or leaf.is_neg():
                 return False
         if self._guards is None:
-            self._guards = _guards_of(leaves)
+            self._guards = guards_of(leaves)
         return True
-
-
-def _guards_of(leaves: list[torch.Tensor]) -> Any:
-    """Returns what tells in one call whether other tensors are laid out as these are, or False if torch lacks it.
-
-    This is the private check of `torch.compile`. Asking each leaf from Python takes most of the time of an `add`.
-    """
-    try:
-        guards = importlib.import_module("torch._C._dynamo.guards")
-        return guards.TensorGuards(*leaves, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    except (ImportError, AttributeError, TypeError):
-        return False
 
 
 def one_step(step: Any, num_envs: int) -> Any:
@@ -201,10 +191,10 @@ def leaves_of(node: Any, path: Key = ()) -> Tensors:
         raise SchemaError(f"the steps cannot be stacked: {error}") from error
     for name, value in items:
         key = (*path, *name) if isinstance(name, tuple) else (*path, name)
-        if not all(isinstance(part, str) for part in key):
+        if type(name) is not str and not all(isinstance(part, str) for part in key):
             raise SchemaError(f"keys must be strings, not {name!r}")
         if not isinstance(value, torch.Tensor):
-            if is_non_tensor(value):
+            if type(value) is not TensorDict and is_non_tensor(value):
                 raise SchemaError(f"{key_name(key)} is not a tensor. Leave it out with td.exclude(...)")
             if isinstance(value, Mapping) or is_tensor_collection(value):
                 leaves |= leaves_of(value, key)

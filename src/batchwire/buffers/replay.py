@@ -133,6 +133,10 @@ class ReplayBuffer(SentByValue):
         with self._lock:
             return self._ring
 
+    def _known_ring(self) -> AnyRing | None:
+        """The ring, for its schema alone. It waits for the lock only if another process has replaced the ring."""
+        return self._current_ring() if self._shared and self._shared.was_replaced else self._ring
+
     def _note_fork(self) -> None:
         """Runs in a forked child, where no thread is left to release the lock if one held it."""
         if self._shared:
@@ -234,7 +238,7 @@ class ReplayBuffer(SentByValue):
     def _store_steps(
         self, steps: Any, mask: Any, envs: Ints | None = None, errors: Any = None, cut_first: bool = False
     ) -> None:
-        ring = self._current_ring()
+        ring = self._known_ring()
         steps, mask = many_steps(steps, mask, self.num_envs, ring.columns if ring else None, envs)
         cuts = steps.get(END, None)
         if cuts is not None:
@@ -256,7 +260,7 @@ class ReplayBuffer(SentByValue):
         placed = torch.Tensor.detach if self._storage_device else on_host
         real, last = (None if flag is None else placed(as_mask(flag, batch)) for flag in (mask, cuts))
         priorities = None if errors is None else first_priorities(errors, batch, real, self._prioritized())
-        ring = self._current_ring()
+        ring = self._known_ring()
         columns = ring.columns if ring else Columns.of(steps, batch, settings.reserved)
         leaves = {key: placed(leaf) for key, leaf in columns.conform(steps, batch).items()}
         count = torch.Size(batch).numel() // (settings.num_envs if envs is None else len(envs))
@@ -443,7 +447,7 @@ class ReplayBuffer(SentByValue):
         """A copy of the whole buffer as plain values and tensors, for `fabric.save` or `torch.save`."""
         with self._lock:
             header, sections = self._describe()
-            copies = {name: torch.from_numpy(np.concatenate(arrays)) for name, arrays in sections.items()}
+            copies = {name: torch.from_numpy(np.concatenate(arrays, axis=None)) for name, arrays in sections.items()}
             self._require_unchanged()
             return {**header, "sections": copies}
 

@@ -5,45 +5,42 @@ Step number `t` of environment `e` is in slot `e * length + t % length`. A slot 
 
 import os
 import struct
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 import torch
-from numba import types
 
 from batchwire.batch import CPU
-from batchwire.buffers.arena import Arena, clear
+from batchwire.buffers import ring_writes
+from batchwire.buffers.arena import Arena
 from batchwire.buffers.columns import IS_INIT, TRAJECTORY_ID, AddressFinder, Columns, Tensors
-from batchwire.buffers.compact import POOL, Pool, link, remember_links
-from batchwire.buffers.priorities import Doubles, SumTree, admit
+from batchwire.buffers.compact import POOL, Pool
+from batchwire.buffers.priorities import Doubles, SumTree
+from batchwire.buffers.rows import RING, read_rows
+from batchwire.buffers.shortcuts import allocator
 from batchwire.buffers.tensors import on_host
-from batchwire.dtypes import as_dtype, carrier
-from batchwire.native.jit import Bytes, Ints, Record, Records, brief_kernel, intrinsic, kernel, routine
-from batchwire.native.memory import CACHE_LINE, address_of, array_at, copy, prefetch
+from batchwire.dtypes import carrier
+from batchwire.native.jit import Bytes, Ints
+from batchwire.native.memory import address_of
 from batchwire.schema import Key
 
-# The table has a row for each leaf that is not pooled: its place in the schema, its bytes in a slot, and its roles.
-_PLACE, _OFFSET, _NBYTES, _IS_NEXT, _IS_FLAG, _IS_INIT, _IS_ID = range(7)
-_ROWS_AHEAD, _ENVS_AHEAD = 16, 8
 DRAWS, SAMPLED, LAST_BATCH = range(3)
 """Places in a ring's `tally`: the calls of `sample`, the transitions that they drew, and those of the last call."""
-_ADDRESSES = ("table", "rows", "ends", "counts", "dropped_ends", "sums", "lows", "writers", "undo")
-_SIZES = ("num_envs", "length", "width", "leaves", "nodes", "inner_nodes", "writer")
-_RING = np.dtype([(name, np.int64) for name in (*_ADDRESSES, *_SIZES)])
-"""A ring as a kernel sees it. Passing one address takes a fraction of the time that passing its arrays would."""
-_UNDO = np.dtype(
-    [(name, np.int64) for name in ("pending", "slot", "count", "end", "dropped_end")] + [("priority", "f8")]
-)
-"""What a slot held before the write that is pending. The bytes of its row follow."""
-_UNDO_BYTES = _UNDO.itemsize
+_MANY_ENVS, _NARROW_BYTES = 64, 2048
+"""With so many environments and rows so narrow, the rows of one step lie side by side, so that `add` writes one run.
+
+Otherwise each environment's do, which suits sequences.
+"""
+_HUGE_BYTES = 4 << 20
 
 
 class Ring:
     """Holds a buffer's transitions, and all else that changes in it.
 
-    `rows` has each slot's bytes, `ends` whether a slot is the last of its trajectory, and `counts` how many steps each
-    environment has ever added. `dropped_ends` says whether the last step that an environment overwrote was the end
-    of a trajectory. `pooled` gives the depth of the stack for each key that is kept in a `Pool`.
+    `rows` has the bytes at each environment and position, `ends` whether a slot is the last of its trajectory, and
+    `counts` how many steps each environment has ever added. `dropped_ends` says whether the last step that an
+    environment overwrote was the end of a trajectory. `pooled` gives the depth of each key's stack in a `Pool`.
     """
 
     def __init__(
@@ -70,20 +67,21 @@ class Ring:
                 entries[key] = (place, width, spec.nbytes, *roles)
                 width += spec.nbytes
         self._table = np.array(list(entries.values()), np.int64).reshape(-1, 7)
-        self._entries = {key: self._table[row : row + 1] for row, key in enumerate(entries)}
-        self._forms = {key: (spec.dims, carrier(spec.dtype)) for key, spec in columns.specs.items()}
-        self._carried = {
-            key: spec.dtype for key, spec in columns.specs.items() if as_dtype(carrier(spec.dtype)) != spec.dtype
-        }
-        self.rows = arena.array((slots, width), np.uint8, bulk=True)
+        self._in_rows = list(entries)
+        self._allocate, self._forms = allocator(), dict[tuple[int, ...], list[Any]]()
+        by_step = num_envs >= _MANY_ENVS and 0 < width <= _NARROW_BYTES
+        strides = (width, num_envs * width) if by_step else (length * width, width)
+        memory = arena.array((slots * width,), np.uint8, bulk=True)
+        self.rows = np.ndarray((num_envs, length, width), np.uint8, memory, strides=(*strides, 1))
+        self._may_lockstep = by_step and not pooled and not arena.is_shared
         # Only a shared ring has several writers, and outlives one that is killed.
         self._writers = arena.array((num_envs,), np.int64) if arena.is_shared else None
-        self._undo = arena.array((_UNDO_BYTES + width,), np.uint8) if arena.is_shared else None
+        self._undo = arena.array((ring_writes.UNDO.itemsize + width,), np.uint8) if arena.is_shared else None
         self._nodes = (self.tree.sums, self.tree.lows) if self.tree else (np.zeros(0), np.zeros(0))
         arrays = (self._table, self.rows, self.ends, self.counts, self.dropped_ends, *self._nodes)
         addresses = [0 if array is None else address_of(array) for array in (*arrays, self._writers, self._undo)]
-        sizes = (num_envs, length, width, len(self._table), *map(len, self._nodes), os.getpid())
-        self._record = np.array([(*addresses, *sizes)], _RING)
+        sizes = (num_envs, length, width, *strides, len(self._table), *map(len, self._nodes), os.getpid())
+        self._record = np.array([(*addresses, *sizes)], RING)
         self._address, self._pack = address_of(self._record), struct.Struct(f"{len(columns.specs)}q").pack
 
     @property
@@ -97,8 +95,9 @@ class Ring:
         return sum(array.nbytes for array in arrays) + sum(pool.nbytes for pool in self.pools)
 
     def filled(self, array: np.ndarray) -> list[np.ndarray]:
-        """Returns, for each environment, the part of an array by slots that holds steps."""
-        return [array[env * self.length :][:stored] for env, stored in enumerate(self.stored.tolist())]
+        """Returns, for each environment, the part of `rows` or of an array by slots that holds steps."""
+        by_env = array if array is self.rows else [array[env * self.length :] for env in range(len(self.counts))]
+        return [slots[:stored] for slots, stored in zip(by_env, self.stored.tolist(), strict=True)]
 
     def store(
         self,
@@ -126,8 +125,12 @@ class Ring:
         chosen, count = (0, len(self.counts)) if envs is None else (address_of(envs), len(envs))
         if self.arena.writes:
             self.arena.writes.begin()
+        is_one_step = self._may_lockstep and steps == 1 and not (cuts or priorities or chosen)
+        if is_one_step and ring_writes.append_in_lockstep(self._address, sources, mask):
+            return
+        given = (self._address, sources, mask, cuts, priorities, chosen, count)
         if not self.pools:
-            _append(self._address, sources, mask, cuts, priorities, chosen, count, 0, steps, steps, None)
+            ring_writes.append(*given, 0, steps, steps, None)
             return
         # Pools make room for the worst case, so they get a long run of steps in pieces.
         piece = max(1, self.length // (128 * max(self.pooled.values())))
@@ -135,23 +138,24 @@ class Ring:
             stop = min(start + piece, steps)
             for pool in self.pools:
                 pool.reserve(count * (stop - start))
-            _append(self._address, sources, mask, cuts, priorities, chosen, count, start, stop, steps, self._records)
+            ring_writes.append(*given, start, stop, steps, self._records)
 
     def write(self, slots: Ints, leaves: Tensors) -> None:
         """Replaces the values in `slots` of keys that are not pooled. The leaves are as the schema says."""
         leaves = {key: on_host(leaf) for key, leaf in leaves.items()}
-        sources = np.array([leaves[key].data_ptr() if key in leaves else 0 for key in self._entries], np.int64)
+        sources = np.array([leaves[key].data_ptr() if key in leaves else 0 for key in self._in_rows], np.int64)
         if self.arena.writes:
             self.arena.writes.begin()
-        _write(self._address, sources, slots, self._records)
+        ring_writes.overwrite(self._address, sources, slots, self._records)
 
     def recover(self) -> None:
         """Makes a shared ring whole after a process died with the lock. It may itself be cut short and run again."""
         assert self._undo is not None
-        undo = self._undo[:_UNDO_BYTES].view(_UNDO)[0]
+        noted, row = np.split(self._undo, [ring_writes.UNDO.itemsize])
+        undo = noted.view(ring_writes.UNDO)[0]
         if undo["pending"]:
             slot, env = undo["slot"], undo["slot"] // self.length
-            self.rows[slot], self.ends[slot] = self._undo[_UNDO_BYTES:], undo["end"]
+            self.rows[env, slot % self.length], self.ends[slot] = row, undo["end"]
             self.counts[env], self.dropped_ends[env] = undo["count"], undo["dropped_end"]
             for pool in self.pools:
                 pool.links[slot] = pool.links[-1]
@@ -174,7 +178,7 @@ class Ring:
 
     def cut_before_starts(self) -> None:
         """Ends a trajectory wherever the next stored step starts one. A save need not have those ends."""
-        _cut_before_starts(self._table, self.rows, self.ends, self.counts)
+        ring_writes.cut_before_starts(self._address)
 
     def require_unchanged(self) -> None:
         """Raises if another process has written to the rows, or replaced the ring. Call it after a read."""
@@ -182,218 +186,30 @@ class Ring:
 
     def read(self, firsts: Ints, lasts: Ints, batch: tuple[int, ...]) -> Tensors:
         """Returns new tensors, with the keys under "next" from the slots `lasts`, and the others from `firsts`."""
-        # Through NumPy, which takes half the time of torch.empty.
-        leaves = {key: torch.from_numpy(np.empty(batch + dims, held)) for key, (dims, held) in self._forms.items()}
-        for key, dtype in self._carried.items():
-            leaves[key] = leaves[key].view(dtype)
-        targets = np.array([leaf.data_ptr() for leaf in leaves.values()], np.int64)
-        _read(targets, firsts, lasts, self._table, self.rows)
+        leaves = self._empty_leaves(batch)
+        targets = self._pack(*map(torch.Tensor.data_ptr, leaves))
+        read_rows(self._address, targets, firsts, lasts)
         for pool in self.pools:
-            pool.read(firsts, lasts, targets)
+            pool.read(firsts, lasts, np.frombuffer(targets, np.int64))
+        return dict(zip(self.columns.specs, leaves, strict=False))
+
+    def _empty_leaves(self, batch: tuple[int, ...]) -> list[torch.Tensor]:
+        """NumPy makes large ones, since it asks for huge pages. torch is quicker for a small batch like the last."""
+        if batch in self._forms:
+            return list(starmap(self._allocate, self._forms[batch]))
+        specs = self.columns.specs.values()
+        leaves = [torch.from_numpy(np.empty(batch + spec.dims, carrier(spec.dtype))).view(spec.dtype) for spec in specs]
+        if sum(leaf.nbytes for leaf in leaves) < _HUGE_BYTES:
+            self._forms = {batch: [(tuple(leaf.shape), leaf.stride(), leaf.dtype) for leaf in leaves]}
         return leaves
 
     def read_key(self, key: Key, slots: Ints) -> torch.Tensor:
         """Returns the values in `slots` of one key, which is under "next" if it is pooled."""
         spec, flat = self.columns.specs[key], slots.reshape(-1)
         leaf = torch.empty(slots.shape + spec.dims, dtype=spec.dtype, device=CPU)
-        if key in self._entries:
-            _read(np.full(len(self._forms), leaf.data_ptr(), np.int64), flat, flat, self._entries[key], self.rows)
+        if key in self._in_rows:
+            targets = (leaf.data_ptr() if other == key else 0 for other in self.columns.specs)
+            read_rows(self._address, self._pack(*targets), flat, flat)
         else:
             self.pools[list(self.pooled).index(key[1:])].read_twin(flat, leaf.data_ptr())
         return leaf
-
-
-@routine
-def _has_start_marks(table: Ints) -> bool:
-    for leaf in range(len(table)):  # noqa: SIM110 (numba has no generator expressions)
-        if table[leaf, _IS_INIT] or table[leaf, _IS_ID]:
-            return True
-    return False
-
-
-@routine
-def _starts_trajectory(table: Ints, row: int, previous_row: int) -> bool:
-    """Takes the addresses of two rows."""
-    for leaf in range(len(table)):
-        if table[leaf, _IS_INIT] or table[leaf, _IS_ID]:
-            value = array_at(row + table[leaf, _OFFSET], table[leaf, _NBYTES], np.uint8)
-            before = array_at(previous_row + table[leaf, _OFFSET], len(value), np.uint8)
-            for byte in range(len(value)):
-                if value[byte] != (before[byte] if table[leaf, _IS_ID] else 0):
-                    return True
-    return False
-
-
-@kernel
-def _cut_before_starts(table: Ints, rows: Bytes, ends: Bytes, counts: Ints) -> None:
-    length = len(ends) // len(counts)
-    for env in range(len(counts) if _has_start_marks(table) else 0):
-        for step in range(max(counts[env] - length, 0) + 1, counts[env]):
-            previous = env * length + (step - 1) % length
-            if _starts_trajectory(table, address_of(rows[env * length + step % length]), address_of(rows[previous])):
-                ends[previous] = 1
-
-
-@routine
-def _prefetch_row(address: int, width: int) -> None:
-    """Scattered rows are cache misses, which this lets overlap."""
-    for offset in range(0, min(width, 8 * CACHE_LINE) + CACHE_LINE - 1, CACHE_LINE):
-        prefetch(address + min(offset, width - 1))
-
-
-@routine
-def _copy_value(target: Bytes, at: int, source: int, nbytes: int) -> None:
-    if nbytes == 1:  # A copy of constant size is one instruction, and not a call.
-        copy(target, at, source, 1)
-    elif nbytes == 4:
-        copy(target, at, source, 4)
-    else:
-        copy(target, at, source, nbytes)
-
-
-@intrinsic
-def _keep_order(_: Any) -> Any:
-    """Forbids the compiler to move a store across this point, where the process may be killed. It costs nothing."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.fence("seq_cst", "singlethread")
-
-    return types.void(), generate
-
-
-@routine
-def _begin_write(ring: Record, slot: int, pools: Records | None) -> None:
-    """Notes what a slot of a shared ring holds, so that `Ring.recover` can put it back."""
-    if ring.undo:
-        undo, slots = array_at(ring.undo, 1, _UNDO)[0], ring.num_envs * ring.length
-        undo.slot, undo.end = slot, array_at(ring.ends, slots, np.uint8)[slot]
-        undo.count = array_at(ring.counts, ring.num_envs, np.int64)[slot // ring.length]
-        undo.dropped_end = array_at(ring.dropped_ends, ring.num_envs, np.uint8)[slot // ring.length]
-        if ring.nodes:
-            undo.priority = array_at(ring.sums, ring.nodes, np.float64)[ring.inner_nodes + slot]
-        copy(array_at(ring.undo + _UNDO_BYTES, ring.width, np.uint8), 0, ring.rows + slot * ring.width, ring.width)
-        if pools is not None:
-            for p in range(len(pools)):
-                remember_links(pools[p], slot, slots)
-        _set_pending(ring, True)
-
-
-@routine
-def _set_pending(ring: Record, pending: bool) -> None:
-    if ring.undo:
-        _keep_order()
-        array_at(ring.undo, 1, _UNDO)[0].pending = pending
-        _keep_order()
-
-
-@brief_kernel
-def _append(
-    address: int,
-    packed: bytes,
-    mask: int,
-    cuts: int,
-    priorities: int,
-    chosen: int,
-    envs_given: int,
-    start: int,
-    stop: int,
-    steps: int,
-    pools: Records | None,
-) -> None:
-    """Stores rows, links, ends and priorities in one kernel, so that an interrupt cannot leave half a transition."""
-    ring, sources, items = array_at(address, 1, _RING)[0], np.frombuffer(packed, np.int64), envs_given * steps
-    length, width, slots = ring.length, ring.width, ring.num_envs * ring.length
-    table = array_at(ring.table, 7 * ring.leaves, np.int64).reshape(ring.leaves, 7)
-    rows, ends = array_at(ring.rows, slots * width, np.uint8), array_at(ring.ends, slots, np.uint8)
-    counts, writers = array_at(ring.counts, ring.num_envs, np.int64), array_at(ring.writers, ring.num_envs, np.int64)
-    sums, lows = array_at(ring.sums, ring.nodes, np.float64), array_at(ring.lows, ring.inner_nodes, np.float64)
-    real, last = array_at(mask, items, np.uint8), array_at(cuts, items, np.uint8)
-    given, envs = array_at(priorities, items, np.float64), array_at(chosen, envs_given, np.int64)
-    dropped_ends, looks_back = (
-        array_at(ring.dropped_ends, ring.num_envs, np.uint8),
-        length > 1 and _has_start_marks(table),
-    )
-    for i in range(-_ENVS_AHEAD, envs_given):
-        if i + _ENVS_AHEAD < envs_given:
-            env = envs[i + _ENVS_AHEAD] if chosen else i + _ENVS_AHEAD
-            slot = env * length + _position(counts[env], length)
-            _prefetch_row(ring.rows + slot * width, width)
-            prefetch(ring.ends + slot)
-        if i < 0:
-            continue
-        env = envs[i] if chosen else i
-        for item in range(i * steps + start, i * steps + stop):
-            if mask and not real[item]:
-                continue
-            count = counts[env]
-            position = _position(count, length)
-            slot = env * length + position
-            previous = (slot - 1 if position else slot + length - 1) if count else -1
-            if ring.writers and writers[env] != ring.writer:  # One process's step never goes on from another's.
-                if writers[env] and count:
-                    ends[previous] = 1
-                _keep_order()
-                writers[env] = ring.writer
-            _begin_write(ring, slot, pools)
-            if pools is not None:  # numba compiles this only for a compact buffer.
-                for p in range(len(pools)):
-                    link(pools[p], sources, item, slot, previous, count >= length, slots)
-            ended = cuts != 0 and last[item] != 0
-            for leaf in range(len(table)):
-                nbytes = table[leaf, _NBYTES]
-                source = sources[table[leaf, _PLACE]] + item * nbytes
-                _copy_value(rows, slot * width + table[leaf, _OFFSET], source, nbytes)
-                if table[leaf, _IS_FLAG] and array_at(source, 1, np.uint8)[0]:
-                    ended = True
-            dropped_ends[env], ends[slot] = ends[slot], ended
-            if (
-                looks_back
-                and count
-                and _starts_trajectory(table, ring.rows + slot * width, ring.rows + previous * width)
-            ):
-                ends[previous] = 1
-            if len(sums):
-                admit(sums, lows, slot, given[item] if priorities else -1.0)
-            counts[env] = count + 1
-            _set_pending(ring, False)
-
-
-@routine
-def _position(count: int, length: int) -> int:
-    """Returns `count % length`. Without signs it is one instruction."""
-    return np.int64(np.uint64(count) % np.uint64(length))  # type: ignore[return-value]
-
-
-@brief_kernel
-def _write(address: int, sources: Ints, slots: Ints, pools: Records | None) -> None:
-    """`sources` has an address, or 0, for each row of the table."""
-    ring = array_at(address, 1, _RING)[0]
-    table = array_at(ring.table, 7 * ring.leaves, np.int64).reshape(ring.leaves, 7)
-    rows = array_at(ring.rows, ring.num_envs * ring.length * ring.width, np.uint8)
-    for i in range(len(slots)):
-        if slots[i] >= 0:
-            _begin_write(ring, slots[i], pools)
-            for leaf in range(len(table)):
-                if sources[leaf]:
-                    nbytes = table[leaf, _NBYTES]
-                    copy(rows, slots[i] * ring.width + table[leaf, _OFFSET], sources[leaf] + i * nbytes, nbytes)
-            _set_pending(ring, False)
-
-
-@kernel
-def _read(targets: Ints, firsts: Ints, lasts: Ints, table: Ints, rows: Bytes) -> None:
-    base, width = address_of(rows), rows.shape[1]
-    for i in range(-_ROWS_AHEAD, len(firsts)):
-        if i + _ROWS_AHEAD < len(firsts):
-            first, last = firsts[i + _ROWS_AHEAD], lasts[i + _ROWS_AHEAD]
-            _prefetch_row(base + first * width, width)
-            if last != first:
-                _prefetch_row(base + last * width, width)
-        for leaf in range(len(table) if i >= 0 else 0):
-            slot, nbytes = lasts[i] if table[leaf, _IS_NEXT] else firsts[i], table[leaf, _NBYTES]
-            target = array_at(targets[table[leaf, _PLACE]] + i * nbytes, nbytes, np.uint8)
-            source = base + slot * width + table[leaf, _OFFSET]
-            if slot < 0:
-                clear(address_of(target), nbytes)
-            else:
-                _copy_value(target, 0, source, nbytes)

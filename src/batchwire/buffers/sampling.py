@@ -13,6 +13,7 @@ from batchwire.buffers.draws import Request, draw_episodes, draw_runs, draw_step
 from batchwire.buffers.hindsight import Hindsight, relabel
 from batchwire.buffers.ring import Ring
 from batchwire.buffers.ring_tensors import RingTensors
+from batchwire.buffers.rows import remainder
 from batchwire.buffers.stretches import Stretches, follow
 from batchwire.buffers.tensors import spread
 from batchwire.buffers.trajectories import before, stopping_flags
@@ -130,5 +131,7 @@ def _discounted(rewards: Tensor, dim: int, gamma: float) -> Tensor:
 @brief_kernel
 def _index(slots: Ints, counts: Ints, length: int, index: Ints) -> None:
     for i in range(len(slots)):
-        env, position = divmod(slots[i], length)
-        index[i] = (position + (counts[env] - 1 - position) // length * length) * len(counts) + env
+        env = np.uint64(slots[i]) // np.uint64(length)  # Without signs, a division is one instruction.
+        newest = counts[env] - 1
+        step = newest - remainder(newest - slots[i] + np.int64(env) * length, length)
+        index[i] = step * len(counts) + np.int64(env)

@@ -121,6 +121,11 @@ class SharedState:
         self._described_at = 0  # So the ring is mapped anew, and writes under this process's id.
         self._ring: Ring | None = None
 
+    @property
+    def was_replaced(self) -> bool:
+        """Whether there is another ring than when this process last took the lock."""
+        return self._header[_DESCRIPTION] != self._described_at
+
     def __enter__(self) -> None:
         self._threads.acquire()
         self._depth += 1

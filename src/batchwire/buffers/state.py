@@ -42,8 +42,8 @@ class TensorSections:
     def read(self, name: str, arrays: list[Bytes]) -> None:
         at = 0
         for array in arrays:
-            array[:] = self._arrays[name][at : at + len(array)]
-            at += len(array)
+            array[:] = self._arrays[name][at : at + array.size].reshape(array.shape)
+            at += array.size
 
 
 def check_version(header: Any) -> None:
@@ -91,7 +91,12 @@ def _sections(ring: Ring, extents: list[int]) -> dict[str, list[Bytes]]:
         sections["priorities"] = [ring.tree.ceiling, *ring.filled(ring.tree.leaves)]
     for number, (pool, extent) in enumerate(zip(ring.pools, extents, strict=True)):
         sections[f"links-{number}"], sections[f"frames-{number}"] = ring.filled(pool.links), [pool.frames(extent)]
-    return {name: [array.reshape(-1).view(np.uint8) for array in arrays] for name, arrays in sections.items()}
+    return {name: [_as_bytes(array) for array in arrays] for name, arrays in sections.items()}
+
+
+def _as_bytes(array: np.ndarray) -> Bytes:
+    """Views an array as flat bytes. Rows that are not adjacent keep their two dimensions."""
+    return array.reshape(-1).view(np.uint8) if array.flags.c_contiguous else array
 
 
 def restore(header: Any, source: Sections, num_envs: int, length: int, tree: bool, arena: Arena) -> Ring:
@@ -111,7 +116,7 @@ def restore(header: Any, source: Sections, num_envs: int, length: int, tree: boo
     ring = Ring(columns, num_envs, length, pooled, tree, arena)
     ring.counts[:], ring.dropped_ends[:] = counts, np.array(header.get("dropped_ends", 0)) != 0
     for name, arrays in _sections(ring, extents).items():
-        if source.size(name) != sum(map(len, arrays)):
+        if source.size(name) != sum(array.size for array in arrays):
             raise FormatError(f'"{name}" is not the size that the header gives')
         source.read(name, arrays)
     ring.cut_before_starts()
