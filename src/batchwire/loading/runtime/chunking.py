@@ -85,6 +85,11 @@ class Chunker:
         self._runs_python = source.runs_python or any(isinstance(step, RunPerSample) for step in plan.steps)
         self._cut(0, is_short=not self._is_known)
 
+    def free_spare_blocks(self) -> None:
+        """Call this before workers are forked, or they would keep the old pages of each block that is written again."""
+        for pool in self._pools.values():
+            pool.free_spare_blocks()
+
     def observe(self, touched: int, samples: int) -> None:
         """Hears what a finished chunk has read and written beyond what the specs tell, and cuts later ones by it."""
         self._cut(touched // samples, is_short=False)

@@ -37,6 +37,9 @@ class Pool:
             return self._empty((rows, *dims[:-3], *dims[-2:], dims[-3])).movedim(-1, -3)
         return self._empty((rows, *dims))
 
+    def free_spare_blocks(self) -> None:
+        self._free.clear()
+
     def _empty(self, shape: tuple[int, ...]) -> torch.Tensor:
         lease = self._lease(math.prod(shape) * self._dtype.itemsize)
         return to_torch(lease.view(carrier(self._dtype)).reshape(shape), self._dtype)

@@ -85,6 +85,8 @@ class Prefetcher:
         chunker, processes = self._chunker, 1 if workers is None else self._runner.processes
         workers = 0 if workers is None else max(workers, CHUNKS_PER_PROCESS * processes)
         ahead, weights = self._ahead(workers, _COLLATED_BYTES), deque[int](maxlen=self._ahead(workers, 0))
+        if self._runner.starts_processes:
+            chunker.free_spare_blocks()
         with Workers(workers) as threads, self._runner.running(work, processes) as run:
             fill, chunks = functools.partial(self._fill, run, work), chunker.chunks(work.items)
             start = threads.submit if workers else functools.partial

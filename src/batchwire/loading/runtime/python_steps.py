@@ -47,6 +47,11 @@ class Runner:
         self.processes = wanted.number if self._span else 0
         self._kept: _Pool | None = None
 
+    @property
+    def starts_processes(self) -> bool:
+        """Whether the next loop has to."""
+        return self.processes > 0 and self._kept is None
+
     @contextlib.contextmanager
     def running(self, work: Work, most_processes: int) -> Iterator[Run]:
         """Lasts for a loop, and gives the function with which any thread takes a chunk through all the steps."""
