@@ -11,9 +11,6 @@ import batchwire as bw
 from batchwire import fields as F
 from batchwire import stages as S
 from batchwire.data import costs
-from batchwire.data.dataset import Dataset, source_of
-from batchwire.data.views.view import View
-from batchwire.native.refs import Refs
 from batchwire.schema import Spec
 from tests.helpers import MEAN, STD, assert_same_batches, encoded, lazy_device, pack, photo
 from tests.stages.support import assert_within_rounding, first_batch
@@ -78,25 +75,10 @@ def frame_by_frame(frames, stages):
     return clips
 
 
-class Windows(View):
-    """Each row is `FRAMES` rows of encoded images, with a ref for each."""
-
-    def __init__(self, images):
-        super().__init__(source_of(images))
-        self.specs = {("x",): Spec("image", torch.uint8, (FRAMES, 3, None, None))}
-
-    def __len__(self):
-        return len(self.inner) // FRAMES
-
-    def inner_rows(self, rows):
-        return rows * FRAMES
-
-    def identity(self):
-        return b"windows"
-
-    def read(self, rows, keys):
-        table, owner = self.inner.read((rows[:, None] * FRAMES + np.arange(FRAMES)).ravel(), keys)["x",]
-        return {("x",): Refs(table.reshape(-1, FRAMES), owner)}
+def windows(stills, keys=("x",)):
+    """Each row is the next `FRAMES` rows, with a ref for each."""
+    clips = stills.windows(dict.fromkeys(keys, range(FRAMES)), None).select(slice(0, None, FRAMES))
+    return bw.open(clips, keys=list(stills.schema))
 
 
 def test_these_pipelines_have_every_stage_on_images():
@@ -123,20 +105,52 @@ def test_a_video_gives_what_torchvision_gives(channels):
     assert_within_rounding(got, v2.Compose([v2.CenterCrop(18), v2.Resize((9, 11)), v2.RandomHorizontalFlip(1)])(video))
 
 
-@pytest.mark.parametrize("name", ["one pass", "colour", "padded", "own code"])
+@pytest.mark.parametrize("name", [name for name in PIPELINES if name != "mixing"])
 def test_a_window_of_encoded_images_takes_the_same_path(tmp_path, monkeypatch, name):
     images = pack(tmp_path, [{"x": frame} for frame in CLIPS.reshape(-1, *SIZE, 3)], {"x": F.Image(quality=90)})
     stages = [*PIPELINES[name], S.PadToLargest(keys="x")] if name == "colour" else PIPELINES[name]
     decoded = images[:]["x"].view(ROWS, FRAMES, 3, *SIZE)
-    expected = first_batch(rows(map(tv_tensors.Video, decoded)), *stages)["x"]
+    expected = first_batch([{"x": tv_tensors.Video(clip)} for clip in decoded], *stages)
     monkeypatch.setattr(costs, "PORTION_BYTES", 10_000)
-    assert torch.equal(first_batch(Dataset(Windows(images)), *stages)["x"], expected)
+    assert_same_batches([first_batch(windows(images), *stages)], [expected])
+
+
+def test_windows_of_images_are_mixed(tmp_path):
+    images = pack(
+        tmp_path,
+        [{"x": frame, "label": at // FRAMES} for at, frame in enumerate(map(tv_tensors.Image, PLANAR.flatten(0, 1)))],
+    )
+    assert_same_batches(
+        [first_batch(windows(images), *PIPELINES["mixing"])], [first_batch(videos(), *PIPELINES["mixing"])]
+    )
+
+
+def roll_all(sample, rng):
+    shift = int(rng.integers(8))
+    return {key: value.roll(shift, -1) for key, value in sample.items()}
+
+
+WITH_MASKS = {name: PIPELINES[name] for name in ("one pass", "late fill", "mirrored", "padded", "warps", "views")} | {
+    "branches": [S.RandomChoice([CROP, S.CenterCrop((10, 12))]), S.RandomApply(S.RandomRotation(40, mask_fill=9))],
+    "own code": [S.Kernel(blot, keys="mask"), S.PerSample(roll_all), S.PerSample(lambda s, _: s, numpy=True), CROP],
+}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
+@pytest.mark.parametrize("stages", WITH_MASKS.values(), ids=WITH_MASKS)
+def test_each_frame_in_a_window_of_masks_gets_the_bits_that_a_mask_would(stages, layout):
+    frames = PLANAR.flatten(0, 1)
+    stills = bw.open([{"x": tv_tensors.Image(x), "mask": tv_tensors.Mask((x[0] // 50).long())} for x in frames])
+    got = first_batch(windows(stills, ["x", "mask"]), *stages, memory_format=layout)
+    for frame in range(FRAMES):
+        for key, still in first_batch(stills.select(slice(frame, None, FRAMES)), *stages).items(True, True):
+            assert torch.equal(got[key] if key == "x_size" else got[key][:, frame], still), key
 
 
 def test_frames_of_different_sizes_are_refused(tmp_path):
     images = pack(tmp_path, [{"x": encoded(photo(20, 20 + row // 5))} for row in range(6)])
     with pytest.raises(bw.SchemaError, match=r'"x".*frames of its clip differ in size') as caught:
-        first_batch(Dataset(Windows(images)), CROP)
+        first_batch(windows(images), CROP)
     assert caught.value.sample == 1
 
 
@@ -199,7 +213,7 @@ def test_an_array_that_may_be_something_else_is_not_taken_for_a_clip(shape):
         first_batch(rows([np.zeros(shape, np.uint8)]), S.CenterCrop(4, keys="x"))
 
 
-@pytest.mark.parametrize("form", ["loader", "video", "array", "grey"])
+@pytest.mark.parametrize("form", ["loader", "video", "array", "grey", "window"])
 def test_preview_draws_frames_from_the_first_to_the_last(form):
     clip = np.stack([photo(32, 32, seed) for seed in range(7)])
     video = [{"x": tv_tensors.Video(torch.from_numpy(clip).movedim(-1, 1))}]
@@ -207,8 +221,21 @@ def test_preview_draws_frames_from_the_first_to_the_last(form):
         "loader": lambda: bw.Loader(video, stages=[S.Normalize(MEAN, STD)]),
         "video": lambda: video,
         "array": lambda: [{"x": clip}],
+        "window": lambda: bw.open(rows(clip), fields={"x": F.Image()}).windows({"x": range(7)}, None, drop_last=6),
         "grey": lambda: [{"x": clip[..., 0]}],
     }[form]()
     sheet, shown = np.array(bw.preview(data, size=32)), clip[..., [0, 0, 0]] if form == "grey" else clip
     for panel, frame in enumerate((0, 2, 4, 6)):
         assert np.array_equal(sheet[24:56, 8 + 36 * panel :][:, :32], shown[frame])
+
+
+@pytest.mark.parametrize("through_loader", [False, True])
+def test_preview_draws_each_frame_of_a_window_with_its_own_mask(through_loader):
+    frames = [torch.from_numpy(photo(32, 32, seed)).movedim(-1, 0) for seed in range(FRAMES)]
+    stills = bw.open([{"x": tv_tensors.Image(x), "labels": tv_tensors.Mask(x[0] // 64)} for x in frames])
+    clips = windows(stills, ["x", "labels"])
+    sheet = np.array(bw.preview(bw.Loader(clips, stages=[NORMALIZE]) if through_loader else clips, size=32))
+    for frame in range(FRAMES):
+        still = np.array(bw.preview(stills, rows=[frame], size=32))
+        panel = still[24:56, 8:40] if still.shape[0] == sheet.shape[0] else still[8:40, 8:40]
+        assert np.array_equal(sheet[24:56, 8 + 36 * frame :][:, :32], panel)

@@ -59,7 +59,8 @@ def cards_of(samples: list[Sample], kinds: Mapping[Key, Kind], names: Names, und
     for at, (row, values) in enumerate(samples):
         panels = [panel for key in images for panel in shown[key][at]]
         for key in (key for key, kind in kinds.items() if kind == "mask"):
-            _add_mask(panels, key, values[key])
+            for frame_key, mask in _shown_frames(key, values[key], 2).items():
+                _add_mask(panels, key, frame_key, mask)
         for key, label_key in labels.items():
             numbers = [None] * len(values[key]) if label_key is None else values[label_key].tolist()
             called = names.get(label_key or (), ())
@@ -76,13 +77,17 @@ def cards_of(samples: list[Sample], kinds: Mapping[Key, Kind], names: Names, und
 
 
 def _panels_of(key: Key, samples: list[Sample], undo: Affine | None) -> list[list[Panel]]:
-    """For each sample, the panel of its image, or those of a few frames from the first of its clip to the last."""
-    pictures = [sample.values[key] for sample in samples]
-    if pictures[0].ndim == 3:
-        return [[Panel(key, pixels)] for pixels in as_colours(pictures, undo)]
-    frames = spread_rows(len(pictures[0]), _MOST_FRAMES).tolist()
-    colours = iter(as_colours([clip[frame] for clip in pictures for frame in frames], undo))
-    return [[Panel((*key, str(frame)), next(colours)) for frame in frames] for _ in pictures]
+    """For each sample, the panel of its image, or those of some frames of its clip."""
+    shown = [_shown_frames(key, sample.values[key], 3) for sample in samples]
+    colours = iter(as_colours([frame for frames in shown for frame in frames.values()], undo))
+    return [[Panel(frame_key, next(colours)) for frame_key in frames] for frames in shown]
+
+
+def _shown_frames(key: Key, picture: np.ndarray, frame_sides: int) -> dict[Key, np.ndarray]:
+    """The picture, or a few frames from the first of its clip to the last, each under the key of its panel."""
+    if picture.ndim == frame_sides:
+        return {key: picture}
+    return {(*key, str(frame)): picture[frame] for frame in spread_rows(len(picture), _MOST_FRAMES).tolist()}
 
 
 def title(key: Key) -> str:
@@ -98,14 +103,18 @@ def _nearest(panels: Iterable[Panel], key: Key) -> Panel:
     return max(panels, key=lambda panel: shared_depth(panel.key, key))
 
 
-def _add_mask(panels: list[Panel], key: Key, mask: np.ndarray) -> None:
-    """A mask that has no image of its size, or whose image has a mask already, gets a panel of its own."""
+def _add_mask(panels: list[Panel], key: Key, frame_key: Key, mask: np.ndarray) -> None:
+    """A mask that has no image of its size, or whose image has a mask already, gets a panel of its own.
+
+    A frame of a clip of masks goes only on the frame of the same number.
+    """
     fitting = [panel for panel in panels if panel.pixels is not None and panel.size == mask.shape]
+    fitting = [panel for panel in fitting if frame_key == key or panel.key[-1] == frame_key[-1]]
     under = _nearest(fitting, key) if fitting else None
     if under is not None and under.mask is None:
         under.mask = mask
     else:
-        panels.append(Panel(key, under.pixels if under else None, mask))
+        panels.append(Panel(frame_key, under.pixels if under else None, mask))
 
 
 def _labels_of(boxes: Key, samples: list[Sample], kinds: Mapping[Key, Kind]) -> Key | None:

@@ -15,7 +15,7 @@ from batchwire.stages.images import is_video
 
 _SHAPES: dict[Kind, str] = {
     "image": "[C, H, W], [H, W, C], [H, W] or a clip of those",
-    "mask": "[H, W]",
+    "mask": "[H, W] or [T, H, W]",
     "boxes": "[n, 4]",
     "ragged": "[n, ...]",
 }
@@ -53,7 +53,8 @@ def samples_of(batch: TensorDictBase, rows: Sequence[int]) -> list[Sample]:
 def settled_kinds(samples: list[Sample], specs: Mapping[Key, Spec], given: Mapping[Key, Kind]) -> dict[Key, Kind]:
     """Decides the kind of each key, and tidies the samples to suit.
 
-    Padded values are cut to their lengths, images become `[C, H, W]`, clips `[T, C, H, W]`, and masks `[H, W]`.
+    Padded values are cut to their lengths, images become `[C, H, W]`, clips `[T, C, H, W]`, and masks `[H, W]`
+    or `[T, H, W]`.
     A `PerBatch` may have added keys or changed their shapes, so a spec holds only where the value fits it.
     """
     first, known = samples[0].values, {key: spec.kind for key, spec in specs.items()}
@@ -87,7 +88,7 @@ def _fits(value: Any, kind: Kind) -> bool:
     if kind == "image":
         return value.ndim in (2, 3, 4) and value.size > 0
     if kind == "mask":
-        return value.ndim >= 2 and value.shape[:-2] in ((), (1,)) and value.size > 0
+        return value.ndim in (2, 3) and value.size > 0
     if issubclass(field, FollowingField):  # Its dtype may have been converted.
         return value.ndim > 1 and field.spec_of_array(value, field.dtypes[0]) is not None
     return value.ndim > 0
@@ -95,7 +96,7 @@ def _fits(value: Any, kind: Kind) -> bool:
 
 def _guess(key: Key, values: Mapping[Key, Any]) -> Kind:
     value, name = values[key], key[-1].lower()
-    if "mask" in name and _fits(value, "mask") and value.dtype.kind in "biu":
+    if "mask" in name and _fits(value, "mask") and value.shape[:-2] in ((), (1,)) and value.dtype.kind in "biu":
         return "mask"
     if "box" in name and _fits(value, "boxes"):
         return "boxes"
@@ -135,7 +136,7 @@ def _tidy(values: dict[Key, Any], kinds: Mapping[Key, Kind], channels: Mapping[K
     for key, kind in kinds.items():
         if kind == "image":
             values[key] = _planes(values[key], channels.get(key))
-        elif kind == "mask":
-            values[key] = values[key].reshape(values[key].shape[-2:])
+        elif kind == "mask" and values[key].shape[:-2] == (1,):
+            values[key] = values[key][0]
         elif issubclass(FIELDS[kind], PaddedField) and _is_length(values.get(length_key(key))):
             values[key] = values[key][: int(values.pop(length_key(key)))]

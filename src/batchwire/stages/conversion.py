@@ -2,17 +2,18 @@
 
 import functools
 from abc import abstractmethod
-from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 
 from batchwire.dtypes import FULL_SCALE, DTypeLike, as_dtype, dtype_name
 from batchwire.errors import PlanError
+from batchwire.fields.table import field_of, layout_of
 from batchwire.schema import Spec
 from batchwire.stages.base import Keys, Stage
-from batchwire.stages.images import PerChannel, per_channel
+from batchwire.stages.images import PerChannel, as_image, can_be_image, is_image, per_channel
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,26 @@ def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.devic
         return constant.view(()) if len(values) == 1 else constant.view(-1, 1, 1)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Standardized(Affine):
+    """`(value - mean) / std` along the last sides of a vector. No kernel runs it, so `scale` and `shift` are unused.
+
+    The mean is subtracted first, since a scale and a shift would lose the digits of values that lie close together.
+    """
+
+    mean: np.ndarray
+    std: np.ndarray
+    _placed: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = field(default_factory=dict)
+
+    def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+        place = torch.float64 if 8 in (batch.itemsize, self.dtype.itemsize) else torch.float32, batch.device
+        if place not in self._placed:
+            with torch.inference_mode(False):
+                self._placed[place] = [torch.tensor(x, dtype=place[0], device=place[1]) for x in (self.mean, self.std)]
+        mean, std = self._placed[place]
+        return ((batch.to(place[0]) - mean) / std).to(self.dtype)
+
+
 class Conversion(Stage):
     """Maps each value alone, so that it can be fused into a kernel or run after the transfer."""
 
@@ -71,9 +92,12 @@ class Conversion(Stage):
 class Normalize(Conversion):
     """Computes `(x - mean) / std` for each channel. uint8 and uint16 pixels are scaled to 0..1 first.
 
+    If `keys=` names arrays or ragged keys that are no images, it does so for each of their numbers, unscaled.
+    `Dataset.stats` gives the mean and the std. Padding keeps its value.
+
     Args:
-        mean: One value, or one per channel.
-        std: Likewise.
+        mean: One value, or one per channel. For vectors, any shape that broadcasts to a value's last sides.
+        std: Likewise. A number of a vector whose std is 0 never varies, and is only centred.
         dtype: The result's floating dtype. Half precision is computed in float32 and rounded once.
         on: With `"auto"` it runs after the transfer to an accelerator, so that uint8 crosses the bus.
             With `"host"` it runs on the CPU, fused with the resize.
@@ -91,10 +115,11 @@ class Normalize(Conversion):
         on: Literal["auto", "host"] = "auto",
         keys: Keys = None,
     ) -> None:
-        self._mean, self._std = self._check.numbers("mean", mean), self._check.numbers("std", std)
+        self._arrays = {"mean": self._array("mean", mean), "std": self._array("std", std)}
+        self._mean, self._std = (tuple(array.ravel().tolist()) for array in self._arrays.values())
         self._result = self._dtype(dtype)
         super().__init__(keys, mean=self._mean, std=self._std, dtype=self._result)
-        if 0 in self._std:
+        if 0 in self._std and keys is None:
             raise self._check.refusal("std", "other than 0", std)
         if not self._result.is_floating_point:
             raise self._check.refusal("dtype", "a floating dtype", dtype)
@@ -102,7 +127,47 @@ class Normalize(Conversion):
             raise self._check.refusal("on", '"auto" or "host"', on)
         self.on_host = on == "host"
 
+    def _array(self, name: str, value: Any) -> np.ndarray:
+        nested = value.tolist() if hasattr(value, "tolist") else value
+        shaped = np.array(nested, object) if isinstance(nested, list | tuple) else np.empty(())
+        if shaped.ndim > 1:
+            return np.reshape(self._check.numbers(name, shaped.ravel()), shaped.shape)
+        numbers = np.array(self._check.numbers(name, value))
+        return numbers.reshape(()) if len(numbers) == 1 else numbers
+
+    def sees_vector(self, stored: Spec) -> bool:
+        """Whether a key that `keys=` names is taken for numbers. A uint8 array is an image if the mean suits one."""
+        layout = layout_of(stored)
+        if layout.has_size or not layout.is_tensor or field_of(stored).follows_image:
+            return False
+        if not can_be_image(stored):
+            return True
+        by_channel = all(_is_by_channel(array, as_image(stored).channels) for array in self._arrays.values())
+        return not by_channel and all(_broadcasts(array, stored.dims) for array in self._arrays.values())
+
     def affine(self, spec: Spec) -> Affine:
+        return self._of_image(spec) if is_image(spec) else self._of_vector(spec)
+
+    def _of_vector(self, spec: Spec) -> Affine:
+        if spec.dtype.is_complex:
+            raise PlanError(f"is {spec}, but only real numbers can be normalised. Leave it out")
+        arrays = dict(self._arrays)
+        for name, array in arrays.items():
+            if spec.meaning in ("image", "video") and len(spec.dims) > 2 and array.ndim == 1:
+                arrays[name] = array.reshape(-1, 1, 1)  # torchvision's floats have their channels before their sides.
+            if not _broadcasts(arrays[name], spec.dims):
+                raise PlanError(
+                    f"is {spec}, but {name} has shape {list(array.shape)}, which does not broadcast to its last sides. "
+                    'Give one value, or what dataset.stats gives for this key, such as stats["mean"]'
+                )
+        return Standardized(self._result, mean=arrays["mean"], std=np.where(arrays["std"] == 0, 1, arrays["std"]))
+
+    def _of_image(self, spec: Spec) -> Affine:
+        for name, array in self._arrays.items():
+            if array.ndim > 1 and not _is_by_channel(array, len(array)):
+                raise PlanError(f"is an image, but {name} has shape {list(array.shape)}. Give a value for each channel")
+        if 0 in self._std:
+            raise PlanError("is an image, for which std must be other than 0")
         if spec.dtype not in FULL_SCALE and not spec.dtype.is_floating_point:
             raise PlanError(f"is {dtype_name(spec.dtype)}, whose range is unknown. Keep it uint8 or floating")
         full, most = FULL_SCALE.get(spec.dtype, 1), max(self._mean)
@@ -111,6 +176,15 @@ class Normalize(Conversion):
         mean, std = per_channel("mean", self._mean, spec), per_channel("std", self._std, spec)
         shift = tuple(-m / s for m, s in zip(mean, std, strict=True))
         return Affine(self._result, tuple(1 / (full * s) for s in std), shift)
+
+
+def _is_by_channel(array: np.ndarray, channels: int) -> bool:
+    return array.shape in ((), (1, 1, 1), (channels,), (channels, 1, 1))
+
+
+def _broadcasts(array: np.ndarray, dims: tuple[int, ...]) -> bool:
+    last = zip(reversed(array.shape), reversed(dims), strict=False)
+    return array.ndim <= len(dims) and all(given in (1, side) for given, side in last)
 
 
 class Convert(Conversion):

@@ -13,7 +13,7 @@ from batchwire.pixels.frames import repeated
 from batchwire.pixels.user_loop import Loop, compile_loop
 from batchwire.schema import Spec
 from batchwire.stages.base import Keys
-from batchwire.stages.images import frame_count, is_image
+from batchwire.stages.images import frame_count, is_clip, is_image
 from batchwire.stages.user import UserStage
 
 
@@ -57,7 +57,7 @@ class Kernel(UserStage):
         name = dtype_name(spec.dtype)
         if not layout_of(spec).is_tensor or carrier(spec.dtype).name != name or name == "float16":
             raise PlanError(f"is {spec}, for which numba has no arrays. Use PerSample")
-        shape = (None, None, spec.channels) if is_image(spec) else spec.shape
+        shape = (None, None, spec.channels) if is_image(spec) else spec.shape[is_clip(spec) :]
         variant = carrier(spec.dtype), max(len(shape), 1), shape[2:]
         if variant not in self._loops:
             self._loops[variant] = compile_loop(getattr(self.function, "py_func", self.function), *variant)

@@ -41,6 +41,9 @@ class Normalize255(Normalize):
     def name(self) -> str:
         return "NormalizeImage"
 
+    def sees_vector(self, stored: Spec) -> bool:
+        return False
+
     def affine(self, spec: Spec) -> Affine:
         mean, std = per_channel("mean", self._mean, spec), per_channel("std", self._std, spec)
         return Affine(self._result, tuple(1 / s for s in std), tuple(-m / s for m, s in zip(mean, std, strict=True)))

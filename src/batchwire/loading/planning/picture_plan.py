@@ -15,6 +15,7 @@ from batchwire.loading.steps.base import Cast, Fill, Placed, Step, names_of
 from batchwire.loading.steps.pictures import Margin, Render, RenderNearest, RenderWide, RenderWithNoise, Retouch
 from batchwire.pixels.render import MOST_CHANNELS
 from batchwire.schema import Key, Spec
+from batchwire.stages.conversion import Standardized
 from batchwire.stages.images import (
     Geometry,
     ImageStage,
@@ -80,6 +81,8 @@ class PicturePlan(KeyPlan):
                 "treated as one: [H, W] or [H, W, C], or as a clip [T, H, W, C], [T, C, H, W] or [T, H, W]. "
                 "Give grey frames as [T, H, W, 1] unless T is their shortest side"
             )
+        if any(isinstance(cast.affine, Standardized) for cast in array.casts):
+            raise PlanError("was normalised number by number, and so is no image. Give a mean for each channel")
         image = cls(array.key, stored)
         image.spec, image.casts, image.steps = as_image(array.spec), array.casts, array.steps
         image.last_stage, image.was_array = array.last_stage, not is_video(stored)

@@ -107,12 +107,14 @@ class LateConversion:
 
     stage: Conversion
     keys: Sequence[Key]
+    on_vectors: bool = False
 
     def run(self, batch: TensorDictBase, seed: BatchSeed) -> TensorDictBase:
         for key, leaf in _tensors(batch, self.keys).items():
-            if self.stage.images_only and leaf.ndim not in (4, 5):
+            is_image = leaf.ndim in (4, 5) and not self.on_vectors
+            if self.stage.images_only and not (is_image or self.on_vectors):
                 raise misfit(key, f"has shape {list(leaf.shape)}, not [B, C, H, W] or [B, T, C, H, W]")
-            spec = Spec("image" if leaf.ndim in (4, 5) else "array", leaf.dtype, tuple(leaf.shape[1:]))
+            spec = Spec("image" if is_image else "array", leaf.dtype, tuple(leaf.shape[1:]))
             batch.set(key, self.stage.affine(spec)(leaf))
         return batch
 

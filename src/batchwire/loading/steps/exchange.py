@@ -14,6 +14,7 @@ from batchwire.errors import SchemaError
 from batchwire.fields.array import Array
 from batchwire.fields.base import Field
 from batchwire.fields.image import Image
+from batchwire.fields.mask import Mask
 from batchwire.fields.meaning import COORDINATES, TORCHVISION_TYPES, common_meaning, family_of, meaning_of
 from batchwire.fields.table import FIELDS, field_of, layout_of
 from batchwire.loading.steps.base import Cast, misfit
@@ -93,7 +94,7 @@ class Result:
             if not isinstance(value, field.python_type):
                 raise misfit(key, f"is {type(value).__name__}, but was {spec} for sample 0")
             return value
-        array, found = _as_array(key, value, field, self._interleaved)
+        array, found = _as_array(key, value, field, self._interleaved, spec)
         if layout.has_lengths and not len(array):
             return array
         if not layout.has_size:
@@ -163,7 +164,7 @@ def spec_of(key: Key, value: object, kind: Kind | None, before: Spec | None, int
     field = FIELDS[kind] if kind else _undeclared_field(value, before)
     if field.python_type:
         return Spec(field.kind, torch.uint8, ())
-    array, spec = _as_array(key, value, field, interleaved)
+    array, spec = _as_array(key, value, field, interleaved, before)
     layout, meaning = layout_of(spec), None if kind == Array.kind else meaning_of(value)
     if layout.has_lengths and before and field_of(before) is field:  # It keeps its padding.
         spec = replace(before, dtype=spec.dtype, shape=spec.shape) if len(array) else before
@@ -191,8 +192,13 @@ def _holds(field: type[Field], value: object) -> bool:
     return field.spec_of_array(np.broadcast_to(0, value.shape), as_dtype(value.dtype)) is not None
 
 
-def _as_array(key: Key, value: object, field: type[Field], interleaved: bool) -> tuple[np.ndarray, Spec]:
-    """A contiguous copy of a value in its carrier dtype, with any channels last, and the spec of that one value."""
+def _as_array(
+    key: Key, value: object, field: type[Field], interleaved: bool, before: Spec | None
+) -> tuple[np.ndarray, Spec]:
+    """A contiguous copy of a value in its carrier dtype, with any channels last, and the spec of that one value.
+
+    Three sides are a clip of masks only if the key was one `before`, since they may as well be a mask of each object.
+    """
     if isinstance(value, torch.Tensor) and not (has_data(value) and fits_storage(value)):
         raise misfit(key, "is not a dense tensor with data")
     try:
@@ -208,6 +214,8 @@ def _as_array(key: Key, value: object, field: type[Field], interleaved: bool) ->
             wanted = f"an [{frames}H, W, C] NumPy array" if interleaved else f"a [{frames}C, H, W] tensor"
             raise SchemaError(f"with numpy={interleaved}, return {key_name(key)} as {wanted}, so its layout is known")
         array = array if interleaved else np.moveaxis(array, -3, -1)
+    if field is Mask and before and is_clip(before) and array.ndim == 3 and array.size:
+        return np.array(array[..., None], carrier(dtype), order="C"), Spec(Mask.kind, dtype, array.shape)
     spec = field.spec_of_array(array, dtype)
     if spec is None:
         raise misfit(key, f"has shape {list(array.shape)}, unlike {field.kind}. Say what it is in kinds=")

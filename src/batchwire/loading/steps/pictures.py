@@ -143,7 +143,7 @@ class Render:
     def _arrays(self, chunk: Chunk, sizes: list[list[int]]) -> Records:
         """Gives each sample a new array, which is laid out as the batch will be. Returns their targets."""
         outer, dtype = self.result.dims, carrier(self.result.dtype)
-        if self.finish.planar or not outer:
+        if self.finish.planar or not is_image(self.result):
             memory = arrays = [np.empty((*outer, *size), dtype) for size in sizes]
         else:
             memory = [np.empty((*outer[:-1], *size, outer[-1]), dtype) for size in sizes]
