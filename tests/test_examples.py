@@ -61,7 +61,9 @@ def test_the_detection_example_learns_from_boxes_that_moved_with_their_images(tm
     assert (tmp_path / "batch.png").exists()
 
 
-def test_the_token_example_learns_from_padded_batches():
-    printed = python("examples/supervised/tokens.py", "--epochs", 2)
-    before, after = map(float, re.findall(r"([\d.]+)%", printed))
-    assert before < 60 < 90 < after
+def test_the_token_example_learns_and_a_resume_changes_no_loss():
+    printed = [python("examples/supervised/tokens.py", "--stops", *stops) for stops in ([25, 70], [70])]
+    resumed, unbroken = (list(map(float, re.findall(r"loss ([\d.]+)", text))) for text in printed)
+    assert "Steps 26 to 70" in printed[0]
+    assert resumed == unbroken
+    assert resumed[0] > 3 > 1.2 > resumed[-1]
