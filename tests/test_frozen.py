@@ -1,12 +1,16 @@
 """What a release has stored opens in every later one. Never regenerate these files: add new ones beside them."""
 
+import io
 import json
 
 import numpy as np
+import PIL.Image
+import pyarrow as pa
 import torch
 
 import batchwire as bw
 from batchwire import stages as S
+from batchwire.codecs import jpeg_index
 from tests.helpers import ROOT, chw, rows_of
 
 FROZEN = ROOT / "tests" / "frozen"
@@ -71,6 +75,20 @@ def test_a_dataset_of_format_1_with_every_kind_of_field_opens_whole():
         assert (sample["unturned"].float() - chw(ramp(0))).abs().mean() < 3
     assert ds[:]["tokens"].tolist() == [[-100] * 4, [0, -100, -100, -100], [0, 1, -100, -100]]
     assert ds[:]["points"].isnan().all(2).tolist() == [[False, False], [False, True], [True, True]]
+
+
+def test_a_dataset_of_format_2_is_cropped_with_the_indexes_that_it_stores(monkeypatch):
+    """Its JPEGs are 4:2:0 with optimised tables, 4:4:4 with restart markers, and progressive with no index."""
+    (part,) = (FROZEN / "dataset-2").glob("part-*")
+    files = [cell["bytes"] for cell in pa.ipc.open_file(part).read_all()["image"].to_pylist()]
+    built, build = [], jpeg_index.build
+    monkeypatch.setattr(jpeg_index, "build", lambda data, count: built.append(data.tobytes()) or build(data, count))
+    (batch,) = bw.Loader(FROZEN / "dataset-2", 3, stages=[S.CenterCrop(20)])
+    assert batch["label"].tolist() == [0, 1, 2]
+    for crop, data in zip(batch["image"], files, strict=True):
+        whole = chw(PIL.Image.open(io.BytesIO(data)))
+        assert torch.equal(crop, whole[:, round((whole.shape[1] - 20) / 2) :, 38:][:, :20, :20])
+    assert set(built) <= {files[2]}
 
 
 def frozen_loader(**order):

@@ -164,9 +164,9 @@ def test_a_manifest_that_is_impossible_is_refused_by_name(folder, change):
 
 def test_a_newer_version_is_refused_for_reading_and_for_writing(folder):
     path = folder / "manifest.json"
-    path.write_text(path.read_text().replace('"version": 1', '"version": 2, "new": []'))
+    path.write_text(path.read_text().replace('"version": 1', '"version": 3, "new": []'))
     for use in (bw.open, verify, *(lambda at, m=m: pack(at, numbers(1), mode=m) for m in ("append", "overwrite"))):
-        with pytest.raises(bw.FormatError, match=r"manifest\.json.*version 2.*Upgrade"):
+        with pytest.raises(bw.FormatError, match=r"manifest\.json.*version 3.*Upgrade"):
             use(folder)
 
 

@@ -17,12 +17,14 @@ import pytest
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.codecs import jpeg_tiles
+from batchwire.codecs import image_files, jpeg_index, jpeg_tiles
 from batchwire.codecs.decode import REGION, decode
+from batchwire.codecs.jpeg_plain import decode_region
 from batchwire.data.dataset import source_of
 from batchwire.fields.table import layout_of
-from batchwire.native.refs import IMAGE_REF, TILED
-from tests.helpers import ROOT, photo
+from batchwire.native.memory import bytes_at
+from batchwire.native.refs import IMAGE_REF, TILED, UNCHECKED_JPEG, StoredImage
+from tests.helpers import ROOT, encoded, photo
 
 LENGTH = int(os.environ.get("BATCHWIRE_FUZZ", 1))
 FROZEN = sorted(path.parent for path in (ROOT / "tests" / "frozen").glob("dataset-*/manifest.json"))
@@ -193,6 +195,52 @@ def test_damaged_tiles_give_pixels_inside_their_buffer_or_a_format_error():
         inside = [(own.ctypes.data <= lines.addresses) & (ends <= own.ctypes.data + own.size) for own in lines.owner]
         assert np.any(inside, axis=0).all()
     assert rounds / 10 < decoded < rounds * 0.9
+
+
+def plain_jpegs():
+    kinds = [{}, {"subsampling": "4:4:4", "optimize": True}, {"mode": "L"}, {"restart_marker_blocks": 2, "quality": 98}]
+    return [(encoded(photo(*size), **kind), size) for size in [(1, 1), (17, 90), (70, 33), (64, 64)] for kind in kinds]
+
+
+@on_linux
+def test_a_damaged_jpeg_that_can_be_cropped_has_the_pixels_of_a_whole_decode_which_accepts_it():
+    rng, fence, jpegs, cropped = random.Random(0), Fenced(4), plain_jpegs(), 0
+    for _ in range(rounds := 6000 * LENGTH):
+        data, size = rng.choice(jpegs)
+        markers = [at for at, byte in enumerate(data[:-20]) if byte == 0xFF]
+        data = damaged(data, rng, [rng.choice(markers) + rng.randrange(20) for _ in range(6)])
+        if rng.random() < 0.1:
+            data = data[: rng.randrange(len(data))] + rng.choice([b"", b"\xff", b"\xff\xd9"])
+        file = bytes_at(fence.place(data, rng.random() < 0.8), len(data))
+        image, (top, left, height, width, _) = StoredImage(file, *size, 3, UNCHECKED_JPEG), region_in(*size, rng)
+        pixels = decode_region(image, jpeg_index.build(file, rng.choice([1, 5, 99])), (top, left, height, width))
+        if pixels is not None:
+            whole = image_files.decode_jpeg(image).raw_pixels()
+            assert np.array_equal(pixels, whole[top : top + height, left : left + width])
+            cropped += 1
+    assert rounds / 20 < cropped < rounds * 0.9
+
+
+@on_linux
+def test_any_points_give_a_region_of_the_right_shape_or_none():
+    """A forged index can have the right hash."""
+    rng, fences, jpegs, cropped = random.Random(0), [Fenced(4), Fenced(1)], plain_jpegs(), 0
+    for _ in range(rounds := 6000 * LENGTH):
+        (data, size), (other, _) = rng.choices(jpegs, k=2)
+        points = jpeg_index.build(np.frombuffer(rng.choice([data, other]), np.uint8).copy(), rng.choice([1, 5, 99]))
+        points = rng.choice([points, points[::-1], points[1:], points.repeat(3)]).tobytes()
+        points = damaged(points, rng, range(len(points))) if points else points
+        if rng.random() < 0.5:
+            data = damaged(data, rng, range(len(data)))
+        file, points = (
+            bytes_at(fence.place(value, rng.random() < 0.8), len(value))
+            for fence, value in zip(fences, (data, points), strict=True)
+        )
+        region = region_in(*size, rng)[:4]
+        pixels = decode_region(StoredImage(file, *size, 3, UNCHECKED_JPEG), points.view(np.int64), region)
+        assert pixels is None or pixels.shape == (*region[2:], 3)
+        cropped += pixels is not None
+    assert rounds / 20 < cropped < rounds * 0.9
 
 
 def test_more_tiles_than_one_jpeg_holds_are_spliced_into_several():

@@ -8,10 +8,10 @@ import PIL.Image
 import PIL.ImageFile
 import pytest
 import torch
+from torchvision.transforms.v2.functional import center_crop
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.codecs import jpeg_plain
 from batchwire.fields import Image, Mask
 from tests import outside
 from tests.helpers import chw, encoded, pack, photo
@@ -111,6 +111,8 @@ def test_any_kind_of_loss_is_refused(tmp_path, any_setting, data):
     samples = [{"image": BASELINE}, {"image": data}]
     with pytest.raises(bw.FormatError, match="sample 1"):
         bw.open(samples)[1]
+    with pytest.raises(bw.FormatError, match="sample 1"):
+        bw.Loader(samples, 2, stages=[S.CenterCrop(16)]).peek()
     for field in (Image(), Image(quality=90), Image(mode="L")):
         with pytest.raises(bw.FormatError, match='sample 1: "image"'):
             pack(tmp_path, samples, {"image": field})
@@ -121,6 +123,8 @@ def test_a_harmless_flaw_gives_pillows_pixels(tmp_path, any_setting, data):
     samples = [{"image": data}]
     for ds in (bw.open(samples), pack(tmp_path, samples)):
         assert torch.equal(ds[0]["image"], pillows(data))
+        crop = bw.Loader(ds, stages=[S.CenterCrop(16)]).peek()["image"][0]
+        assert torch.equal(crop, center_crop(pillows(data), 16))
 
 
 @pytest.mark.parametrize("whole", [BASELINE, PROGRESSIVE, RESTARTS], ids=["baseline", "progressive", "restarts"])
@@ -170,15 +174,6 @@ def test_damage_that_is_packed_already_reads_as_pillow_reads_it_but_is_not_packe
     assert torch.equal(bw.Loader(ds).peek()["image"][0], pillows(damaged))
     with pytest.raises(bw.FormatError, match="sample 0"):
         pack(tmp_path / "new", ds)
-
-
-def test_a_jpeg_in_ffcvs_file_is_decoded_whole_only_the_first_time(tmp_path, monkeypatch):
-    partial, decode_top = [], jpeg_plain.decode_top
-    monkeypatch.setattr(jpeg_plain, "decode_top", lambda *arguments: partial.append(1) or decode_top(*arguments))
-    loader = bw.Loader(outside.ffcv_file(tmp_path, [BASELINE] * 3), 2, stages=[S.CenterCrop(16)])
-    for expected in (0, 2):
-        assert torch.equal(loader.peek()["image"][1], pillows(BASELINE)[:, 72:88, 56:72])
-        assert len(partial) == expected
 
 
 def test_a_jpeg_that_is_cut_anywhere_and_ended_is_refused():

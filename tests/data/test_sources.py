@@ -76,7 +76,7 @@ def test_indexing_follows_python_and_refuses_the_rest():
         (lambda manifest, part: part.unlink(), "part-.*missing"),
         (lambda manifest, part: part.write_bytes(part.read_bytes()[:-9]), "part-.*bytes"),
         (lambda manifest, part: part.write_bytes(bytes(part.stat().st_size)), "part-.*damaged"),
-        (lambda manifest, part: manifest.update(version=2), "manifest.*version 2.*Upgrade"),
+        (lambda manifest, part: manifest.update(version=3), "manifest.*version 3.*Upgrade"),
         (lambda manifest, part: manifest.pop("fields"), "manifest.*damaged"),
         (lambda manifest, part: manifest["parts"][0].update(rows=9), "part-.*rows"),
         (lambda manifest, part: manifest["parts"][0].update(file="../x.arrow"), "manifest.*not the name"),

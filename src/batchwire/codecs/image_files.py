@@ -5,7 +5,7 @@ import io
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import PIL.Image
@@ -48,6 +48,10 @@ _RARE_FORMATS = ("AVIF", "HEIF", "JXL", "JPEG2000", "ICO", "PSD", "QOI", "DDS")
 _UNREADABLE = (OSError, SyntaxError, EOFError, ValueError, RuntimeError, struct.error, PIL.Image.DecompressionBombError)
 _WRONG_SIZE = "the stored JPEG is damaged: its size is not the recorded one"
 _INVERSE = {6: 8, 8: 6}  # Each other orientation undoes itself.
+_FLIPS_ROWS, _FLIPS_COLUMNS = (3, 4, 7, 8), (2, 3, 6, 7)
+
+Rectangle: TypeAlias = tuple[int, int, int, int]
+"""The top, the left, the height and the width."""
 
 
 class Header(NamedTuple):
@@ -150,10 +154,19 @@ def _turned_size(image: PIL.Image.Image, orientation: int) -> Size:
     return (image.width, image.height) if orientation >= 5 else (image.height, image.width)
 
 
-def _turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
+def turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """An upright view of the pixels of a file that has this EXIF orientation."""
     if orientation >= 5:
         pixels = pixels.swapaxes(0, 1)
-    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    return pixels[:: -1 if orientation in _FLIPS_ROWS else 1, :: -1 if orientation in _FLIPS_COLUMNS else 1]
+
+
+def as_stored(size: Size, region: Rectangle, orientation: int) -> tuple[Size, Rectangle]:
+    """The size of an upright image and a region of it, as they are before it is `turned`."""
+    top, left, height, width = region
+    top = size[0] - top - height if orientation in _FLIPS_ROWS else top
+    left = size[1] - left - width if orientation in _FLIPS_COLUMNS else left
+    return (size[::-1], (left, top, width, height)) if orientation >= 5 else (size, (top, left, height, width))
 
 
 def upright_size(file: Path | bytes, exif: bool = True) -> Size:
@@ -236,7 +249,7 @@ def read_file(data: bytes, channels: int, exif: bool = True) -> StoredImage:
         if image.format == "JPEG":
             size = _turned_size(image, orientation)
             return StoredImage(np.frombuffer(data, np.uint8), *size, channels, UNCHECKED_JPEG, orientation)
-        return StoredImage.of_pixels(_turned(to_pixels(image, channels), orientation))
+        return StoredImage.of_pixels(turned(to_pixels(image, channels), orientation))
 
 
 def read_deep_file(data: bytes, exif: bool) -> StoredImage:
@@ -253,7 +266,7 @@ def read_deep_file(data: bytes, exif: bool) -> StoredImage:
                 f"Pillow cannot read this {image.format} file's values exactly. Give it as a PNG or a uint16 array, "
                 'or pass fields.Image(dtype="uint8")'
             )
-        return StoredImage.of_pixels(_turned(pixels, orientation))
+        return StoredImage.of_pixels(turned(pixels, orientation))
 
 
 def _deep_colour(data: bytes, raw: str) -> np.ndarray:
@@ -284,7 +297,7 @@ def read_labels(data: bytes, exif: bool) -> np.ndarray:
         if getattr(image, "is_animated", False):  # The pages of a mask may be instances or slices.
             raise FormatError("it has several frames or pages; open it with Pillow and give the one that you want")
         orientation = _orientation(image, exif)
-        return _turned(labels_of(image), orientation)
+        return turned(labels_of(image), orientation)
 
 
 def decode_jpeg(image: StoredImage) -> StoredImage:
@@ -303,7 +316,7 @@ def decode_jpeg(image: StoredImage) -> StoredImage:
             if image.encoding != UNCHECKED_JPEG:
                 _load_packed(opened, image.data.data)
             pixels = to_pixels(opened, image.channels)
-    pixels = np.ascontiguousarray(_turned(pixels, image.orientation))
+    pixels = np.ascontiguousarray(turned(pixels, image.orientation))
     return image._replace(data=pixels.reshape(-1), encoding=RAW, orientation=UPRIGHT)
 
 

@@ -1,14 +1,39 @@
 """The one parser of a JPEG's segments, for kernels and for Python code."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from batchwire.native.jit import Bytes, brief_kernel, routine
+from batchwire.native.jit import Bytes, Ints, brief_kernel, routine
 
 # Markers, by the byte that follows their 0xFF. There are eight restart markers and sixteen application markers.
-BASELINE, HUFFMAN_TABLES, FIRST_RESTART, END, SCAN = 0xC0, 0xC4, 0xD0, 0xD9, 0xDA
-QUANTISATION_TABLES, FIRST_APPLICATION, COMMENT = 0xDB, 0xE0, 0xFE
+BASELINE, EXTENDED, HUFFMAN_TABLES, FIRST_RESTART, END, SCAN = 0xC0, 0xC1, 0xC4, 0xD0, 0xD9, 0xDA
+RESTART_INTERVAL, FIRST_APPLICATION, COMMENT = 0xDD, 0xE0, 0xFE
+
+# The columns of `Scan.components`.
+DC_TABLE, AC_TABLE, BLOCKS = 0, 1, 2
+
+
+class Scan(NamedTuple):
+    """The header of a sequential JPEG that has all its components in one scan.
+
+    The scan is a grid of MCUs, row after row. An MCU has one or more 8x8 blocks of each component in turn.
+    """
+
+    components: Ints
+    """For each component, where its two Huffman tables start, and its blocks in an MCU. A table is the number of codes
+    of each length from 1 to 16, and then their symbols."""
+    size_at: int
+    start: int
+    """Where the scan's own segment starts."""
+    coded_at: int
+    restart_interval: int
+    """The MCUs between restart markers, or 0."""
+    height: int
+    width: int
+    mcu_height: int
+    mcu_width: int
 
 
 @routine
@@ -53,25 +78,72 @@ def segments(data: memoryview) -> Iterator[tuple[int, int, int]]:
 
 
 @routine
-def read_baseline(data: Bytes) -> tuple[int, int, bool]:
-    """Where a baseline JPEG's size is written, where its coded data starts, and whether it is simple.
+def read_baseline(data: Bytes) -> tuple[int, int]:
+    """Where a baseline JPEG's size is written, and where its coded data starts.
 
-    A simple one is grey or has three components, in one scan with no restarts. The places are 0 for any other kind of
-    JPEG than baseline, and for a header with stray bytes.
+    Both are 0 for any other kind of JPEG, and for a header with stray bytes.
     """
-    at, size_at, simple = 2, 0, True
+    at, size_at = 2, 0
     while True:
         marker, start, end = _next_segment(data, at)
         if marker == END or start != at:
-            return 0, 0, False
+            return 0, 0
         if marker == SCAN and size_at:
-            components = data[size_at + 4]
-            return size_at, end, simple and end > start + 4 and data[start + 4] == components and components in (1, 3)
+            return size_at, end
         if marker == BASELINE and end >= start + 10:
-            size_at, simple = start + 5, simple and not size_at
-        elif marker not in (HUFFMAN_TABLES, QUANTISATION_TABLES, COMMENT) and marker & 0xF0 != FIRST_APPLICATION:
-            simple = False
+            size_at = start + 5
         at = end
+
+
+@routine
+def read_scan(data: Bytes) -> Scan:
+    """The header of a grey or three-component JPEG. It has no components for any other kind than `Scan` describes.
+
+    This checks what its readers rely on. All else is for libjpeg to refuse.
+    """
+    tables, components = np.empty(256, np.int64), np.empty((3, 3), np.int64)
+    for name in range(len(tables)):
+        tables[name] = 0
+    at, size_at, count, interval = 2, 0, 0, 0
+    while True:
+        marker, start, end = _next_segment(data, at)
+        if marker in (END, SCAN) or start != at:
+            break
+        if marker in (BASELINE, EXTENDED) and end >= start + 10 and end == start + 10 + 3 * data[start + 9]:
+            size_at, count = start + 5, int(np.int64(data[start + 9]))
+        elif marker == RESTART_INTERVAL and end == start + 6:
+            interval = _uint16_at(data, start + 4)
+        elif marker == HUFFMAN_TABLES:
+            _find_tables(data, start + 4, end, tables)
+        at = end
+    if marker != SCAN or start != at or count not in (1, 3) or end != start + 8 + 2 * count:
+        return Scan(components[:0], 0, 0, 0, 0, 0, 0, 0, 0)
+
+    is_usual, most_down, most_across = data[start + 4] == count, 1, 1
+    for number in range(count):
+        in_frame, in_scan, component = size_at + 5 + 3 * number, start + 5 + 2 * number, components[number]
+        sampling = int(np.int64(data[in_frame + 1])) if count > 1 else 0x11
+        most_down, most_across = max(most_down, sampling & 15), max(most_across, sampling >> 4)
+        component[BLOCKS] = (sampling & 15) * (sampling >> 4)
+        component[DC_TABLE] = tables[data[in_scan + 1] >> 4]
+        component[AC_TABLE] = tables[16 + (data[in_scan + 1] & 15)]
+        is_usual &= data[in_frame] == data[in_scan] and component[BLOCKS] > 0
+        is_usual &= component[DC_TABLE] > 0 and component[AC_TABLE] > 0
+    height, width = _uint16_at(data, size_at), _uint16_at(data, size_at + 2)
+    count = count if is_usual and height and width else 0
+    return Scan(components[:count], size_at, start, end, interval, height, width, 8 * most_down, 8 * most_across)
+
+
+@routine
+def _find_tables(data: Bytes, at: int, end: int, tables: Ints) -> None:
+    """Notes where each whole table in a segment starts, under the byte that names it."""
+    while at + 17 <= end:
+        table_end = at + 17
+        for length in range(1, 17):
+            table_end += data[at + length]
+        if table_end <= end:
+            tables[data[at]] = at + 1
+        at = table_end
 
 
 @routine

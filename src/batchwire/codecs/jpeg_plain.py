@@ -1,73 +1,76 @@
 """The codec of JPEGs that are kept as they came. Each takes a call of its own.
 
-It decodes only as far down as a region reaches, by lowering the height in a copy of the header.
+With a seek index, only the MCUs under a region are decoded. A file that can have none, or about which anything is in
+doubt, is decoded whole, and that decides whether it is refused.
 """
 
 import numpy as np
 import simplejpeg
 
-from batchwire.codecs import image_files
-from batchwire.codecs.jpeg_header import has_size, read_baseline, write_size
+from batchwire.codecs import image_files, jpeg_index
+from batchwire.codecs.image_files import Rectangle
+from batchwire.codecs.jpeg_splice import splice
 from batchwire.native.jit import Bytes, Ints, Records, brief_kernel
-from batchwire.native.memory import address_of, bytes_at, copy_bytes
-from batchwire.native.refs import JPEG, UNCHECKED_JPEG, UPRIGHT, StoredImage, check_pixels
+from batchwire.native.memory import address_of
+from batchwire.native.refs import UPRIGHT, StoredImage, check_pixels
 
 BYTES_AT_ONCE = 1 << 20  # So little that the images are drawn while they are still in the cache.
 
-_CONTEXT_LINES = 2  # Smooth chroma draws on the lines below.
-_BLOCK_LINES = 16  # To leave out fewer lines than this saves nothing.
-# libjpeg reports its first warning only, and in a file of one scan it gives this one after the last line.
-_REST_UNREAD = "extraneous bytes before marker 0xd9"
+_MARGIN = 16  # Whole MCUs reach about so much past a region, on its two sides together.
 
 
 @brief_kernel
 def weigh(refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, costs: Ints) -> None:
-    """Any region may take the whole image, since only the header tells whether the decoder can stop early."""
+    """A file that is decoded whole costs more, but only the file itself shows that."""
     for i in chosen:
-        costs[i] = refs[i]["height"] * refs[i]["width"] * pixel_bytes
+        height, width = regions[i]["height"] + _MARGIN, regions[i]["width"] + _MARGIN
+        costs[i] = min(height * width, refs[i]["height"] * refs[i]["width"]) * pixel_bytes
 
 
 def decode(refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, lines: Ints) -> list[Bytes]:
+    images = {i: (StoredImage.of_ref(refs[i], pixel_bytes), regions[i].item()) for i in chosen.tolist()}
+    croppable = [i for i, (image, region) in images.items() if _is_worth_cropping(image, region[:4])]
+    points = dict(zip(croppable, jpeg_index.points_of(refs, np.array(croppable)) if croppable else (), strict=True))
     buffers = []
-    for i in chosen.tolist():
-        image, (top, left, height, _, line) = StoredImage.of_ref(refs[i], pixel_bytes), regions[i].item()
-        # A gap shifts all that follows it, and shows only at the end, so an unchecked JPEG is decoded whole.
-        pixels = decode_top(image, top + height) if image.encoding == JPEG else None
+    for i, (image, region) in images.items():
+        pixels = decode_region(image, points[i], region[:4]) if len(points.get(i, ())) else None
         if pixels is None:
-            pixels = image_files.decode_jpeg(image).data
-        if image.encoding == UNCHECKED_JPEG and refs[i]["origin"]:
-            bytes_at(int(refs[i]["origin"]), 8).view(np.int64)[0] = JPEG
-        stride = image.width * pixel_bytes
-        corner = address_of(pixels) + top * stride + left * pixel_bytes
-        lines[line : line + height] = np.arange(corner, corner + height * stride, stride)
+            pixels = _from_whole(image, region[:4])
+        _find_lines(lines, region[4], len(pixels), address_of(pixels), pixels.strides[0])
         buffers.append(pixels)
     return buffers
 
 
-def decode_top(image: StoredImage, lines: int) -> Bytes | None:
-    """At least the first `lines`, flat and as a whole decode gives them, or None if the whole image is needed."""
-    height = lines + _CONTEXT_LINES
-    if image.channels != 3 or image.orientation != UPRIGHT or height + _BLOCK_LINES > image.height:
-        return None
+def _is_worth_cropping(image: StoredImage, region: Rectangle) -> bool:
     check_pixels(image.height, image.width)
-    jpeg = _lowered(image.data, image.height, image.width, height)
+    area = image.height * image.width
+    saves_time = area - region[2] * region[3] >= max(area // 8, jpeg_index.LEAST_SAVED_PIXELS)
+    return saves_time and image.channels == 3 and image.orientation in range(1, 9)
+
+
+def decode_region(image: StoredImage, points: Ints, region: Rectangle) -> Bytes | None:
+    """A region as `[H, W, 3]`, with the pixels of a whole decode. None if the splice or libjpeg finds any flaw."""
+    size = image.height, image.width
+    if image.orientation != UPRIGHT:
+        size, region = image_files.as_stored(size, region, image.orientation)
+    jpeg, top, left = splice(image.data, points, size, region)
     if not len(jpeg):
         return None
-    pixels = np.empty(height * image.width * 3, np.uint8)
     try:
-        simplejpeg.decode_jpeg(jpeg, buffer=pixels)
-    except ValueError as error:
-        if not str(error).endswith(_REST_UNREAD):
-            return None
-    return pixels
+        pixels: Bytes = simplejpeg.decode_jpeg(jpeg)[top : top + region[2], left : left + region[3]]
+    except (ValueError, KeyError):  # It has no name for 4:4:1 sampling.
+        return None
+    return pixels if image.orientation == UPRIGHT else image_files.turned(pixels, image.orientation).copy()
+
+
+def _from_whole(image: StoredImage, region: Rectangle) -> Bytes:
+    top, left, height, width = region
+    whole = image_files.decode_jpeg(image).raw_pixels()
+    pixels = whole[top : top + height, left : left + width]
+    return pixels.copy() if 4 * pixels.size < whole.size else pixels  # A part holds about what `weigh` said.
 
 
 @brief_kernel
-def _lowered(data: Bytes, height: int, width: int, new_height: int) -> Bytes:
-    """A copy that declares the new height. It is empty unless the JPEG is simple, and of the given size."""
-    size_at, _, simple = read_baseline(data)
-    jpeg = np.empty(len(data) if simple and has_size(data, size_at, height, width) else 0, np.uint8)
-    if len(jpeg):
-        copy_bytes(jpeg, data)
-        write_size(jpeg, size_at, new_height, width)
-    return jpeg
+def _find_lines(lines: Ints, first: int, count: int, address: int, stride: int) -> None:
+    for y in range(count):
+        lines[first + y] = address + y * stride

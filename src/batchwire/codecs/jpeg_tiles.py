@@ -159,7 +159,7 @@ def _splice(
 ) -> tuple[Bytes, Bytes, int, int, Ints]:
     """Lays each region's rows of tiles side by side in the mosaic. A row that does not fit starts the next."""
     lead = array_at(refs[pending[0]]["address"], refs[pending[0]]["length"], np.uint8)
-    size_at, header_end, _ = read_baseline(lead)
+    size_at, header_end = read_baseline(lead)
     if not size_at:
         raise FormatError("the stored JPEG is damaged: it has no header")
     header = lead[:header_end]

@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 import torch
 
-from batchwire.codecs import image_files, jpeg_tiles
+from batchwire.codecs import image_files, jpeg_index, jpeg_tiles
 from batchwire.codecs.decode import decode_image
 from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
 from batchwire.errors import FormatError, SchemaError
@@ -33,9 +33,9 @@ _DEFAULT_QUALITY = 90
 class Image(Field):
     """An image of any size: a PIL image, a `pathlib.Path`, encoded bytes, or a uint8 or uint16 array.
 
-    By default nothing is lost: JPEG files keep their bytes and everything else its pixels. Either of
-    `max_side` and `quality` asks for re-encoding, as a JPEG of which the loader decodes only the part
-    under a crop. That is the fastest form for photos. An image comes back as `[C, H, W]`.
+    By default nothing is lost: JPEG files keep their bytes and everything else its pixels. The loader decodes only
+    the part of a JPEG that is under a crop. Either of `max_side` and `quality` asks for re-encoding, as a JPEG that
+    is still quicker to crop. An image comes back as `[C, H, W]`.
 
     Args:
         max_side: Shrinks each image whose longer side exceeds this, with its boxes, keypoints and masks.
@@ -213,7 +213,7 @@ class Image(Field):
         if not self._lossy and image.channels == spec.channels:
             if verify and image.encoding == UNCHECKED_JPEG:
                 image_files.decode_jpeg(image)
-                return image._replace(encoding=JPEG)
+                return image._replace(encoding=JPEG, seek_index=jpeg_index.index_to_store(image))
             return image
         pixels = image_files.to_pil(decode_image(image))
         if image.channels != spec.channels:

@@ -63,9 +63,8 @@ class Scattered(NamedTuple):
 
 
 def place_images(table: Records, data: Bytes, offsets: Ints, lengths: Ints) -> Scattered:
-    """Points a table of `IMAGE_REF`s at images in a mapped file. Decoding notes in it which JPEGs have proved whole."""
-    table["address"], table["length"] = address_of(data) + offsets, lengths
-    table["origin"] = address_of(table["encoding"]) + table.itemsize * np.arange(len(table))
+    """Points a table of `IMAGE_REF`s at images in a mapped file."""
+    table["address"], table["length"], table["seek_index"] = address_of(data) + offsets, lengths, 0
     return Scattered(table["address"], table["length"])
 
 

@@ -23,7 +23,10 @@ _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, 
 
 def buffer_table(columns: Sequence[pa.Array]) -> Ints:
     """Describes the buffers of one key's column in each block of a dataset, for `fetch_rows`."""
-    return np.array([list(_buffers(column)) for column in columns], np.int64).reshape(len(columns), -1, 4)
+    blocks = [list(_buffers(column)) for column in columns]
+    most = max(map(len, blocks), default=0)  # Only some parts may have seek indexes.
+    padded = [buffers + [(0, 0, 0, 0)] * (most - len(buffers)) for buffers in blocks]
+    return np.array(padded, np.int64).reshape(len(columns), most, 4)
 
 
 def fetch_rows(pieces: Ints, tables: Sequence[Ints]) -> None:

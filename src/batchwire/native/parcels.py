@@ -20,8 +20,8 @@ def packed(
         addresses, names = _addresses(table), table.dtype.names or ()
         if addresses is None:
             continue
-        if "origin" in names:  # It is an address in this process.
-            table["origin"] = 0
+        if "seek_index" in names:  # It is an address in this process.
+            table["seek_index"] = 0
         if "length" in names:
             sizes = table["length"].tolist()
         else:

@@ -29,10 +29,10 @@ MAX_PIXELS = 2**28
 MAX_CHANNELS = 4096
 
 IMAGE_REF = np.dtype(
-    [(name, np.int64) for name in ("address", "length", "height", "width", "encoding", "orientation", "origin")]
+    [(name, np.int64) for name in ("address", "length", "height", "width", "encoding", "orientation", "seek_index")]
 )
-"""`origin` counts only for an `UNCHECKED_JPEG`. If it is not 0, it is the address of `encoding` in a table that the
-source keeps, which becomes `JPEG` once the picture has proved whole."""
+"""`seek_index` counts only for a `JPEG`. If it is not 0, it is the address of the index that is stored with the file,
+whose first int64 has been checked to be its length."""
 RAGGED_REF = np.dtype([("address", np.int64), ("count", np.int64)])
 """`count` items of `Spec.nbytes` each, one after another."""
 
@@ -57,6 +57,8 @@ class StoredImage(NamedTuple):
     encoding: int
     orientation: int = UPRIGHT
     dtype: torch.dtype = torch.uint8
+    seek_index: Ints | None = None
+    """For the writer to store beside a `JPEG`."""
 
     @classmethod
     def of_pixels(cls, pixels: np.ndarray) -> "StoredImage":

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from batchwire.data.class_names import Names
 from batchwire.data.source import ReadAhead, Source, counts_in
-from batchwire.data.store.blocks import Blocks, Located, arrow_schema, column_of, locate
+from batchwire.data.store.blocks import Blocks, Located, arrow_schema, column_of, is_schema_of, locate
 from batchwire.data.store.manifest import Manifest, Part
 from batchwire.errors import FormatError
 from batchwire.native import pages
@@ -133,14 +133,16 @@ def _map(path: Path, part: Part, specs: Mapping[Key, Spec], schema: pa.Schema) -
             # Asking for all of it would have the system fetch its first megabytes, on every node.
             mapping = file.read_buffer(1).parent if part.bytes else file.read_buffer()
         with pages.sparingly(mapping):
-            return _File(mapping, [locate(block, specs) for block in _record_batches(mapping, part, schema)])
+            return _File(mapping, [locate(block, specs) for block in _record_batches(mapping, part, specs, schema)])
     except (OSError, pa.ArrowException, FormatError) as error:
         raise FormatError(f"{quote(path)} is missing or damaged: {error}") from error
 
 
-def _record_batches(mapping: pa.Buffer, part: Part, schema: pa.Schema) -> list[pa.RecordBatch]:
+def _record_batches(
+    mapping: pa.Buffer, part: Part, specs: Mapping[Key, Spec], schema: pa.Schema
+) -> list[pa.RecordBatch]:
     reader = pa.ipc.open_file(mapping)
-    if not reader.schema.equals(schema):
+    if not (reader.schema.equals(schema) or is_schema_of(specs, reader.schema)):
         raise FormatError("its columns are not those in the manifest")
     blocks = [reader.get_batch(i) for i in range(reader.num_record_batches)]
     for block in blocks:

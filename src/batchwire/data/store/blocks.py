@@ -9,6 +9,7 @@ import pyarrow as pa
 from batchwire.batch import nest
 from batchwire.errors import FormatError
 from batchwire.fields.layouts.base import whole
+from batchwire.fields.layouts.encoded import INDEXED_TYPE, PLAIN_TYPE
 from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
@@ -24,6 +25,33 @@ def arrow_schema(specs: Mapping[Key, Spec]) -> pa.Schema:
         return pa.struct({name: type_of(child) for name, child in node.items()})
 
     return pa.schema(type_of(nest(specs)))
+
+
+def is_schema_of(specs: Mapping[Key, Spec], schema: pa.Schema) -> bool:
+    """Whether a part's schema is `arrow_schema(specs)`, apart from the seek indexes that its images may have."""
+
+    def fits(node: Any, found: pa.DataType) -> bool:
+        if isinstance(node, Spec):
+            wanted = layout_of(node).arrow_type()
+            return bool(found == wanted or (wanted == PLAIN_TYPE and found == INDEXED_TYPE))
+        if not pa.types.is_struct(found) or [field.name for field in found] != list(node):
+            return False
+        return all(field.nullable and fits(node[field.name], field.type) for field in found)
+
+    return fits(nest(specs), pa.struct(schema))
+
+
+def widened(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """The batch under a schema in which more of its images have seek indexes. Those that it gains are empty."""
+
+    def widen(column: pa.Array, wanted: pa.DataType) -> pa.Array:
+        if column.type == wanted:
+            return column
+        members = [widen(column.field(field.name), wanted.field(field.name).type) for field in column.type]
+        added = [pa.repeat(pa.scalar(b"", field.type), len(column)) for field in list(wanted)[len(members) :]]
+        return pa.StructArray.from_arrays(members + added, fields=list(wanted))
+
+    return pa.RecordBatch.from_struct_array(widen(batch.to_struct_array(), pa.struct(schema)))
 
 
 def record_batch(columns: Mapping[Key, pa.Array]) -> pa.RecordBatch:
@@ -50,7 +78,7 @@ class Located(NamedTuple):
 
 
 def locate(batch: pa.RecordBatch, specs: Mapping[Key, Spec]) -> Located:
-    """Finds the values in a batch, which must have been validated, and have the columns of `arrow_schema(specs)`."""
+    """Finds the values in a batch, which must have been validated, and have a schema that fits the specs."""
     return Located(batch, {key: layout_of(spec).locate(column_of(batch, key)) for key, spec in specs.items()})
 
 

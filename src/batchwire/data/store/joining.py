@@ -24,7 +24,8 @@ def joined(manifests: Mapping[str, Manifest]) -> Manifest:
     specs = with_common_meanings(specs, {place: manifest.specs for place, manifest in manifests.items()})
     names = appended_names({place: names_in(manifest) for place, manifest in manifests.items()})
     parts = [part for one in manifests.values() for part in one.parts]
-    return Manifest(specs, parts, names.classes, first.settings, names.by_key)
+    version = max(one.version for one in manifests.values())
+    return Manifest(specs, parts, names.classes, first.settings, names.by_key, version)
 
 
 def appended_names(parts: Mapping[str, Names]) -> Names:

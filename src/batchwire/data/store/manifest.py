@@ -24,7 +24,10 @@ MAX_BYTES = 256 << 20
 MAX_NESTING = 16
 """How deep a manifest's JSON may nest. A nested key adds nothing, since it is a flat list of names."""
 
-_FORMAT, _VERSION = "batchwire", 1
+PLAIN_VERSION, INDEXED_VERSION = 1, 2
+"""A dataset has the second version only if it has seek indexes, so that every release reads all others."""
+
+_FORMAT = "batchwire"
 _MEMBERS = {"format", "version", "fields", "classes", "parts", "sha256"}
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _SEAL = b' "sha256": "%s"}\n'
@@ -78,6 +81,7 @@ class Manifest:
     """The arguments of image fields, for later appends."""
     label_names: Mapping[Key, list[str]] = field(default_factory=dict)
     """The class names of each key, where `classes` alone does not tell them."""
+    version: int = PLAIN_VERSION
     edited: bool = field(default=False, compare=False)
     """Whether a JSON tool has rewritten it, after which its checksum tells nothing."""
 
@@ -92,7 +96,7 @@ class Manifest:
             for key, spec in self.specs.items()
         ]
         body = (
-            f'{{"format": "{_FORMAT}",\n "version": {_VERSION},\n "fields": {_lines(fields)},\n'
+            f'{{"format": "{_FORMAT}",\n "version": {self.version},\n "fields": {_lines(fields)},\n'
             f' "classes": {json.dumps(self.classes)},\n "parts": {_lines([vars(part) for part in self.parts])},\n'
         ).encode()
         if len(body) + _SEAL_BYTES > MAX_BYTES:
@@ -127,9 +131,10 @@ class Manifest:
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise FormatError("not the manifest of a batchwire dataset")
         version = document["version"]
-        if type(version) is not int or version != _VERSION:
+        if type(version) is not int or not PLAIN_VERSION <= version <= INDEXED_VERSION:
             raise FormatError(
-                f"format version {version!r:.40} is not one that this release reads ({_VERSION}). Upgrade batchwire"
+                f"format version {version!r:.40} is not one that this release reads (up to {INDEXED_VERSION}). "
+                "Upgrade batchwire"
             )
         unknown = document.keys() - _MEMBERS
         if unknown:  # Such as "sha256" with a flipped bit.
@@ -140,7 +145,7 @@ class Manifest:
         specs, settings, label_names = _fields(document["fields"])
         classes = None if document["classes"] is None else _classes(document["classes"])
         edited = "sha256" in document and not sealed
-        return cls(specs, _parts(document["parts"]), classes, settings, label_names, edited)
+        return cls(specs, _parts(document["parts"]), classes, settings, label_names, version, edited)
 
 
 def check_size(size: int, name: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from batchwire.data.store.base import Destination
+from batchwire.data.store.blocks import widened
 from batchwire.data.store.manifest import Part
 
 BLOCK_BYTES = 16 << 20
@@ -23,12 +24,17 @@ class PartWriter:
         self.files: list[str] = []
         """The file of every part that was begun."""
         self._parts: list[Part] = []
+        self._schema: pa.Schema | None = None
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = self._part_bytes = self._part_rows = 0
         self._open = contextlib.ExitStack()
         self._writer: pa.RecordBatchFileWriter | None = None
 
     def add(self, rows: pa.RecordBatch) -> None:
+        self._schema = self._schema or rows.schema
+        if not rows.schema.equals(self._schema):
+            self._widen(pa.unify_schemas([self._schema, rows.schema], promote_options="permissive"))
+            rows = widened(rows, self._schema)
         while len(rows):
             room = min(BLOCK_BYTES, self._part_size - self._part_bytes) - self._held_bytes
             count = _rows_to_fill(rows, room)
@@ -47,6 +53,12 @@ class PartWriter:
     def abandon(self, error: BaseException) -> None:
         self._writer = None
         self._open.__exit__(type(error), error, error.__traceback__)
+
+    def _widen(self, schema: pa.Schema) -> None:
+        """A key's first seek index adds a member to its column for good. A file has one schema, so the part ends."""
+        if not schema.equals(self._schema):
+            self._finish_part()
+            self._schema, self._held = schema, [widened(rows, schema) for rows in self._held]
 
     def _write_block(self) -> None:
         if not self._held:

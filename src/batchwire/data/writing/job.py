@@ -15,7 +15,7 @@ from batchwire.data.sources.packed import PackedSource
 from batchwire.data.store.base import Destination
 from batchwire.data.store.joining import appended_names
 from batchwire.data.store.local import LocalDestination
-from batchwire.data.store.manifest import Manifest
+from batchwire.data.store.manifest import INDEXED_VERSION, PLAIN_VERSION, Manifest
 from batchwire.data.store.parts import PART_BYTES
 from batchwire.data.store.transaction import Mode, Transaction, begin
 from batchwire.data.writing.feed import Feed
@@ -103,7 +103,8 @@ class Job:
                     transaction.parts.add(rows)
                     self.team.watch()
                     bar.update(len(rows))
-        return Manifest(packer.specs, transaction.parts.finish(), names.classes, _settings(fields), names.by_key)
+        parts, version = transaction.parts.finish(), INDEXED_VERSION if packer.has_seek_indexes else PLAIN_VERSION
+        return Manifest(packer.specs, parts, names.classes, _settings(fields), names.by_key, version)
 
     def _pack_twice(
         self,

@@ -19,7 +19,7 @@ from batchwire.errors import FormatError, SchemaError, faults_in
 from batchwire.fields import detections
 from batchwire.fields.base import Field
 from batchwire.fields.encoder import MOST_SAMPLES_AHEAD, SampleEncoder, settled_encoder
-from batchwire.fields.layouts.encoded import sizes_in
+from batchwire.fields.layouts.encoded import INDEXED_TYPE, sizes_in
 from batchwire.fields.layouts.fixed import FixedLayout
 from batchwire.fields.table import field_of, layout_of
 from batchwire.native.jit import Ints
@@ -54,6 +54,7 @@ class Packer:
         self._refused_rows = 0
         self.specs: dict[Key, Spec] = {}
         """The specs are empty if there are no samples. Image sizes are filled in as the rows are made."""
+        self.has_seek_indexes = False
 
     def prime(self, model: Model | None) -> None:
         """Settles the specs from the first good sample, which is kept for `batches`. It may be called again."""
@@ -196,7 +197,9 @@ class Packer:
                 self._refuse(result)
                 continue
             for key in pictures:
-                self.specs[key] = self.specs[key].covering(sizes_in(column_of(result, key)))
+                column = column_of(result, key)
+                self.specs[key] = self.specs[key].covering(sizes_in(column))
+                self.has_seek_indexes |= column.type == INDEXED_TYPE
             yield result
 
 

@@ -14,15 +14,19 @@ from batchwire.errors import FormatError
 from batchwire.fields.layouts.base import Layout, buffer_address, whole
 from batchwire.fields.layouts.spans import bytes_column, locate_bytes, offsets_of, span
 from batchwire.native.indices import stretch_of
-from batchwire.native.jit import Ints, Records, brief_kernel
+from batchwire.native.jit import Ints, Records, brief_kernel, routine
 from batchwire.native.memory import array_at
 from batchwire.native.refs import IMAGE_REF, MAX_PIXELS, RAW, Refs, StoredImage, image_refs
 from batchwire.pixels.frames import frames_of
 from batchwire.schema import Size, Spec
 
 _NUMBERS = {"height": pa.int32(), "width": pa.int32(), "encoding": pa.uint8(), "orientation": pa.uint8()}
-_ARROW_TYPE = pa.struct({"bytes": pa.large_binary(), **_NUMBERS})
 _ANY_SIZE = (0, 0)
+_NO_INDEX = np.empty(0, np.int64)
+
+PLAIN_TYPE = pa.struct({"bytes": pa.large_binary(), **_NUMBERS})
+INDEXED_TYPE = pa.struct([*PLAIN_TYPE, pa.field("seek_index", pa.large_binary())])
+"""A column has this type instead if some of its JPEGs have a seek index, which takes version 2 of the format."""
 
 
 class EncodedLayout(Layout):
@@ -44,18 +48,21 @@ class EncodedLayout(Layout):
         return str(self.spec.sized(None))
 
     def arrow_type(self) -> pa.DataType:
-        return _ARROW_TYPE
+        return PLAIN_TYPE
 
     def column(self, stored: Sequence[StoredImage]) -> pa.Array:
-        pieces = [image.data for image in stored]
-        data = bytes_column(pa.large_binary(), offsets_of(pieces), np.concatenate(pieces))
+        data = _binary([image.data for image in stored])
         numbers = (pa.array([getattr(image, name) for image in stored], _NUMBERS[name]) for name in _NUMBERS)
-        return pa.StructArray.from_arrays([data, *numbers], fields=list(_ARROW_TYPE))
+        if all(image.seek_index is None for image in stored):
+            return pa.StructArray.from_arrays([data, *numbers], fields=list(PLAIN_TYPE))
+        indexes = [(_NO_INDEX if image.seek_index is None else image.seek_index).view(np.uint8) for image in stored]
+        return pa.StructArray.from_arrays([data, *numbers, _binary(indexes)], fields=list(INDEXED_TYPE))
 
     def locate(self, column: pa.Array) -> list[int]:
-        """The place of the bytes, and then the addresses of the heights, widths, encodings and orientations."""
+        """The place of the bytes, the addresses of the four columns of numbers, and the place of any seek indexes."""
         place = locate_bytes(whole(column.field("bytes")))
-        return place + [buffer_address(whole(column.field(name)).buffers()[1]) for name in _NUMBERS]
+        place += [buffer_address(whole(column.field(name)).buffers()[1]) for name in _NUMBERS]
+        return place + (locate_bytes(whole(column.field("seek_index"))) if column.type == INDEXED_TYPE else [0, 0, 0])
 
     def read(self, starts: Ints, places: Ints, rows: Ints, owner: object) -> Refs:
         spec = self.spec
@@ -98,6 +105,10 @@ class EncodedLayout(Layout):
         return sum(table["length"].ravel().tolist())
 
 
+def _binary(pieces: Sequence[np.ndarray]) -> pa.Array:
+    return bytes_column(pa.large_binary(), offsets_of(pieces), np.concatenate(pieces))
+
+
 def _raw(pixels: np.ndarray) -> StoredImage:
     """Wraps `[H, W]` or `[H, W, C]` pixels, or the frames of a clip one after another."""
     if pixels.ndim == 4:
@@ -108,6 +119,17 @@ def _raw(pixels: np.ndarray) -> StoredImage:
 def sizes_in(column: pa.Array) -> set[Size]:
     """The heights and widths in a column of this layout."""
     return set(zip(*(column.field(side).to_numpy().tolist() for side in ("height", "width")), strict=True))
+
+
+@routine
+def _seek_index(place: Ints, count: int, at: int) -> int:
+    """The address of a row's index, if it has one that is as long as it says. A damaged one is built again."""
+    if not place[8]:
+        return 0
+    offsets = array_at(place[9], count + 1, np.int64)
+    address, length = place[7] + offsets[at], offsets[at + 1] - offsets[at]
+    is_inside = 0 <= offsets[at] <= offsets[at + 1] <= place[8] and length > 16 and length % 8 == 0
+    return int(address) if is_inside and array_at(address, 1, np.int64)[0] == length else 0
 
 
 @brief_kernel
@@ -121,6 +143,7 @@ def _image_refs(starts: Ints, places: Ints, rows: Ints, pixel_bytes: int, only_r
         ref["width"] = array_at(places[block, 4], count, np.int32)[at]
         ref["encoding"] = array_at(places[block, 5], count, np.uint8)[at]
         ref["orientation"] = array_at(places[block, 6], count, np.uint8)[at]
+        ref["seek_index"] = _seek_index(places[block], count, at)
         if min(ref["height"], ref["width"]) < 1 or ref["height"] * ref["width"] > MAX_PIXELS:
             raise FormatError("the stored image is damaged: its size is impossible")
         if size[0] and (ref["height"], ref["width"]) != size:
