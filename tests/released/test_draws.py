@@ -14,6 +14,7 @@ from batchwire.ffcv import transforms as T
 from batchwire.ffcv.fields import decoders as D
 from tests.helpers import pack
 from tests.released.pins import arrays_of, assert_pinned_arrays
+from tests.videos import write_video
 
 HEIGHT, WIDTH, ROWS = 8, 10, 3
 
@@ -122,6 +123,10 @@ STAGES_ON_THREE_SIZES = {
     "RandomResizedCrop-sizes": [S.RandomResizedCrop(5)],
     "RandomAffine-sizes": [S.RandomAffine(30, (0.3, 0.3)), S.CenterCrop(6)],
 }
+STAGES_ON_VIDEOS = {
+    "RandomClip": [S.RandomClip(2, stride=3)],
+    "UniformTemporalSubsample": [S.UniformTemporalSubsample(4)],
+}
 FFCV_PIPELINES = {
     "CenterCropRGBImageDecoder": {"image": [D.CenterCropRGBImageDecoder((4, 4), 0.75)]},
     "RandomResizedCropRGBImageDecoder": {"image": [D.RandomResizedCropRGBImageDecoder((5, 6))]},
@@ -181,6 +186,15 @@ def test_a_stage_gives_what_it_gave_in_the_release(name, one_size, three_sizes):
     assert_pinned_arrays(f"draws-1/{name}", two_epochs(loader), rounding)
 
 
+@pytest.mark.parametrize("name", STAGES_ON_VIDEOS)
+def test_a_stage_picks_the_frames_that_it_picked_in_the_release(name, tmp_path):
+    numbered = np.broadcast_to(np.arange(23, dtype=np.uint8)[:, None, None, None], (23, 2, 2, 3)).copy()
+    video = write_video(tmp_path / "numbered.mkv", numbered, "ffv1", pix_fmt="bgr0")
+    stages = [*STAGES_ON_VIDEOS[name], S.PerBatch(draw_last)]
+    loader = bw.Loader([{"video": video}] * 9, 3, stages=stages, seed=5, num_workers=0)
+    assert_pinned_arrays(f"draws-1/{name}", two_epochs(loader), rounding)
+
+
 def test_a_rank_that_resumes_draws_what_it_drew_in_the_release(one_size):
     stages = [S.RandomResizedCrop(5), JITTER, S.PerSample(draw_for_sample), S.MixUp(**MIXED)]
     options = {"stages": stages, "indices": list(range(ROWS)) * 8, "shuffle": True, "seed": 5}
@@ -201,7 +215,9 @@ def test_an_ffcv_pipeline_gives_what_it_gave_in_the_release(name, one_size):
 def test_every_stage_is_pinned():
     """Also those that draw nothing: if one began to take a stream, the draws of the stages after it would change."""
     assert set(S.__all__) <= {
-        type(stage).__name__ for stages in (STAGES | STAGES_ON_THREE_SIZES).values() for stage in stages
+        type(stage).__name__
+        for stages in (STAGES | STAGES_ON_VIDEOS | STAGES_ON_THREE_SIZES).values()
+        for stage in stages
     }
 
 

@@ -21,7 +21,7 @@ import torch
 
 from batchwire.codecs.video_decoders import frame_pixels
 from batchwire.codecs.video_index import Index, pyav, read_index
-from batchwire.errors import FormatError, quote
+from batchwire.errors import DamagedImageError, FormatError, quote
 from batchwire.native.memory import address_of, bytes_at
 from batchwire.native.refs import IMAGE_REF, UPRIGHT, VIDEO, Refs
 
@@ -42,7 +42,7 @@ class VideoFile:
     """
 
     def __init__(self, content: Path | bytes | memoryview, owner: object = None) -> None:
-        """`content` is an absolute path or a file's bytes, which `owner` keeps alive."""
+        """`content` is an absolute path or a file's bytes, which `owner` keeps alive or is the path of."""
         self.content, self._owner = content, owner
 
     @property
@@ -67,9 +67,20 @@ class VideoFile:
         _held[locator] = self
         return locator
 
-    def read_bytes(self) -> bytes:
+    @property
+    def nbytes(self) -> int:
         with self._naming():
-            return self.content.read_bytes() if isinstance(self.content, Path) else bytes(self.content)
+            return self.content.stat().st_size if isinstance(self.content, Path) else len(self.content)
+
+    def in_memory(self) -> "VideoFile":
+        """This video, in a form that outlasts its file."""
+        with self._naming():
+            return VideoFile(self.content.read_bytes(), self.content) if isinstance(self.content, Path) else self
+
+    def checked(self) -> "VideoFile":
+        """This video, once it has been indexed."""
+        len(self)
+        return self
 
     def pixels(self, number: int) -> np.ndarray:
         """A frame as `[H, W, 3]`, which need not be contiguous."""
@@ -118,16 +129,20 @@ class VideoFile:
 
     @contextlib.contextmanager
     def _naming(self) -> Iterator[None]:
-        """Makes errors name the file."""
-        name = quote(self.content) if isinstance(self.content, Path) else "the video"
+        """Makes errors name the file. Their class stays a `FormatError` on its way through the writer."""
         try:
             yield
         except FormatError as error:
-            raise error.at(name) from error
+            raise DamagedImageError(f"{self.name}: {error}") from error
         except pyav().FFmpegError as error:
-            raise FormatError(f"{name} is damaged, truncated or no video: {error.strerror}") from error
+            raise DamagedImageError(f"{self.name} is damaged, truncated or no video: {error.strerror}") from error
         except OSError as error:
-            raise FormatError(f"{name} cannot be read: {error.strerror}") from error
+            raise DamagedImageError(f"{self.name} cannot be read: {error.strerror}") from error
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return next((quote(path) for path in (self.content, self._owner) if isinstance(path, Path)), "the video")
 
 
 _held = weakref.WeakValueDictionary[bytes, VideoFile]()

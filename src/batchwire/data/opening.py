@@ -21,10 +21,13 @@ from batchwire.data.remote.location import is_url
 from batchwire.data.samples import is_hugging_face, is_map_style, parts_of
 from batchwire.data.source import Source
 from batchwire.data.sources.beton import BetonSource
+from batchwire.data.sources.class_folders import ClassFolders
 from batchwire.data.sources.folder import FolderSource
 from batchwire.data.sources.held import HeldSource, held_columns, is_pandas
 from batchwire.data.sources.indexed import IndexedSource
 from batchwire.data.sources.lazy_stacks import uneven_fields
+from batchwire.data.sources.lerobot import LeRobotSource
+from batchwire.data.sources.lerobot_metadata import is_lerobot
 from batchwire.data.sources.metadata import listed_images
 from batchwire.data.sources.npy import NumpySource
 from batchwire.data.sources.options import Options
@@ -33,6 +36,7 @@ from batchwire.data.sources.tables import TableSource, held_table, is_table
 from batchwire.data.sources.tensor_dataset import TensorDatasetSource, holds_only_tensors
 from batchwire.data.sources.tensors import TensorSource
 from batchwire.data.sources.token_files import TokenFileSource
+from batchwire.data.sources.video_folder import VIDEO_KEY, VideoFolderSource
 from batchwire.data.sources.webdataset import WebDatasetSource
 from batchwire.data.sources.wrappers import WrapperSource, check_meanings, unwrapped, wraps_only_ours
 from batchwire.data.store.manifest import MANIFEST
@@ -66,11 +70,11 @@ def open(
     """Opens data for reading, without loading it.
 
     Args:
-        data: The folder of a dataset that `write` made; a folder of images; a `.npy`, `.npz`, CSV, TSV, JSON Lines,
-            Parquet, Arrow, WebDataset `.tar`, FFCV `.beton` or token `.bin` file, or a glob of them; a dict with an
-            array, a list or a `.npy` file for each key; a DataFrame, a Hugging Face dataset or a pyarrow table; a
-            TensorDict, whose first batch dimension counts the rows; or any map-style dataset. A list of paths and
-            datasets is opened as one.
+        data: The folder of a dataset that `write` made; a folder of images or videos; a LeRobot dataset's folder;
+            a `.npy`, `.npz`, CSV, TSV, JSON Lines, Parquet, Arrow, WebDataset `.tar`, FFCV `.beton` or token `.bin`
+            file, or a glob of them; a dict with an array, a list or a `.npy` file for each key; a DataFrame, a Hugging
+            Face dataset or a pyarrow table; a TensorDict, whose first batch dimension counts the rows; or any map-style
+            dataset. A list of paths and datasets is opened as one.
         keys: The keys to open, in this order. By default, all.
         names: For a map-style dataset, as for `write`.
         fields: How to read some keys of a map-style dataset, a table, NumPy files or tar shards, as for `write`.
@@ -258,6 +262,9 @@ class _Opener:
     def _folder(self, folder: Path) -> Source:
         if (folder / MANIFEST).exists():
             return self._as_stored(PackedSource(folder))
+        if is_lerobot(folder):
+            recording = LeRobotSource(folder, self.options)
+            return self._labelled(recording, recording.doubts)
         tables = paths.partitioned_tables(folder)
         if tables:
             return self._files(tables, folder)
@@ -266,7 +273,11 @@ class _Opener:
             labelled = self._labelled(listed, listed.doubts)
             return self._categorised(labelled, [LABEL]) if labelled.specs.get(LABEL) == TEXT else labelled
         classes = self.classes and (self.classes.classes or self.classes.by_key.get(LABEL))
-        source = FolderSource(folder, self.options.exif, self.options.fields, classes or None)
+        source: ClassFolders | None = None
+        if VIDEO_KEY not in self.options.fields:
+            source = FolderSource(folder, self.options.exif, self.options.fields, classes or None)
+        if not source:
+            source = VideoFolderSource(folder, self.options.fields, classes or None)
         if not len(source):
             raise paths.no_dataset(folder)
         return self._narrowed(source, source.doubts)

@@ -82,6 +82,9 @@ def statistics(source: Source, key: Key) -> dict[str, torch.Tensor]:
     if not layout.is_tensor or spec.dtype.is_complex:
         raise SchemaError(f"it is {spec}, and only real numbers have statistics").at(key=key)
     shape = (spec.channels,) if layout.has_size else spec.dims
+    dtype, recorded = np.result_type(carrier(spec.dtype), np.float32), source.recorded_statistics(key)
+    if recorded and all(value.size == math.prod(shape) for value in recorded.values()):
+        return {name: torch.from_numpy(value.reshape(shape).astype(dtype)) for name, value in recorded.items()}
     nothing = _Moments.of(np.empty((0, *shape)))
 
     def moments(refs: Refs) -> _Moments:
@@ -95,7 +98,6 @@ def statistics(source: Source, key: Key) -> dict[str, torch.Tensor]:
 
     total = functools.reduce(_Moments.joined, _each_portion(source, key, moments), nothing)
     scale = FULL_SCALE.get(spec.dtype, 1) if layout.has_size and not field_of(spec).follows_image else 1
-    dtype = np.result_type(carrier(spec.dtype), np.float32)
     std = np.sqrt(total.squares / np.maximum(total.count, 1))
     found = {"mean": total.mean, "std": std, "min": total.least, "max": total.most}
     return {

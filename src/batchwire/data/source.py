@@ -106,6 +106,10 @@ class Source(ABC):
         """
         return self.specs
 
+    def recorded_statistics(self, key: Key) -> Mapping[str, np.ndarray] | None:
+        """The mean, std, min and max of a key that come with the data, if they hold for just these rows."""
+        return None
+
     def sample(self, row: int) -> dict[Key, object]:
         """A row in a form that the writer stores without loss, and under the same specs."""
         for key in (key for key, spec in self.specs.items() if layout_of(spec).is_clip):

@@ -10,5 +10,6 @@ from batchwire.fields.mask import Mask
 from batchwire.fields.masks import Masks
 from batchwire.fields.ragged import Ragged
 from batchwire.fields.text import Text
+from batchwire.fields.video import Video
 
-__all__ = ["Array", "Boxes", "Bytes", "Image", "Json", "Keypoints", "Mask", "Masks", "Ragged", "Text"]
+__all__ = ["Array", "Boxes", "Bytes", "Image", "Json", "Keypoints", "Mask", "Masks", "Ragged", "Text", "Video"]

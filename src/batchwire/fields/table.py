@@ -17,11 +17,12 @@ from batchwire.fields.mask import Mask
 from batchwire.fields.masks import Masks
 from batchwire.fields.ragged import Ragged
 from batchwire.fields.text import Text
+from batchwire.fields.video import Video
 from batchwire.native.refs import Typed
 from batchwire.schema import MAX_DEPTH, Key, Kind, Spec, quote
 
 FIELDS: dict[Kind, type[Field]] = {
-    field.kind: field for field in (Array, Ragged, Boxes, Keypoints, Image, Masks, Mask, Text, Bytes, Json)
+    field.kind: field for field in (Array, Ragged, Boxes, Keypoints, Video, Image, Masks, Mask, Text, Bytes, Json)
 }
 """The class of each kind. Messages list the kinds in this order, and the first class to infer a value gets it."""
 

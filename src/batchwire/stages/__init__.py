@@ -7,6 +7,7 @@ Decoding and the move to the device are not stages: the loader places them.
 """
 
 from batchwire.stages.affine import RandomAffine, RandomRotation
+from batchwire.stages.clips import RandomClip, UniformTemporalSubsample
 from batchwire.stages.colour import ColorJitter, GaussianBlur, Grayscale, RandomGrayscale, RandomSolarize
 from batchwire.stages.combinators import RandomApply, RandomChoice, Views
 from batchwire.stages.conversion import Convert, Normalize
@@ -40,6 +41,7 @@ __all__ = [
     "RandomAffine",
     "RandomApply",
     "RandomChoice",
+    "RandomClip",
     "RandomCrop",
     "RandomErasing",
     "RandomGrayscale",
@@ -53,5 +55,6 @@ __all__ = [
     "SanitizeBoundingBoxes",
     "ScaleJitter",
     "TrivialAugmentWide",
+    "UniformTemporalSubsample",
     "Views",
 ]

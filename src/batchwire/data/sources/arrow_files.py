@@ -44,7 +44,7 @@ def read_table(path: Path, data: Bytes, options: Options, others: Collection[str
     schema, kept = _narrowed(schema, names), []
     for batch in _batches(buffer, is_file, names):
         if not _lies_in(batch, buffer):
-            return _unpacked_table(schema, _batches(buffer, is_file, names))
+            return unpacked_table(schema, _batches(buffer, is_file, names))
         kept.append(batch)
     return pa.Table.from_batches(kept, schema)
 
@@ -92,10 +92,10 @@ def _parquet(path: Path, options: Options, others: Collection[str]) -> pa.Table:
     ) as file:
         schema = _narrowed(file.schema_arrow, column_names(file.schema_arrow, options, others))
         check_int96(path, file, schema.names, options)
-        return _unpacked_table(schema, _row_groups(file, schema.names))
+        return unpacked_table(schema, row_groups(file, schema.names))
 
 
-def _row_groups(file: Any, names: list[str]) -> Iterator[pa.RecordBatch]:
+def row_groups(file: Any, names: list[str]) -> Iterator[pa.RecordBatch]:
     for index in range(file.num_row_groups):
         group, found = file.metadata.row_group(index), 0
         rows = min(_BATCH_ROWS, max(1, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
@@ -107,7 +107,7 @@ def _row_groups(file: Any, names: list[str]) -> Iterator[pa.RecordBatch]:
             raise FormatError(f"it is damaged: row group {index} has {found} rows, not {group.num_rows}")
 
 
-def _unpacked_table(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:
+def unpacked_table(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:
     def write(file: IO[bytes]) -> None:
         with pa.ipc.new_stream(file, schema) as writer:
             for batch in batches:

@@ -2,7 +2,9 @@
 
 import itertools
 from collections.abc import Callable
+from pathlib import Path
 
+from batchwire.codecs.video import VideoFile
 from batchwire.data.sources.columns import NO_ROWS, Column
 from batchwire.data.sources.options import Options
 from batchwire.errors import SchemaError
@@ -12,6 +14,7 @@ from batchwire.fields.image import Image
 from batchwire.fields.json import JSON
 from batchwire.fields.table import layout_of
 from batchwire.fields.text import TEXT
+from batchwire.fields.video import Video
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, key_name
@@ -25,6 +28,8 @@ def encoded_column(
     """A column of values as the writer would store them in this field. The first that it takes fixes the spec."""
     if not options.exif:
         field = field.without_exif()
+    if isinstance(field, Video):
+        value = _in_place(value)
     absent = set(missing.tolist())
     refusals = []
     for row in itertools.islice((row for row in range(length) if row not in absent), _ROWS_TO_TRY):
@@ -45,6 +50,16 @@ def encoded_column(
         return encoder.refs(key, [encoder.capture({key: value(row)})[key] for row in rows.tolist()])
 
     return Column(encoder.specs[key], refs, missing, value if field == Image() else None)
+
+
+def _in_place(value: Callable[[int], object]) -> Callable[[int], object]:
+    """Leaves videos in their files, of which a sample needs little. The field would read a path's file whole."""
+
+    def video(row: int) -> object:
+        found = value(row)
+        return VideoFile(found.absolute()) if isinstance(found, Path) else found
+
+    return video
 
 
 def parse_text(data: bytes) -> str:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
+import numpy as np
+
 from batchwire.data.class_names import LABEL, keyed_names
 from batchwire.data.source import Source
 from batchwire.data.views.view import View
@@ -46,6 +48,9 @@ class Renamed(View):
 
     def sample(self, row: int) -> dict[Key, object]:
         return self._renamed(self.inner.sample(row))
+
+    def recorded_statistics(self, key: Key) -> Mapping[str, np.ndarray] | None:
+        return self.inner.recorded_statistics(self._old[key])
 
     def identity(self) -> bytes:
         return self.inner.identity() + json.dumps(list(self._new.items())).encode()

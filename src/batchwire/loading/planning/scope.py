@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from batchwire.errors import PlanError
 from batchwire.fields.meaning import lies_on_pixels
 from batchwire.fields.table import field_of, layout_of
+from batchwire.fields.video import VIDEO
 from batchwire.loading.planning.key_plan import FollowerPlan, KeyPlan
 from batchwire.loading.planning.picture_plan import PicturePlan
 from batchwire.loading.steps.base import Placed, Step
@@ -89,6 +90,8 @@ class Scope:
         specs = self.specs
         if named is None:
             if not any(is_image(spec) for spec in specs.values()):
+                for key in (key for key, spec in specs.items() if spec == VIDEO):
+                    raise placed.refusal("is a whole video. Put RandomClip or UniformTemporalSubsample first", key)
                 raise placed.refusal(
                     f"there is no image key in {Schema(specs)}. Declare paths, bytes or uint8 arrays as one, with "
                     "batchwire.open(..., fields={key: fields.Image()}). Floats cannot be one, so drop any ToTensor. "
