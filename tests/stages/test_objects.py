@@ -13,7 +13,7 @@ import batchwire as bw
 from batchwire import fields as F
 from batchwire import stages as S
 from batchwire.pixels.programs import WARP
-from tests.helpers import assert_same_batches, chw, pack, photo
+from tests.helpers import assert_same_batches, chw, encoded, pack, photo
 from tests.stages.support import drawn, first_batch, programs_of, replay
 
 SIZES, COUNTS = [(48, 64), (61, 37), (40, 40)], [3, 0, 11]
@@ -227,6 +227,21 @@ def test_sanitizing_takes_along_a_key_that_was_found_to_have_an_item_for_each_bo
         batch = first_batch(data, S.SanitizeBoundingBoxes(10))
         assert 0 < batch["scores_length"].sum() < 15
         assert torch.equal(batch["scores"], batch["labels"] / 2)
+
+
+@pytest.mark.parametrize("name", ["category", "categories"])
+def test_sanitizing_keeps_the_objects_of_a_hugging_face_table_in_line(name):
+    def table(classes):
+        objects = {"id": [[5, 6]], "bbox": [[[1, 1, 1, 1], [2, 2, 8, 8]]], name: [classes]}
+        columns = {"id": [9], "image": [encoded(photo(10, 10), "PNG")], "objects": objects}
+        return bw.open(columns, fields={"image": F.Image(), ("objects", "bbox"): F.Boxes()})
+
+    objects = first_batch(table([3, 4]), S.SanitizeBoundingBoxes())["objects"][0]
+    assert [objects[key].tolist() for key in ("id", "bbox", name)] == [[6], [[2, 2, 8, 8]], [4]]
+    with pytest.raises(bw.PlanError, match=f"{name}.* is JSON.*labels="):
+        first_batch(table(["cat", "dog"]), S.SanitizeBoundingBoxes())
+    objects = first_batch(table(["cat", "dog"]), S.SanitizeBoundingBoxes(labels=[("objects", "id")]))["objects"][0]
+    assert (objects["id"].tolist(), objects[name]) == ([6], ["cat", "dog"])
 
 
 def test_each_view_drops_its_own_labels():

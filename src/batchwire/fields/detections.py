@@ -23,6 +23,8 @@ Fields: TypeAlias = Mapping[Key, Field]
 _IMAGE_ID = "image_id"
 """torchvision's wrapped `CocoDetection` gives an image without objects this key alone, whichever keys are asked for."""
 
+_USUAL_NAMES = {"area", "bbox", "categories", "category", "category_id", "classes", "cls", "id", "iscrowd"}
+
 
 def goes_with_boxes(key: Key, spec: Spec) -> bool:
     """Whether a key's field, meaning or name says that it has an item for each box."""
@@ -69,8 +71,8 @@ def has_objects(sample: Sample, fields: Fields) -> bool:
 
 
 def _has_usual_name(key: Key) -> bool:
-    """Whether a key has one of the names under which torchvision and COCO give an item for each box."""
-    return "label" in key[-1].lower() or key[-1] in ("area", "iscrowd", "category_id", "bbox")
+    """Whether a key has one of the names under which torchvision, COCO and Hugging Face give an item for each box."""
+    return "label" in key[-1].lower() or key[-1] in _USUAL_NAMES
 
 
 def _anchors(sample: Sample, fields: Fields) -> list[Key]:

@@ -17,8 +17,9 @@ class SanitizeBoundingBoxes(Geometry):
         min_size: The least width and height to keep, in pixels.
         min_area: The least area to keep.
         labels: All the keys that have an item for each box, or `[]` for none. By default they are the `Masks` and
-            `Keypoints`, the keys with "label" in their name, COCO's "area", "iscrowd", "category_id" and "bbox", and
-            the undeclared keys whose length was found to change with the number of boxes.
+            `Keypoints`, the keys with "label" in their name, "area", "bbox", "categories", "category",
+            "category_id", "classes", "cls", "id" and "iscrowd", and the undeclared keys whose length was found to
+            change with the number of boxes.
         keys: The keys of boxes. By default, all.
 
     >>> SanitizeBoundingBoxes(2, labels=["labels", "scores"])

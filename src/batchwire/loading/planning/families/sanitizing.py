@@ -5,6 +5,7 @@ from dataclasses import replace
 from batchwire.errors import PlanError
 from batchwire.fields.boxes import Boxes
 from batchwire.fields.detections import goes_with_boxes
+from batchwire.fields.json import Json
 from batchwire.fields.ragged import Ragged
 from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.planning.key_plan import KeyPlan
@@ -35,6 +36,7 @@ def _add_sanitizing(
             scope.plans[image].transform(replace(placed, leader=scope.prefix + image))
     owners = {key: key for key in chosen}
     if stage.labels is None:
+        _refuse_json_labels(visible, chosen, placed)
         others = {key: plan.spec for key, plan in visible.items() if key not in every and _has_items(plan.spec)}
         labels = [key for key, spec in others.items() if goes_with_boxes(key, spec)]
     for key in labels:
@@ -57,6 +59,18 @@ def _add_sanitizing(
         plan, leader = scope.plans[key], leaders[boxes]
         with about(placed.label, plan.key):
             _drop(plan, scope.prefix + boxes, replace(placed, leader=leader and scope.prefix + leader))
+
+
+def _refuse_json_labels(plans: dict[Key, KeyPlan], boxes: list[Key], placed: Placed[SanitizeBoundingBoxes]) -> None:
+    """A list of class names beside the boxes is JSON. It would stay whole, and no longer line up with them."""
+    for key, plan in plans.items():
+        is_beside = any(key[:-1] == one[:-1] for one in boxes)
+        if is_beside and field_of(plan.spec) is Json and goes_with_boxes(key, plan.spec):
+            raise placed.refusal(
+                "is JSON, from which no item can be dropped. Give it as numbers; or, to keep it whole, name the other "
+                "keys that have an item for each box in labels=",
+                key,
+            )
 
 
 def _has_items(spec: Spec) -> bool:
