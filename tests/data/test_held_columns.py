@@ -107,6 +107,16 @@ def test_columns_combine_into_a_vector(tmp_path):
     assert bw.open({"t": ["b", "a"]}, categories="t").combine({"x": ["t"]})["x"].tolist() == [[1], [0]]
 
 
+@pytest.mark.parametrize(
+    ("odd", "dtype"), [(300, "uint8"), (-1, "uint64"), (1.5, "int64"), (np.inf, "int32"), (2, "bool"), (1e6, "float16")]
+)
+def test_a_vector_refuses_a_value_that_its_dtype_cannot_hold(odd, dtype):
+    view = bw.open({"a": [1, 0], "b": [1, odd]}).combine({"x": ["a", "b"]}, dtype)
+    assert view[0]["x"].tolist() == [1, 1]
+    with pytest.raises(bw.SchemaError, match=f'sample 1.*"b".*{dtype} cannot hold {odd}'):
+        bw.Loader(view, 2).peek()
+
+
 def test_a_lazy_stack_of_uneven_rows_is_a_dataset(tmp_path):
     images = [chw(photo(height, 8)) for height in (5, 6)]
     expected = {"image": images, "mask": [image[0] for image in images], "ids": [torch.arange(n) for n in (1, 3)]}

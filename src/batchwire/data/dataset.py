@@ -128,7 +128,8 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
 
         Args:
             vectors: For each new key, the numbers and arrays that it replaces. They are flattened and joined in order.
-            dtype: What to cast them to, as `Tensor.to` does. By default, the dtype that NumPy would promote them to.
+            dtype: What to cast them to. Floats may round, and any other value that it cannot hold is an error. By
+                default, the dtype that NumPy would promote them to.
         """
         members = {as_key(key): as_keys(names) for key, names in vectors.items()}
         return Dataset(Combined(self._source, members, None if dtype is None else as_dtype(dtype)))

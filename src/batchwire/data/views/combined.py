@@ -61,7 +61,7 @@ class Combined(View):
         for member in self._members[key]:
             spec = self.inner.specs[member]
             values = layout_of(spec).gather(found[member])
-            parts.append(values.view(rows, math.prod(spec.dims)).to(self.specs[key].dtype))
+            parts.append(_cast(values.view(rows, math.prod(spec.dims)), self.specs[key].dtype, member))
         return array_refs(to_numpy(torch.cat(parts, 1)))
 
     def sample(self, row: int) -> dict[Key, object]:
@@ -77,6 +77,21 @@ class Combined(View):
     def measured_specs(self) -> dict[Key, Spec]:
         measured = self.inner.measured_specs()
         return {key: spec if key in self._members else measured[key] for key, spec in self.specs.items()}
+
+
+def _cast(values: torch.Tensor, dtype: torch.dtype, key: Key) -> torch.Tensor:
+    """Floats may round. Any other change of a value, such as 300 to a uint8, is refused."""
+    cast = values.to(dtype)
+    if dtype == values.dtype or dtype in (torch.float64, torch.complex128):
+        return cast
+    if dtype.is_floating_point or dtype.is_complex:
+        is_lost = ~cast.to(torch.complex128).isfinite() & values.to(torch.complex128).isfinite()
+    else:  # Wrapping round and back restores a value, and large integers are equal as floats: so both are compared.
+        is_lost = (cast.to(values.dtype) != values) | (cast.double() != values.double())
+    if is_lost.any():
+        reason = f"{dtype_name(dtype)} cannot hold {values[is_lost][0].item()}. Give combine another dtype, or none"
+        raise SchemaError(reason).at(key=key)
+    return cast
 
 
 def _widest(specs: Sequence[Spec]) -> torch.dtype:
