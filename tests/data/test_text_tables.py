@@ -1,5 +1,6 @@
 """CSV, TSV and JSON Lines files, columns of paths, and image folders that have metadata."""
 
+import csv
 import gzip
 import json
 from pathlib import Path
@@ -108,15 +109,37 @@ def test_the_fixes_for_an_unclear_point_work():
     [
         ("a,b\n1,1\n#DIV/0!,2\n3,3\n", '"a" is read as text, since "#DIV/0!" in sample 1', {"fields": {"a": F.Text()}}),
         ("a;b\n1,200;1\n3,400;2\n", '"1,200" in sample 0', {"fields": {"a": F.Text()}}),
+        ("a;b\n12,5;1\n1\xa0234,75;2\n", "in sample 1", {"fields": {"a": F.Text()}}),
+        ("a;b\n1\xa0200;1\n45 000;2\n", "in sample 0", {"fields": {"a": F.Text()}}),
+        ("a,b\n$12.5,1\n-$3,2\n", '12.5" in sample 0', {"fields": {"a": F.Text()}}),
+        ("a,b\n12%,1\n0.5 %,2\n", '"12%" in sample 0', {"fields": {"a": F.Text()}}),
         ("cat.png,3\ndog.png,4\n", "taken for the header", {"keys": ["cat.png", "3"]}),
         ("a,b\nx,1\ny,2\nTotal,3\n", "last row", {"keys": "b"}),
     ],
-    ids=["dirty cell", "unclear comma", "no header", "totals"],
+    ids=["dirty cell", "unclear comma", "among commas", "spaces", "money", "percentages", "no header", "totals"],
 )
 def test_a_likely_misreading_is_pointed_out(text, message, fix):
     with pytest.warns(UserWarning, match=f"rows.csv.*{message}"):
         bw.open(saved(text))
     bw.open("rows.csv", **fix)
+
+
+@pytest.mark.parametrize("rows", [2, 2000])
+def test_a_json_file_of_columns_is_pointed_out(rows):
+    frame = pd.DataFrame({"a": range(rows)})
+    for text in (frame.to_json(), json.dumps(frame.to_dict("list"))):
+        with pytest.warns(UserWarning, match="rows.json") as caught:
+            bw.open(saved(text, "rows.json"))
+        assert any("is read as one row" in str(warning.message) for warning in caught)
+    assert len(bw.open("rows.json", keys="a")) == 1
+    assert len(bw.open(saved(frame.to_json(orient="records"), "rows.json"))) == rows
+
+
+def test_the_fix_for_quotes_that_are_plain_text_works():
+    path = saved('text\tlabel\n"Hi" he said\t1\n', "rows.tsv")
+    with pytest.raises(bw.FormatError, match="QUOTE_NONE"):
+        bw.open(path)
+    assert values(pd.read_csv(path, sep="\t", quoting=csv.QUOTE_NONE))["text"] == ['"Hi" he said']
 
 
 def test_fields_say_what_the_cells_are():

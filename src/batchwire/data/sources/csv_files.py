@@ -30,6 +30,9 @@ _FLOAT = r"(?i)^[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity)$"
 _DECIMAL_COMMA = r"(?i)^[-+]?[0-9]+(,[0-9]+)?(e[-+]?[0-9]+)?$"
 _GROUPED = r"^[-+]?([0-9]+|[1-9][0-9]{0,2}@[0-9]{3})$"  # With a mark for the "@", it may be a number of thousands.
 _WITH_COMMAS = r"^[-+]?[0-9][0-9.\pZ]*,[0-9,.]+$"
+_WITH_SPACES = r"^[-+]?[0-9]{1,3}([\pZ'][0-9]{3})+(\.[0-9]+)?$"
+_WITH_UNIT = r"^-?(\p{Sc}\pZ?-?[0-9][0-9.,\pZ]*|[0-9][0-9.,\pZ]*[\p{Sc}%])$"  # Money and percentages.
+_LIKE_A_NUMBER = "|".join((_FLOAT, _WITH_COMMAS, _WITH_SPACES, _WITH_UNIT))
 
 
 def read_csv(file: IO[str], separators: str, options: Options) -> tuple[pa.Table, list[Doubt]]:
@@ -81,7 +84,8 @@ def _rows(lines: Iterable[str], separator: str, is_spaced: bool) -> Iterator[lis
     except csv.Error as error:
         raise FormatError(
             f"the row that starts in line {line} has a stray quote or a huge cell ({quote(error)}). Put such a cell "
-            f"in quotes, and double those inside it; or {_OTHER_WAY}"
+            f"in quotes, and double those inside it; or {_OTHER_WAY}. If its quotes are plain text, as in many TSV "
+            "files, give pandas quoting=csv.QUOTE_NONE"
         ) from None
 
 
@@ -118,8 +122,10 @@ def _typed(name: str, cells: pa.ChunkedArray, separator: str, options: Options, 
             return text
     if _all_match(values, "(?i)^(true|false)$"):
         return values.cast(pa.bool_())
-    if pc.mean(pc.match_substring_regex(values, f"{_FLOAT}|{_WITH_COMMAS}")).as_py() > 0.5:
-        row = pc.index(pc.match_substring_regex(values, _FLOAT), False).as_py()
+    if pc.mean(pc.match_substring_regex(values, _LIKE_A_NUMBER)).as_py() > 0.5:
+        has_odd_cell = separator == ";" and not _all_match(values, f"{_FLOAT}|{_DECIMAL_COMMA}")
+        plain = f"{_FLOAT}|{_DECIMAL_COMMA}" if has_odd_cell else _FLOAT
+        row = pc.index(pc.match_substring_regex(values, plain), False).as_py()
         message = (
             f"{quote(name)} is read as text, since {quote(cells[row].as_py()[:40])} in sample {row} is not a plain "
             f"number. Mend such cells, or {_OTHER_WAY}. If it is text, declare it as fields.Text()"

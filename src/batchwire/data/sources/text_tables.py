@@ -33,9 +33,19 @@ def read_text_table(path: Path, options: Options) -> tuple[pa.Table, list[Doubt]
     except UnicodeDecodeError:
         raise FormatError('it is not UTF-8 text. Save it as that, which spreadsheets call "CSV UTF-8"') from None
     table, doubts = read
+    if ".json" in path.suffixes[-2:] and len(table) == 1 and all(map(_is_nested, table.schema.types)):
+        message = (
+            "it is read as one row, but may hold whole columns. For a row each, save one array of objects, as pandas' "
+            'to_json(orient="records") does. If it is one row, name the columns with keys='
+        )
+        doubts.append(Doubt(None, message))
     for index, field in enumerate(table.schema):
         table = table.set_column(index, field.name, _as_declared(field.name, table[index], options))
     return table, [doubt._replace(message=f"{quote(path)}: {doubt.message}") for doubt in doubts]
+
+
+def _is_nested(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_nested(kind) or isinstance(kind, pa.JsonType))
 
 
 def _as_declared(name: str, column: pa.ChunkedArray, options: Options) -> pa.ChunkedArray:
