@@ -91,6 +91,12 @@ def test_a_loader_that_fabric_wrapped_is_drawn_by_its_plan():
     assert np.array_equal(first_panel(loader), photo(SIDE, SIDE, 0))
 
 
+def test_a_loader_of_a_stream_is_drawn_as_one_of_its_rows():
+    samples = [{"image": PIL.Image.fromarray(photo(8, 8)), "label": row} for row in range(3)]
+    sheets = [bw.preview(bw.Loader(data, 3), size=SIDE) for data in (samples, lambda: iter(samples))]
+    assert sheets[0].tobytes() == sheets[1].tobytes()
+
+
 def test_a_given_batch_is_drawn_and_left_alone():
     loader = bw.Loader(photos(), 2, stages=[S.Normalize(MEAN, STD)], memory_format=torch.channels_last)
     _, batch = loader

@@ -64,6 +64,16 @@ def test_a_generator_may_reuse_its_buffers_and_files(tmp_path):
         assert leaf.flatten(1)[:, 0].tolist() == list(range(50))
 
 
+def test_a_stream_or_its_function_is_refused_with_what_to_give(tmp_path):
+    def samples():
+        yield {"x": 1}
+
+    for given in (samples, bw.stream(samples)):
+        with pytest.raises(TypeError, match="what a generator function returns"):
+            bw.write(tmp_path / "a", given)
+    assert len(bw.write(tmp_path / "a", samples(), progress=False)) == 1
+
+
 def test_the_progress_bar_counts_samples(tmp_path, capsys):
     bw.write(tmp_path, list(counting(7)))
     assert "7/7" in capsys.readouterr().err

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from tensordict import NonTensorData, NonTensorStack, TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack, pad_sequence
 
 import batchwire as bw
 from batchwire.collectives import values
@@ -162,6 +162,10 @@ def test_the_advice_about_padding_works(rank, size):
         with pytest.raises(bw.MismatchError, match=r'"ids" is int64 \[2, 1\] on rank 0 .* Pass pad_value='):
             bw.td_all_to_all(td, mode=mode)
         assert bw.td_all_to_all(td, mode=mode, pad_value=0)["ids"].tolist() == [[1, 0], [1, 1]]
+    stack = lazy_stack([TensorDict({"x": torch.ones(length)}) for length in (1, 2)])
+    with pytest.raises(bw.SchemaError, match="pad_sequence"):
+        bw.td_all_to_all(stack)
+    assert bw.td_all_to_all(pad_sequence(stack.tensordicts))["x"].tolist() == [[1, rank]] * 2
     with pytest.raises(bw.SchemaError, match=r'"mask" needs padding, but bool .* give each key a value'):
         bw.td_all_to_all(td, pad_value=7)
     with pytest.raises(bw.MismatchError, match=r'"mask" is bool .* Add its key to pad_value'):

@@ -167,7 +167,10 @@ def _stacked_items(stack: LazyStackedTensorDict, path: Path) -> list[tuple[str, 
     try:
         return list(stack.items())
     except RuntimeError as error:
-        raise SchemaError(f"{path_name(path)} is a lazy stack that needs padding: {error}") from error
+        raise SchemaError(
+            f"{path_name(path)} is a lazy stack that needs padding, since its members differ in shape. Pad them first, "
+            "as tensordict.pad_sequence(stack.tensordicts) does"
+        ) from error
 
 
 def _container(node: Node, children: dict[Any, Any], offsets: Offsets) -> Any:

@@ -17,6 +17,7 @@ from batchwire.errors import SchemaError
 from batchwire.fields.table import FIELDS, layout_of
 from batchwire.loading.planning.plan import Plan
 from batchwire.loading.planning.report import PlanReport
+from batchwire.loading.steps.values import Read
 from batchwire.previews.cards import Names, cards_of
 from batchwire.previews.drawing import sheet_of
 from batchwire.previews.levels import conversions
@@ -64,14 +65,14 @@ def preview(
     plan = _plan_of(data)
     if batch is not None and (plan is None or not is_tensor_collection(batch)):
         raise TypeError("batch= is a TensorDict, and goes with the loader that made it: preview(loader, batch=batch)")
-    source = source_of(opening.open(data if plan is None else data.dataset))
     if plan is None:
+        source = source_of(opening.open(data))
         samples, specs = _read(source, _chosen(rows, _spread(source, count), len(source))), source.specs
     else:
         batch = data.peek() if batch is None else batch
         plan = _plan_of(data) or plan  # An FFCV loader plans again if its operations have changed.
         chosen = _chosen(rows, list(range(min(count, len(batch)))), len(batch))
-        samples, specs = samples_of(batch, chosen), plan.schema.specs
+        samples, specs, source = samples_of(batch, chosen), plan.schema.specs, _read_step(plan).source
     known = settled_kinds(samples, specs, _given_kinds(kinds))
     cards = cards_of(samples, known, _names(source, classes), conversions(plan) if plan else {})
     sheet = sheet_of(cards, size, columns)
@@ -84,6 +85,10 @@ def _plan_of(data: Any) -> Plan | None:
     """The plan, if `data` is a loader. Fabric's wrapper is no `Loader`, but has a loader's attributes."""
     report = getattr(data, "__dict__", {}).get("plan")
     return report._plan if isinstance(report, PlanReport) else None
+
+
+def _read_step(plan: Plan) -> Read:
+    return next(step for step in plan.steps if isinstance(step, Read))
 
 
 def _spread(source: Source, count: int) -> list[int]:

@@ -65,6 +65,11 @@ class Feed:
             raise TypeError(
                 "samples is one dict. Give a list of samples, or a dict with an array or a list for each key"
             )
+        elif not isinstance(samples, Iterable) and not hasattr(samples, "__getitem__"):
+            raise TypeError(
+                f"cannot write a {type(samples).__name__}. Give the samples themselves: what a generator function "
+                "returns, or what you gave to batchwire.stream, with its names= and fields="
+            )
         elif names is None and wraps_only_ours(samples):
             check_meanings(samples)
             with contextlib.suppress(SchemaError):  # Parts with different fields may still give samples that are alike.
