@@ -5,13 +5,16 @@ import multiprocessing
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
-from batchwire.arguments import integer
+from batchwire.arguments import Checks, integer
 from batchwire.data.source import Source
 from batchwire.data.views.mixture import mixture_in
 from batchwire.dtypes import as_dtype
 from batchwire.errors import PlanError
+from batchwire.loading.planning.scope import expand
+from batchwire.loading.sampling.budgeted import Budget
 from batchwire.loading.sampling.mixed import MixedOrder
 from batchwire.loading.sampling.order import (
     FunctionOrder,
@@ -23,16 +26,25 @@ from batchwire.loading.sampling.order import (
 )
 from batchwire.loading.sampling.quasi import QuasiOrder
 from batchwire.processes import Processes
+from batchwire.schema import Key, Schema
 from batchwire.stages.base import Stage
+from batchwire.stages.sequences import length_multiples
 
 _INSTEAD = {
     "sampler": "Use shuffle=, indices=, weights= or order=; sharding is automatic",
-    "batch_sampler": "Use batch_size= with shuffle=, indices=, weights= or order=",
+    "batch_sampler": "Use batch_size= or max_tokens= with shuffle=, indices=, weights= or order=",
     "collate_fn": "Batches are TensorDicts; use stages= to change them",
     "generator": "Use seed=",
     "worker_init_fn": "Randomness comes from seed=. Do the rest at the first sample, where get_worker_info() works",
     "pin_memory": 'Pass device="cuda", which pins by itself',
 }
+
+
+class _Default(int):
+    """A default that can be told from the same number given by the user."""
+
+
+ONE_ROW = _Default(1)
 
 
 def refuse_unknown(arguments: Mapping[str, object]) -> None:
@@ -75,8 +87,7 @@ def as_order(
             f"{'order' if weights is None else 'weights'}=. Leave one of them out. "
             "To see some rows more often, repeat them in indices="
         )
-    if not is_quasi and shuffle not in (True, False, None):
-        raise PlanError(f'shuffle must be True, False or "quasi", not {shuffle!r}')
+    _check_shuffle(shuffle)
     mixture, _ = mixture_in(source)
     if mixture is not None and indices is None and weights is None and function is None:
         return MixedOrder.of_rows(mixture, shuffle, seed, window_bytes)
@@ -90,6 +101,49 @@ def as_order(
     if weights is not None:
         return WeightedOrder(len(source), seed, rows, weights)
     return ShuffledOrder(len(source), seed, rows) if shuffle else PlainOrder(len(source), seed, rows)
+
+
+def _check_shuffle(shuffle: Any) -> None:
+    if shuffle not in (True, False, None, "quasi"):
+        raise PlanError(f'shuffle must be True, False or "quasi", not {shuffle!r}')
+
+
+def as_sizes(batch_size: Any, max_tokens: Any) -> tuple[int | None, int | None]:
+    """Returns both arguments. Under a budget, `batch_size` is `None` unless it was given."""
+    if max_tokens is None:
+        return integer("batch_size", batch_size, 1), None
+    is_given = batch_size is not None and not isinstance(batch_size, _Default)
+    size = Checks(bits=40).integer
+    return size("batch_size", batch_size, 1) if is_given else None, size("max_tokens", max_tokens, 1)
+
+
+def as_budget(
+    source: Source, max_tokens: int, most_rows: int | None, keys: list[Key] | None, stages: list[Stage]
+) -> Budget:
+    specs = {key: source.specs[key] for key in (source.specs if keys is None else expand(keys, source.specs, "keys="))}
+    multiples = length_multiples(specs, stages)
+    if not multiples:
+        raise PlanError(
+            f"max_tokens= goes by the lengths of rows, but there is no ragged key in {Schema(specs)}. Use batch_size=, "
+            "or declare fields.Ragged()"
+        )
+    return Budget(max_tokens, most_rows, multiples)
+
+
+def as_budgeted_rows(source: Source, shuffle: Any, indices: Any, **others: Any) -> np.ndarray | None:
+    """Returns `indices`, and refuses the orders that a budget cannot follow."""
+    _check_shuffle(shuffle)
+    if shuffle == "quasi":
+        raise PlanError(
+            'max_tokens= takes rows of like length from all over the data, so it cannot follow shuffle="quasi". '
+            "Use shuffle=True, or dataset.pack_sequences with batch_size="
+        )
+    for name in (name for name, value in others.items() if value is not None):
+        raise PlanError(
+            f"max_tokens= cannot follow {name}=, under which the number of steps would vary by epoch. List the rows in "
+            "indices=, or give parts of the data their shares with batchwire.mix"
+        )
+    return None if indices is None else checked_rows("indices", indices, len(source))
 
 
 def as_device(device: Any) -> torch.device:

@@ -61,6 +61,8 @@ class RowSampler(DistributedSampler[int]):
         return (row for rows in self.batches() for row in rows)
 
     def __len__(self) -> int:
+        if isinstance(self.inner, IndexedSampler):
+            return self.inner.samples()
         return sum(item.size for item in self.inner.schedule())
 
 

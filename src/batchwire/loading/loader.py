@@ -29,6 +29,7 @@ from batchwire.loading.planning.plan import DTypes, Request
 from batchwire.loading.planning.report import PlanReport
 from batchwire.loading.replicas import FollowsReplicas, ReplicaSharding, trainer_is_ahead
 from batchwire.loading.runtime.stats import Stats
+from batchwire.loading.sampling.budgeted import BudgetedSampler
 from batchwire.loading.sampling.indexed import IndexedSampler
 from batchwire.loading.sampling.order import OrderFunction
 from batchwire.loading.sampling.stream import as_stream
@@ -46,9 +47,11 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
 
     Args:
         dataset: Anything that `batchwire.open` or `batchwire.stream` takes or returns.
-        batch_size: Samples in a batch, on each rank.
+        batch_size: Samples in a batch, on each rank. With `max_tokens`, the most samples, if it is given.
         shuffle: Whether each epoch has a new random order. `"quasi"` is for data larger than memory: it reads long
             runs of rows ahead, and mixes them within a window. That order depends on the world and batch size.
+        max_tokens: Fills each batch up to this many rows times the longest row, padding included, for every ragged key.
+            With `shuffle=True` a batch has rows of like length, and without it the next rows in order.
         stages: What to do to each sample, from `batchwire.stages`. An impossible list is refused here.
         device: Where batches arrive. By default the CPU, whatever torch's default device.
         dtype: Casts the floating leaves, boxes aside, after the stages; or `{key: dtype}`.
@@ -85,9 +88,10 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
     def __init__(
         self,
         dataset: Any,
-        batch_size: int = 1,
+        batch_size: int | None = check.ONE_ROW,
         shuffle: bool | Literal["quasi"] = False,
         *,
+        max_tokens: int | None = None,
         stages: Iterable[Stage] = (),
         device: torch.device | str | int | None = None,
         dtype: DTypes = None,
@@ -110,7 +114,8 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         check.refuse_unknown(unknown)
         stages = check.as_stages(stages)
         keys = None if keys is None else as_keys(keys)
-        batch_size, seed = integer("batch_size", batch_size, 1), integer("seed", seed)
+        (most_rows, max_tokens), seed = check.as_sizes(batch_size, max_tokens), integer("seed", seed)
+        batch_size = most_rows or 1
         self._processes = check.as_processes(processes, multiprocessing_context, persistent_workers)
         self._sharding = sharding = ReplicaSharding(shard)
         sharding.shard()  # Checks the argument.
@@ -118,7 +123,9 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         self._source: Source
         opened: Any = as_stream(dataset)
         if opened is not None:
-            check.refuse_orders(shuffle, indices=indices, weights=weights, order=order, window_bytes=window_bytes)
+            check.refuse_orders(
+                shuffle, max_tokens=max_tokens, indices=indices, weights=weights, order=order, window_bytes=window_bytes
+            )
             self._sampler = StreamSampler(opened, sharding, batch_size, bool(drop_last), seed, self._processes)
             self._source = self._sampler.source
         else:
@@ -126,14 +133,24 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
             self._source = source_of(opened)
             window_bytes = self._source.read_ahead.window_bytes() if window_bytes is None else window_bytes
             window_bytes = integer("window_bytes", window_bytes, 1)
-            rows = check.as_order(self._source, shuffle, seed, indices, weights, order, window_bytes)
-            self._sampler = IndexedSampler(self._source, rows, sharding, batch_size, bool(drop_last), window_bytes)
+            if max_tokens is None:
+                rows = check.as_order(self._source, shuffle, seed, indices, weights, order, window_bytes)
+                self._sampler = IndexedSampler(self._source, rows, sharding, batch_size, bool(drop_last), window_bytes)
+            else:
+                chosen = check.as_budgeted_rows(self._source, shuffle, indices, weights=weights, order=order)
+                budget = check.as_budget(self._source, max_tokens, most_rows, keys, stages)
+                self._sampler = BudgetedSampler(
+                    self._source, budget, bool(shuffle), seed, chosen, sharding, bool(drop_last), window_bytes
+                )
+                batch_size = most_rows or self._sampler.largest_batch
         self._recipe = Recipe(
-            {"dataset": opened, "batch_size": batch_size, "shuffle": shuffle, "num_workers": num_workers, "seed": seed}
+            {"dataset": opened, "batch_size": most_rows, "shuffle": shuffle, "num_workers": num_workers, "seed": seed}
             | {"shard": shard, "indices": indices, "weights": weights, "order": order, "window_bytes": window_bytes}
             | {"processes": processes, "multiprocessing_context": multiprocessing_context}
-            | {"persistent_workers": persistent_workers},
-            Request(stages, keys, return_index, memory_format).placed(check.as_device(device), dtype),
+            | {"persistent_workers": persistent_workers, "max_tokens": max_tokens},
+            Request(stages, keys, return_index, memory_format, max_tokens=max_tokens).placed(
+                check.as_device(device), dtype
+            ),
         )
 
         sampler = RowSampler(self._sampler, self._recipe)
@@ -151,11 +168,12 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
 
     def __repr__(self) -> str:
         request, arguments = self._recipe.request, self._recipe.arguments
-        shown = {"shuffle": arguments["shuffle"], "stages": request.stages, "processes": self._processes.number}
+        shown = {name: arguments[name] for name in ("batch_size", "max_tokens", "shuffle")}
+        shown |= {"stages": request.stages, "processes": self._processes.number}
         shown |= {"drop_last": self.drop_last, "seed": arguments["seed"]}
         shown |= {"device": request.device.type != "cpu" and str(request.device)}
         options = "".join(f", {name}={value!r}" for name, value in shown.items() if value)
-        return f"{type(self).__name__}({self.dataset!r}, batch_size={self.batch_size}{options}) -> {self.plan.schema}"
+        return f"{type(self).__name__}({self.dataset!r}{options}) -> {self.plan.schema}"
 
     def __len__(self) -> int:
         """The steps of a whole epoch, also after a resume. A stream of unknown length raises a `TypeError`."""
@@ -207,7 +225,8 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop go on from `state`, at any world size and batch size.
 
-        Raises `MismatchError` for the state of another dataset, order or seed.
+        Raises `MismatchError` for the state of another dataset, order, token budget or seed. A mixture's weights may
+        differ.
         """
         self._sampler.load_state_dict(state)
 

@@ -12,6 +12,7 @@ from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
 from batchwire.errors import PlanError
 from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.planning import families  # noqa: F401 (they register themselves with the planner)
+from batchwire.loading.planning.families import sequences  # noqa: F401
 from batchwire.loading.planning.key_plan import KeyPlan
 from batchwire.loading.planning.picture_plan import padding_of
 from batchwire.loading.planning.planner import Planner
@@ -19,10 +20,12 @@ from batchwire.loading.planning.scope import Scope, about, expand, leaders_first
 from batchwire.loading.steps.base import Cast, Step
 from batchwire.loading.steps.batch import BatchStep, LateConversion, LateFloats
 from batchwire.loading.steps.pictures import TO_ONE_SIZE
+from batchwire.loading.steps.sequences import CheckBudget
 from batchwire.loading.steps.values import INDEX, Copy, Count, Measure, Read
 from batchwire.schema import Key, KeyLike, Schema, Spec, as_key, clash, key_name, length_key
 from batchwire.stages.base import Stage
 from batchwire.stages.conversion import Convert
+from batchwire.stages.sequences import length_multiples
 
 DTypes: TypeAlias = DTypeLike | Mapping[KeyLike, DTypeLike] | None
 
@@ -38,6 +41,7 @@ class Request:
     device: torch.device = CPU
     floating_dtype: DTypeLike | None = None
     dtype_by_key: Mapping[KeyLike, DTypeLike] = field(default_factory=dict)
+    max_tokens: int | None = None
 
     def placed(self, device: torch.device, dtype: DTypes) -> "Request":
         """This request for another device or dtype. A dtype for all floating leaves keeps those given by key."""
@@ -113,7 +117,12 @@ def make_plan(source: Source, request: Request) -> Plan:
             result, title = replace(plan.spec, dtype=cast.affine.dtype), f"{key_name(plan.key)}: {cast.name}"
             (before if number < early else after).append(TorchCast(plan.key, cast, result, title))
     steps = _without_copies(read, steps)
-    schema = Schema({key: plan.spec for key, plan in plans.items()})
+    specs = {key: plan.spec for key, plan in plans.items()}
+    if request.max_tokens is not None:
+        planner.batch_steps.insert(0, CheckBudget(request.max_tokens, length_multiples(specs, request.stages)))
+    for amend in planner.amendments:
+        specs = amend(specs)
+    schema = Schema(specs)
     staged = {key: staged[key] for key in plans}
     return Plan(schema, steps, staged, before, after, planner.batch_steps, request.device, channels_last, read.specs)
 

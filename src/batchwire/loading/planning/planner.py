@@ -1,7 +1,7 @@
 """Goes through a list of stages, and lets each add itself to the plans of the keys."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from batchwire.errors import PlanError
@@ -9,6 +9,7 @@ from batchwire.loading.planning.scope import Scope
 from batchwire.loading.steps.base import Condition, Placed, Step
 from batchwire.loading.steps.batch import BatchStep
 from batchwire.loading.steps.values import Read
+from batchwire.schema import Key, Spec
 from batchwire.stages.base import Stage
 
 
@@ -23,6 +24,8 @@ class Planner:
         self.steps: list[Step] = [read]
         """The steps that run before those which the key plans still hold."""
         self.batch_steps: list[BatchStep] = []
+        self.amendments: list[Callable[[dict[Key, Spec]], dict[Key, Spec]]] = []
+        """For each batch step that adds, drops or reshapes keys, a function from a batch's specs to those after it."""
         self._random_stages = 0
 
     def add(
@@ -46,7 +49,7 @@ class Planner:
         if "batches" in levels and scope.prefix:
             raise placed.refusal("it works on the whole batch. Move it after Views")
         if "samples" in levels and self.batch_steps:
-            raise placed.refusal("it works on samples, so move it before MixUp, CutMix and PerBatch")
+            raise placed.refusal("it works on samples, so move it before MixUp, CutMix, PadSequences and PerBatch")
 
 
 @functools.singledispatch

@@ -50,6 +50,10 @@ class IndexedSampler:
         """Returns this rank's steps from a position to the end of an epoch."""
         return Schedule(len(self.order), position, self.batch_size, self.drop_last, self.sharding.shard())
 
+    def samples(self) -> int:
+        """Returns how many samples this rank has in a whole epoch."""
+        return sum(item.size for item in self.schedule())
+
     def next_start(self) -> Place:
         """Returns where the next loop would start."""
         position = self.cursor.place.position
@@ -69,7 +73,7 @@ class IndexedSampler:
         start = self.next_start()
         schedule, splits = self.schedule(start.position), self._splits_from(start)
         work = self._work(start, splits)
-        self._warn_of_empty_batches(schedule)
+        self._warn_of_empty_batches(start)
         checks = self._agree_with_ranks(start, len(schedule), work.rows)
         self._warn_of_a_shortened_epoch()
         self.cursor.begin(start)
@@ -103,13 +107,20 @@ class IndexedSampler:
         facts = {**self._identity, **sizes, "order of this epoch": self.order.epoch_fingerprint(rows)}
         return self._agreement.begin(start, steps, facts, self.cursor.is_placed)
 
-    def _warn_of_empty_batches(self, schedule: Schedule) -> None:
-        if schedule.has_empty_batches and not self._has_warned_of_empty_batches:
+    def _shortage(self, start: Place) -> str | None:
+        """Says why a loop from `start` on has batches without rows, if it has."""
+        schedule = self.schedule(start.position)
+        if not schedule.has_empty_batches:
+            return None
+        samples, ranks = schedule.length - schedule.start, schedule.shard.world_size
+        return f"{samples} samples cannot give each of {ranks} ranks one in each of {len(schedule)} step(s)"
+
+    def _warn_of_empty_batches(self, start: Place) -> None:
+        shortage = None if self._has_warned_of_empty_batches else self._shortage(start)
+        if shortage:
             self._has_warned_of_empty_batches = True
             warnings.warn(
-                f"{schedule.length - schedule.start} samples cannot give each of {schedule.shard.world_size} ranks "
-                f"one in each of {len(schedule)} step(s), so some batches have size 0. drop_last=True avoids that.",
-                stacklevel=_USERS_LOOP,
+                f"{shortage}, so some batches have size 0. drop_last=True avoids that.", stacklevel=_USERS_LOOP
             )
 
     def _warn_of_a_shortened_epoch(self) -> None:
@@ -131,7 +142,10 @@ class IndexedSampler:
     def _identity(self) -> dict[str, Any]:
         """What must be the same for a position to mean the same samples."""
         dataset = self.order.data_fingerprint(self._source)
-        return {"dataset": dataset, "order": self.order.fingerprint(), "seed": self.order.seed}
+        return {"dataset": dataset, "order": self._order_fingerprint(), "seed": self.order.seed}
+
+    def _order_fingerprint(self) -> str:
+        return self.order.fingerprint()
 
     def _history(self, place: Place) -> dict[str, Any]:
         """Returns what else fixes the samples that are left at `place`."""
