@@ -68,13 +68,15 @@ def test_a_collector_leaves_what_it_leaves_in_torchrls_buffer(options):
     assert (len(ours), ours.write_count) == (len(theirs), theirs.write_count) == (50, 60)
     for index in (slice(None), slice(5, 20, 3), 7, -1, [3, 49], torch.arange(50) % 3 == 0):
         assert_same(ours[index], theirs[:][index].exclude("index"))
+    for key in ("action", ("next", "reward")):
+        assert ours[key].equal(theirs[key])
     batch, info = ours.sample(30, return_info=True)
     assert_same(ours[info["index"]], batch.exclude("index"))
 
 
-@pytest.mark.parametrize("num_envs", [1, 2])
-def test_the_trajectories_of_a_collectors_environments_are_never_joined(num_envs):
-    buffer = collect(ReplayBuffer(100, batch_size=500, n_step=2, num_envs=num_envs), 2)
+@pytest.mark.parametrize(("envs", "num_envs"), [(2, 1), (2, 2), (1, 2), (2, 5), (4, 2), (5, 2)])
+def test_the_trajectories_of_a_collectors_environments_are_never_joined(envs, num_envs):
+    buffer = collect(ReplayBuffer(100, batch_size=500, n_step=2, num_envs=num_envs), envs)
     assert len(buffer) == 60
     assert_two_steps_follow(buffer.sample())
 

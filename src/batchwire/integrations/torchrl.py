@@ -109,9 +109,10 @@ class ReplayBuffer(replay.ReplayBuffer):
         for flags in (mask, steps.get(MASK, None)):
             real = real if flags is None else real & on_host(as_mask(flags, batch))
         steps, shape = steps.exclude(INDEX, WEIGHT, MASK), (len(chosen), steps.numel() // len(chosen))
-        # No row goes on from another in its environment. Nor does a worker's batch, since TorchRL may drop the last.
-        if batch[-1] < shape[1] or (self._shared and batch[-1] > 1):
-            last = real & (real.cumsum(-1) == real.sum(-1, keepdim=True))
+        # Only a row that has an environment to itself goes on in the next batch. A worker's does not even then, since
+        # TorchRL may drop that batch.
+        if batch[-1] != shape[1] or (self._shared and batch[-1] > 1):
+            last = _last_real(real) | _last_real(real.reshape(shape)).reshape(batch)
             steps[END] = last if END not in steps.keys(True) else last | on_host(as_mask(steps[END], batch))
         errors = None if priority is None else as_tensor("priority", priority)
         if errors is not None and errors.shape in (batch, (*batch, 1)):
@@ -138,8 +139,13 @@ class ReplayBuffer(replay.ReplayBuffer):
         while True:
             yield self.sample()
 
-    def __getitem__(self, index: Any) -> TensorDict:
-        """Returns one-step transitions by their places, as in TorchRL. A sample's `"index"` gives its place too."""
+    def __getitem__(self, index: Any) -> Any:
+        """Returns one-step transitions by their places, or one key of them all, as in TorchRL.
+
+        A sample's `"index"` gives its place too.
+        """
+        if isinstance(index, str) or (isinstance(index, tuple) and all(isinstance(name, str) for name in index)):
+            return self[:][index]
         with self._lock:
             rows, counts, length = self.transitions(), self._counts(), self.capacity // self.num_envs
             stored = np.minimum(counts, length)
@@ -150,8 +156,7 @@ class ReplayBuffer(replay.ReplayBuffer):
             if np.any(steps >= counts[envs]):
                 raise IndexError(f"only {counts.sum()} transitions were added")
             ages = (counts[envs] - 1 - steps) % length
-            found: TensorDict = rows[stored.cumsum()[envs] - 1 - ages].exclude(END)
-            return found
+            return rows[stored.cumsum()[envs] - 1 - ages].exclude(END)
 
     def update_tensordict_priority(self, data: TensorDict) -> None:
         """Sets the priorities of a sample from its `priority_key`. A buffer that draws uniformly does nothing."""
@@ -182,6 +187,11 @@ class ReplayBuffer(replay.ReplayBuffer):
     def __setstate__(self, pickled: Any) -> None:
         inherited, self.batch_size, self.priority_key = pickled
         super().__setstate__(inherited)
+
+
+def _last_real(real: torch.Tensor) -> torch.Tensor:
+    """Marks the last real step of each row."""
+    return real & (real.cumsum(-1) == real.sum(-1, keepdim=True))
 
 
 def _require_tensordict(steps: Any) -> Any:
