@@ -100,7 +100,7 @@ def test_parts_are_few_and_keep_the_graph_and_the_rows_own_objects():
 @on_ranks(1, 2, 3, 4)
 def test_every_rank_has_as_many_parts_and_none_passes_its_budget(rank, size):
     for seed in range(12):
-        rows, packed, budget = draw_rows(seed, rank), seed % 2 == 1, 8 + seed
+        rows, packed, budget = draw_rows(seed, rank), seed % 2 == 1, 8 + seed + rank * (seed > 7)
         lengths = [len(row["tokens"]) for row in rows]
         parts = bw.micro_batches(batch_of(rows), lengths, budget, packed=packed)
         assert len(set(from_all(len(parts)))) == 1
@@ -150,7 +150,7 @@ def test_bad_input_on_one_rank_raises_on_all_and_leaves_the_group_usable(rank, s
         ("keep_together must be", bw.td_balance, {"keep_together": "id"}),
         (r"int64 \[2\] on rank 0 but float32 \[2\] on rank 1", bw.td_balance, {"td": td.float()}),
         ("row 1 has 9 tokens, which is over max_tokens=8", bw.micro_batches, {"lengths": [1, 9]}),
-        ("lengths must hold integers", bw.micro_batches, {"lengths": [1.5, 2]}),
+        ("lengths must hold integers, not float32", bw.micro_batches, {"lengths": torch.tensor([1.5, 2])}),
         ("max_tokens must be an integer of at least 1", bw.micro_batches, {"max_tokens": 0}),
         ('"text" has values that cannot follow the rows', bw.micro_batches, {"td": {"x": td, "text": ["a", "b"]}}),
         ('"text" has values that cannot follow', bw.td_balance, {"td": {"x": td, "text": np.array(["a", "b"])}}),
@@ -166,6 +166,9 @@ def test_bad_input_on_one_rank_raises_on_all_and_leaves_the_group_usable(rank, s
         restores[rank](td)
     with pytest.raises(bw.MismatchError, match="the result has 1 rows, but td_balance gave this rank 2"):
         restores[0](td[rank:])
+    with pytest.raises(bw.SchemaError, match="no rows; put a list in a TensorDict"):
+        restores[0](["a", "b"])
+    assert len(restores[0](TensorDict({"text": ["a", "b"]}, [2]))["text"]) == 2
     assert bw.td_all_reduce(td, "sum").tolist() == [0, 2]
 
 

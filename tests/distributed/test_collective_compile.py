@@ -28,3 +28,20 @@ def test_a_call_costs_one_graph_break_and_no_recompile(rank, world_size):
         return other + handle.wait()
 
     assert compiled(overlapping) == 3
+
+    def balancing(x):
+        balanced, restore = bw.td_balance(x * 2, [1, 2 + rank])
+        return restore(balanced + 1) * 3
+
+    def sending(x):
+        handle = bw.td_send(x * 2, 1 - rank, async_op=True)
+        received = bw.td_recv(1 - rank) + x
+        handle.wait()
+        return received
+
+    def in_place(x):
+        doubled = x * 2
+        return bw.td_all_reduce(doubled, out=doubled) + 1
+
+    assert [compiled(step) for step in (balancing, sending, in_place)] == [3, 2, 2]
+    assert compiled(lambda x: bw.micro_batches(x * 2, [1, 1], 2)[0][0] + 1) == 2

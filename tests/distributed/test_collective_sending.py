@@ -1,6 +1,7 @@
 """`td_send` and `td_recv`."""
 
 import contextlib
+import os
 import threading
 import time
 from unittest import mock
@@ -17,6 +18,7 @@ from tests.distributed.spmd import WIRES, assert_same, on_ranks
 from tests.distributed.test_collective_native import two_gpus
 from tests.distributed.test_collective_properties import draw
 from tests.distributed.test_collective_rows import batch_of, draw_rows, rows_of
+from tests.helpers import python
 
 
 def polled(handle):
@@ -118,3 +120,21 @@ def test_a_receiver_that_forgot_set_device_is_told_and_loses_nothing(rank, size)
     with mock.patch.dict(channel._FACTS, {dist.group.WORLD: facts}), two_gpus(rank, 0), told:
         bw.td_recv(0)
     assert bw.td_recv(0) == 5
+
+
+def end_with_an_open_receive(store):
+    child = os.fork()
+    dist.init_process_group("gloo", f"file://{store}", rank=int(not child), world_size=2)
+    if child:
+        bw.td_recv(async_op=True)
+    dist.barrier()
+    if child:
+        os.waitpid(child, 0)
+    else:
+        os._exit(0)
+
+
+@pytest.mark.slow
+def test_an_open_receive_from_any_rank_lets_its_process_end(tmp_path):
+    """The group's timeout is 30 minutes, which is longer than `python` waits."""
+    python("-c", f"from {__name__} import end_with_an_open_receive as run; run({str(tmp_path / 'store')!r})")

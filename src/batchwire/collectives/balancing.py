@@ -103,7 +103,7 @@ def micro_batches(
     Args:
         td: Anything that `td_all_gather` takes, with rows along dim 0.
         lengths: The number of tokens in each row.
-        max_tokens: The budget. A row that is over it by itself is an error.
+        max_tokens: This rank's budget, which need not be the others'. A row that is over it by itself is an error.
         packed: Count a part's tokens as the sum of its lengths. By default they are its rows times its longest length.
         group: As for `td_all_gather`.
 

@@ -74,8 +74,8 @@ class Handle:
             if not isinstance(error, Exception):
                 raise
 
-    def _advance_in_thread(self) -> None:
-        self._thread = threading.Thread(target=self._advance, args=(True,), name="batchwire-collective")
+    def _advance_in_thread(self, daemon: bool | None = None) -> None:
+        self._thread = threading.Thread(target=self._advance, args=(True,), name="batchwire-collective", daemon=daemon)
         self._thread.start()
 
 

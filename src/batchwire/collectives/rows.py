@@ -11,6 +11,7 @@ from batchwire.collectives import jagged, shapes, tree, values
 from batchwire.collectives.shapes import Axis
 from batchwire.collectives.structure import BYTES, LENGTHS, VALUES, Node, Path, Structure, path_name, structure_of
 from batchwire.collectives.tree import Flat
+from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError
 
 
@@ -42,7 +43,8 @@ class Rows:
                 f"{name} must have one {noun} for each of {self.count} rows, not shape {list(array.shape)}"
             )
         if array.size and array.dtype.kind not in ("iu" if whole else "iuf"):
-            raise TypeError(f"{name} must hold {noun}s, not {array.dtype.name} values")
+            held = dtype_name(given.dtype) if isinstance(given, torch.Tensor) else array.dtype.name
+            raise TypeError(f"{name} must hold {noun}s, not {held} values")
         checked = array.astype(np.int64 if whole else np.float64)
         for row in np.flatnonzero(~np.isfinite(checked) | (checked < 0))[:1]:
             raise ValueError(f"{name} is {array[row]} at row {row}, but must be finite and not negative")

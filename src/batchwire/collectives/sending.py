@@ -134,17 +134,18 @@ def td_recv(
 
         return functools.cache(build)
 
-    return _Exchange.start(rounds(), channel, async_op)
+    # A receive from a named rank ends with that rank. One from any rank would hold up the exit until the timeout.
+    return _Exchange.start(rounds(), channel, async_op, daemon=src is None)
 
 
 class _Exchange(Handle):
     """Its rounds end with a function that gives the result. `wait` calls that, on the caller's device and stream."""
 
     @classmethod
-    def start(cls, rounds: Rounds, channel: Channel, async_op: bool) -> Any:
+    def start(cls, rounds: Rounds, channel: Channel, async_op: bool, daemon: bool | None = None) -> Any:
         handle = cls(rounds)
         if async_op and channel.tagged:
-            handle._advance_in_thread()  # gloo completes a message only while someone waits for it.
+            handle._advance_in_thread(daemon)  # gloo completes a message only while someone waits for it.
         else:
             handle._advance(to_end=False)
         return handle if async_op else handle.wait()

@@ -117,7 +117,9 @@ def length(structure: Structure, axis: Axis) -> int:
     """Returns the size along `axis`, which everything in the structure must share."""
     nodes = (node for node in structure.nodes.values() if node.shaped and node.kind != "part")
     lengths = {node.shape[axis.position(node)] for node in nodes}
-    if len(lengths) != 1:
+    if not lengths:
+        raise SchemaError("the input has no tensor or TensorDict, so it has no rows; put a list in a TensorDict")
+    if len(lengths) > 1:
         raise SchemaError(
             f"this call needs one length per rank, but the leaves of the input have {sorted(lengths)}; "
             "pass them in separate calls"
