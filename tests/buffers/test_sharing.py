@@ -371,6 +371,32 @@ def test_a_wait_times_out_and_changes_nothing_and_then_the_other_side_can_go_on(
     assert_same(replay.sample(7), twin.sample(7))
 
 
+def step_that_ends(ends):
+    return {"next": {"done": torch.tensor([[ends]])}}
+
+
+@pytest.mark.parametrize("options", [{"length": 30, "cross_episodes": True}, {"length": "episode"}], ids=str)
+def test_actors_go_on_past_their_lead_while_the_learner_waits_for_its_first_sequence(options):
+    replay = bw.ReplayBuffer(100, samples_per_insert=4)
+    actor = threading.Thread(target=lambda: [replay.add(step_that_ends(t == 29)) for t in range(30)], daemon=True)
+    actor.start()
+    assert replay.sample(1, **options).shape == (1, 30)
+    actor.join()
+    for _ in range(3):  # What the actor ran ahead is still owed: 29 * 4 samples.
+        replay.sample(1, **options)
+    assert replay.state_dict()["rate_limit"]["sampled"] == 120
+
+
+def test_a_limited_buffer_waits_only_for_sequences_that_can_come():
+    replay = bw.ReplayBuffer(4, samples_per_insert=4, timeout=0, min_size=4)
+    for t in range(5):
+        replay.add(step_that_ends(t == 2))  # The episode's first step is overwritten.
+    with pytest.raises(TimeoutError, match="a whole episode"):
+        replay.sample(1, "episode")
+    with pytest.raises(bw.PlanError, match="raise the capacity"):
+        replay.sample(1, 5, cross_episodes=True)
+
+
 def test_a_saved_rate_limit_goes_on_where_it_was_and_a_new_one_starts_even():
     def write(path):
         replay = bw.ReplayBuffer(20, shared=True, samples_per_insert=2, timeout=0)

@@ -1,7 +1,8 @@
 """Holds the transitions that are sampled to a multiple of those that are added, by making one side wait.
 
 The learner waits while it is ahead, and the actors while they are more than a *lead* ahead. Neither test looks at the
-size of the call that waits, so one side can always go on. Waiting is polling, in which a killed process leaves nothing.
+size of the call that waits, so one side can always go on. A learner also waits for sequences that are not yet in store,
+and then widens the lead. Waiting is polling, in which a killed process leaves nothing.
 """
 
 import math
@@ -9,9 +10,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from batchwire.arguments import Checks, integer, number
-from batchwire.buffers.device_ring import AnyRing
+from batchwire.buffers.device_ring import AnyRing, tensors_of
 from batchwire.buffers.ring import LAST_BATCH, SAMPLED
+from batchwire.buffers.ring_tensors import RingTensors
+from batchwire.buffers.sampling import Sequences
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
 
@@ -45,10 +50,11 @@ class RateLimit:
         """Returns how many samples the steps that were ever added are worth. The first `min_size` are worth none."""
         return (int(ring.counts.sum()) - self._min_size) * self._ratio
 
-    def before_sampling(self, current: Callable[[], AnyRing | None]) -> None:
+    def before_sampling(self, current: Callable[[], AnyRing | None], sequences: Sequences | None) -> None:
+        wanted = "more steps" if sequences is None or sequences.length else "more steps or a whole episode"
         self._wait(
-            lambda: self._may_sample(current()),
-            "for more steps to be added. Check that the actors run, in other threads or with shared=True",
+            lambda: self._may_sample(current(), sequences),
+            f"for {wanted} to be added. Check that the actors run, in other threads or with shared=True",
         )
 
     def before_adding(self, current: Callable[[], AnyRing | None]) -> None:
@@ -58,8 +64,15 @@ class RateLimit:
             "number of transitions, give that as min_size",
         )
 
-    def _may_sample(self, ring: AnyRing | None) -> bool:
-        return bool(ring and ring.stored.sum() >= self._min_size and ring.tally[SAMPLED] <= self._due(ring))
+    def _may_sample(self, ring: AnyRing | None, sequences: Sequences | None) -> bool:
+        if not ring or ring.stored.sum() < self._min_size:
+            return False
+        owed = self._due(ring) - ring.tally[SAMPLED]
+        if sequences and _are_still_to_come(sequences, tensors_of(ring)):
+            # The actors must not wait for this sample. They get the lead that a batch of all that is owed would give.
+            ring.tally[LAST_BATCH] = max(ring.tally[LAST_BATCH], min(math.ceil(owed), 2**62))
+            return False
+        return owed >= 0
 
     def _may_add(self, ring: AnyRing | None) -> bool:
         if not ring or ring.stored.sum() < self._min_size:
@@ -77,3 +90,13 @@ class RateLimit:
                 )
             time.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE)
+
+
+def _are_still_to_come(sequences: Sequences, ring: RingTensors) -> bool:
+    """Whether such sequences can be drawn only after more steps. What can never be drawn is left to raise."""
+    ring.columns.require_episodes("sequences")
+    if sequences.length is None:
+        ends = np.count_nonzero(ring.ends.numpy().reshape(-1, ring.length), axis=1)
+        return not (ends + ring.oldest_is_first.numpy() > 1).any()
+    width = sequences.burn_in + sequences.length
+    return sequences.cross_episodes and width <= ring.length and not ring.has_run_of(width)

@@ -326,7 +326,7 @@ class ReplayBuffer(SentByValue):
         if length is not None or burn_in or cross_episodes:
             sequences = sampling.Sequences.checked(length, burn_in, cross_episodes)
         if self._limit:
-            self._limit.before_sampling(self._current_ring)
+            self._limit.before_sampling(self._current_ring, sequences)
         with self._lock:
             ring = self._ring if self._has_min_size and self._ring else self._filled_ring()
             call, beta = ring.tally[DRAWS], settings.priority.beta if settings.priority else 0.0
