@@ -48,6 +48,10 @@ def draw_for_sample(sample, rng):
     return {**sample, "draw": rng.integers(2**31, size=2)}
 
 
+def add_tokens(sample, rng):
+    return {**sample, "tokens": np.arange(1 + int(sample["label"]))}
+
+
 def draw_for_batch(batch, rng):
     return batch.set("draw", torch.from_numpy(rng.integers(2**31, size=len(batch))))
 
@@ -81,6 +85,7 @@ STAGES = {
     "MixUp": [S.MixUp(0.8, **MIXED)],
     "Normalize": [NORMALIZE],
     "Pad": [S.Pad((1, 2), fill=9, mask_fill=255)],
+    "PadSequences": [S.PerSample(add_tokens, fields={"tokens": bw.fields.Ragged()}), S.PadSequences(9, "left", 4)],
     "PerBatch": [S.PerBatch(draw_for_batch)],
     "PerBatch-keys": [S.PerBatch(draw_for_leaf, keys=["image", "mask"])],
     "PerSample": [S.PerSample(draw_for_sample)],

@@ -18,6 +18,7 @@ from batchwire.stages.mixing import CutMix, MixUp
 from batchwire.stages.padding import Pad, PadToLargest, RandomCrop
 from batchwire.stages.policies import RandAugment, TrivialAugmentWide
 from batchwire.stages.sanitizing import SanitizeBoundingBoxes
+from batchwire.stages.sequences import PadSequences
 from batchwire.stages.user import PerBatch, PerSample
 from batchwire.stages.user_kernel import Kernel
 
@@ -34,6 +35,7 @@ __all__ = [
     "MixUp",
     "Normalize",
     "Pad",
+    "PadSequences",
     "PadToLargest",
     "PerBatch",
     "PerSample",

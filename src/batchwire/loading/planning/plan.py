@@ -12,7 +12,6 @@ from batchwire.dtypes import DTypeLike, as_dtype, dtype_name
 from batchwire.errors import PlanError
 from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.planning import families  # noqa: F401 (they register themselves with the planner)
-from batchwire.loading.planning.families import sequences  # noqa: F401
 from batchwire.loading.planning.key_plan import KeyPlan
 from batchwire.loading.planning.picture_plan import padding_of
 from batchwire.loading.planning.planner import Planner
