@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import batchwire as bw
 from batchwire import stages as S
 from tests.helpers import assert_same_batches, flat, pack
-from tests.tokens import NO_LOSS, PAD, SEPARATOR, corpus, documents, segments, texts
+from tests.tokens import NO_LOSS, PAD, SEPARATOR, corpus, documents, segments, texts, write_megatron
 
 METHODS = ["fit", "concat"]
 LENGTHS = st.lists(st.integers(0, 40), min_size=1, max_size=40)
@@ -241,6 +241,33 @@ def test_a_loader_gives_the_rows_of_the_dataset_whether_or_not_they_are_written_
         for stages in ([], [unchanged]):
             rows = torch.cat(list(bw.Loader(ds, 7, True, keys=keys, stages=stages, return_index=True)))
             assert_same_batches([rows.exclude("index")], [ds[rows["index"]].select(*keys or ds.schema)])
+
+
+@pytest.mark.parametrize("shuffle", [True, "quasi"])
+@pytest.mark.parametrize("source_key", [None, "source"])
+def test_a_mixture_goes_over_and_under_a_packing(shuffle, source_key):
+    given = documents(like_text(120, 9, 32))
+    web, code = corpus(given[:90]), corpus(given[90:])
+    packed = {"web": web.pack_sequences(32), "code": code.pack_sequences(32, seed=1)}
+    shares = {name: len(rows) for name, rows in packed.items()}
+    over = bw.mix(packed, shares, source_key=source_key)
+    under = bw.mix({"web": web, "code": code}, {"web": 3, "code": 1}, source_key=source_key).pack_sequences(32)
+    for ds in (over, under):
+        assert sorted(flat(map(texts, bw.Loader(ds, 5, shuffle)))) == given
+
+
+def test_stored_lengths_are_found_without_making_the_values(tmp_path, monkeypatch):
+    given = documents([3, 0, 5, 2])
+    table, stored = corpus(given), pack(tmp_path / "packed", corpus(given))
+    declared = bw.open({"input_ids": given}, fields={"input_ids": bw.fields.Ragged("int64", pad_value=9)})
+    megatron = bw.open(write_megatron(tmp_path / "text", given))
+    views = bw.open([table, stored]).select([7, 2, 4]).rename({"input_ids": "ids"})
+    own = bw.open([{"input_ids": text} for text in given], fields={"input_ids": bw.fields.Ragged("int32")})
+    assert bw.open([table, own])["input_ids_length"].tolist() == [3, 0, 5, 2] * 2
+    monkeypatch.delattr("batchwire.data.scans.read_through")
+    for ds in (table, stored, declared, megatron):
+        assert ds["input_ids_length"].tolist() == [3, 0, 5, 2]
+    assert views["ids_length"].tolist() == [2, 5, 3]
 
 
 def test_a_dataset_with_no_tokens_packs_to_no_rows():

@@ -87,7 +87,7 @@ def test_a_flat_file_that_cannot_be_read_as_declared_is_refused(tmp_path):
         ("odd.bin", None, r'odd.bin.*dtype is not known.*Ragged\("uint16"\)'),
         ("odd.bin", UINT16, "7 bytes are no whole number of uint16"),
         ("odd.bin", {"input_ids": Array("uint8", [0])}, "no whole number"),
-        ("odd.bin", {"input_ids": bw.fields.Text()}, "one sequence of numbers"),
+        ("odd.bin", {"input_ids": bw.fields.Text()}, "dtype is not known"),
         ("odd.bin", {"input_ids": Ragged("uint8", length=4)}, "pack_sequences"),
         ("pytorch_model.bin", UINT16, "checkpoint"),
     ]:

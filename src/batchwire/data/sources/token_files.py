@@ -1,21 +1,23 @@
 """The source for tokens in a `.bin` file: Megatron's, which has an `.idx` beside it, or a flat one."""
 
-import math
 import struct
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from batchwire.data.source import ReadAhead
-from batchwire.data.sources.columns import Column, ColumnSource, array_column, array_spec, ragged_column
+from batchwire.data.sources.columns import Column, ColumnSource, array_column, ragged_column
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest
 from batchwire.data.sources.options import Options
-from batchwire.dtypes import carrier, dtype_name
+from batchwire.dtypes import as_dtype, carrier, dtype_name
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.array import Array
+from batchwire.fields.base import Field
+from batchwire.fields.padded import check_pad_value
 from batchwire.fields.ragged import Ragged
 from batchwire.native.in_place import Chunked, Strided
 from batchwire.native.jit import Bytes, Ints
@@ -34,58 +36,35 @@ _FOREIGN = {b"PK\3\4": "a zip archive, such as a PyTorch checkpoint", b"\x93NUMP
 _LLM_C_MAGIC, _LLM_C_HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
 
 
+class _Index(NamedTuple):
+    data: Bytes
+    dtype: torch.dtype
+    bounds: Ints
+    """The byte of the `.bin` file at which each document starts, and then the end of the last."""
+
+
 class TokenFileSource(ColumnSource):
     """A row is one of Megatron's documents; or all of a flat file, unless that is declared to hold arrays."""
 
     def __init__(self, path: Path, options: Options) -> None:
-        self._path, index_path = path.absolute().with_suffix(".bin"), path.absolute().with_suffix(".idx")
-        if path.suffix.lower() == ".bin":
-            self._path = path.absolute()
-        elif not self._path.exists():
+        """`path` is either file of a pair."""
+        self._path = (path.with_suffix(".bin") if path.suffix.lower() == ".idx" else path).absolute()
+        if not self._path.exists():
             raise FormatError(f"{quote(path)} is the index of tokens in {quote(self._path)}, which is missing")
         with naming_file(self._path):
             self._data = map_file(self._path)
-        self._index = np.empty(0, np.uint8)
-        self._bounds: Ints | None = None
-        dtype = None
+        self._index, index_path = None, self._path.with_suffix(".idx")
         if index_path.exists():
             with naming_file(index_path):
-                self._index = map_file(index_path)
-                dtype, self._bounds = parse_index(self._index, len(self._data))
+                self._index = _parse_index(map_file(index_path), len(self._data))
         with naming_file(self._path):
-            key, length, column = self._column(dtype, options)
+            key, field = next(iter(options.fields.items()), (_TOKENS, Ragged()))
             options.chosen([key])
+            length, column = _indexed(self._data, self._index, field) if self._index else _flat(self._data, field)
         super().__init__(length, {key: column}, (self._path, options))
 
-    def _column(self, recorded: np.dtype | None, options: Options) -> tuple[Key, int, Column]:
-        key, field = next(iter(options.fields.items()), (_TOKENS, Ragged()))
-        is_flat = recorded is None
-        if len(options.fields) > 1 or not isinstance(field, (Ragged, Array) if is_flat else Ragged):
-            raise SchemaError(f"it holds one sequence of numbers. Declare it as in {_FLAT_FIELDS}")
-        assert isinstance(field, Ragged | Array)
-        if field.dtype is None and recorded is None:
-            raise SchemaError(
-                f"it has no .idx file beside it, so its dtype is not known. Give that as in {_FLAT_FIELDS}"
-            )
-        dtype = field.dtype or array_spec(np.dtype(recorded), ()).dtype
-        if recorded is not None and dtype_name(dtype) != recorded.name:
-            raise SchemaError(f"its index says that it holds {recorded}, not {dtype_name(dtype)}. Leave the dtype out")
-        item = Spec("array", dtype, tuple(field.shape or ()))
-        data = _flat_tokens(self._data, item) if is_flat else self._data
-        if isinstance(field, Array):
-            rows = data.view(carrier(dtype)).reshape(-1, *item.dims)
-            return key, len(rows), array_column(rows)._replace(spec=item)
-        if field.length is not None or item.dims:
-            raise SchemaError("Ragged takes only a dtype and a pad_value here. For rows of one length, pack_sequences")
-        bounds = np.array([0, len(data)]) if self._bounds is None else self._bounds
-        numbers = Chunked([pa.array(data)], np.array([0, len(bounds) - 1]), 1)
-        spec = replace(
-            item, kind=Ragged.kind, shape=(None,), pad_value=Ragged(dtype, pad_value=field.pad_value).pad_value
-        )
-        return key, len(bounds) - 1, ragged_column(spec, numbers, bounds)
-
     def identity(self) -> bytes:
-        return sampled_digest(self._data) + sampled_digest(self._index)
+        return sampled_digest(self._data) + sampled_digest(self._index.data if self._index else self._data[:0])
 
     def stored_bytes(self) -> int:
         return len(self._data)
@@ -96,7 +75,7 @@ class TokenFileSource(ColumnSource):
     @property
     def read_ahead(self) -> ReadAhead:
         """A flat file that is one row gets no hints, since each would ask for all of it."""
-        return super().read_ahead if self._bounds is None else _Pages(self._data, self._bounds)
+        return _Pages(self._data, self._index.bounds) if self._index else super().read_ahead
 
 
 class _Pages(ReadAhead):
@@ -107,8 +86,41 @@ class _Pages(ReadAhead):
         fetch_ranges(Strided.of_array(self._data, 1).ranges(self._bounds[spans]))
 
 
+def _indexed(data: Bytes, index: _Index, field: Field) -> tuple[int, Column]:
+    """The number of rows of a Megatron file, and their column."""
+    if isinstance(field, Ragged) and field.dtype not in (None, index.dtype):
+        raise SchemaError(
+            f"its index says that it holds {dtype_name(index.dtype)}, not {dtype_name(field.dtype or index.dtype)}. "
+            "Leave the dtype out"
+        )
+    return len(index.bounds) - 1, _documents(data, index.bounds, _ragged_spec(field, index.dtype))
+
+
+def _flat(data: Bytes, field: Field) -> tuple[int, Column]:
+    """The number of rows of a flat file, and their column."""
+    if not isinstance(field, Ragged | Array) or field.dtype is None:
+        raise SchemaError(f"it has no .idx file beside it, so its dtype is not known. Give that as in {_FLAT_FIELDS}")
+    item = Spec(Array.kind, field.dtype, field.shape or ())
+    tokens = _flat_tokens(data, item)
+    if isinstance(field, Ragged):
+        return 1, _documents(tokens, np.array([0, len(tokens)]), _ragged_spec(field, field.dtype))
+    rows = tokens.view(carrier(field.dtype)).reshape(-1, *item.dims)
+    return len(rows), array_column(rows)._replace(spec=item)
+
+
+def _ragged_spec(field: Field, dtype: torch.dtype) -> Spec:
+    if not isinstance(field, Ragged) or field.length is not None or field.shape:
+        raise SchemaError("declare its tokens as Ragged(dtype, pad_value=). For rows of one length, use pack_sequences")
+    check_pad_value(field.pad_value, dtype)
+    return Spec(Ragged.kind, dtype, (None,), pad_value=field.pad_value)
+
+
+def _documents(data: Bytes, bounds: Ints, spec: Spec) -> Column:
+    return ragged_column(spec, Chunked([pa.array(data)], np.array([0, len(bounds) - 1]), 1), bounds)
+
+
 def _flat_tokens(data: Bytes, item: Spec) -> Bytes:
-    """The bytes of a flat file's tokens. Those of llm.c and modded-nanogpt follow a header of 256 int32."""
+    """The bytes of a flat file's tokens. Those of llm.c follow a header of 256 int32."""
     for magic, kind in _FOREIGN.items():
         if data[: len(magic)].tobytes() == magic:
             raise FormatError(f"it is {kind}, not a flat file of tokens")
@@ -119,22 +131,19 @@ def _flat_tokens(data: Bytes, item: Spec) -> Bytes:
             raise SchemaError(f"its header says that it holds {recorded}, not {dtype_name(item.dtype)}")
         if len(data) != count * recorded.itemsize:
             raise FormatError(f"it is truncated or damaged: its header counts {count} tokens, in {len(data)} bytes")
-    if not math.prod(item.dims) or len(data) % item.nbytes:
+    if not item.nbytes or len(data) % item.nbytes:
         raise FormatError(f"it is truncated, or holds something else: {len(data)} bytes are no whole number of {item}")
     return data
 
 
-def parse_index(index: Bytes, token_bytes: int) -> tuple[np.dtype, Ints]:
-    """The tokens' dtype; and the byte at which each document starts, and then the end of the last.
-
-    The sequences must follow each other and fill the `.bin` file, as Megatron writes them.
-    """
+def _parse_index(index: Bytes, token_bytes: int) -> _Index:
+    """The sequences must follow each other and fill the `.bin` file, as Megatron writes them."""
     if len(index) < _HEADER.size or index[: len(_MAGIC)].tobytes() != _MAGIC:
         raise FormatError("it is not a Megatron index, which starts with MMIDIDX and a header")
     _, version, code, sequences, bounds = _HEADER.unpack_from(index.data)
     if version != 1 or code not in _TYPES:
         raise FormatError(f"it has version {version} and type {code}, but only version 1 with types 1 to 8 is known")
-    needed, dtype = _HEADER.size + 12 * sequences + 8 * bounds, np.dtype(_TYPES[code])
+    needed, dtype = _HEADER.size + 12 * sequences + 8 * bounds, as_dtype(_TYPES[code])
     if len(index) not in (needed, needed + sequences):  # A multimodal index ends with a byte for each sequence.
         raise FormatError(f"it is truncated or damaged: it has {len(index)} bytes, and its header asks for {needed}")
     lengths = np.frombuffer(index, "<i4", sequences, _HEADER.size)
@@ -154,7 +163,7 @@ def parse_index(index: Bytes, token_bytes: int) -> tuple[np.dtype, Ints]:
             f"it does not fit the {token_bytes} bytes of its .bin file. That is truncated, or belongs to another index"
         )
     if bounds <= 1:  # A writer that never ends a document means each sequence as one.
-        return dtype, starts
+        return _Index(index, dtype, starts)
     if firsts[0] != 0 or firsts[-1] != sequences or (firsts[1:] < firsts[:-1]).any():
         raise FormatError("it is damaged: its documents do not hold each sequence once")
-    return dtype, starts[firsts]
+    return _Index(index, dtype, starts[firsts])

@@ -64,6 +64,10 @@ class Mixture(View):
             found[key] = object_refs(self.names[source] for source in self._located(rows)[0].tolist())
         return found
 
+    def reads_into(self, keys: Iterable[Key]) -> bool:
+        wanted = list(keys)
+        return self._added.keys().isdisjoint(wanted) and self.inner.reads_into(wanted)
+
     def _origin(self, row: int) -> tuple[int, int]:
         sources, source_rows = self._located(np.array([row], np.int64))
         return int(sources[0]), int(source_rows[0])
