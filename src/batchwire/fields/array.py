@@ -86,7 +86,8 @@ class Array(Field):
 def cast_advice(field: Field, value: object, dtype: torch.dtype) -> str:
     """What to do about a value whose dtype is not that of its field."""
     if isinstance(value, float | list | tuple) and dtype == torch.float64:
-        return f'Cast it first, or declare the key as fields.{type(field).__name__}("float64"), which takes ints too'
+        wider = f'fields.{type(field).__name__}("float64")'
+        return f"Cast it first, or declare the key as {wider}, which takes Python's ints too, but not NumPy's"
     return "Cast it first"
 
 
