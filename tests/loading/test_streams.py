@@ -237,13 +237,22 @@ def test_a_faulty_sample_is_named_after_the_batches_before_it(odd, processes, me
         (counting(4), {"shuffle": True}, "shuffle_buffer="),
         (counting(4), {"indices": [1]}, "indices= needs numbered rows"),
         (counting(4)(), {}, "Pass the function"),
+        (lambda made=counting(4)(): made, {}, "the same generator each time"),  # noqa: B008
         (counting(0), {}, "the stream is empty"),
     ],
-    ids=["processes", "ranks", "shuffle", "indices", "generator", "empty"],
+    ids=["processes", "ranks", "shuffle", "indices", "generator", "wrapped generator", "empty"],
 )
 def test_what_a_stream_cannot_do_is_refused(data, options, message):
     with pytest.raises(bw.BatchwireError, match=message):
         bw.Loader(data, 2, **options)
+
+
+def test_a_stream_that_does_not_start_again_is_pointed_out():
+    file = io.StringIO("0\n1\n2\n")
+    loader = bw.Loader(lambda: ({"row": int(line)} for line in file), 2)
+    assert list(loader)
+    with pytest.warns(UserWarning, match="may not start again.*open its file, inside"):
+        assert not list(loader)
 
 
 def test_a_stream_that_only_claims_to_split_itself_is_pointed_out():

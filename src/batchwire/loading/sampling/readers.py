@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import heapq
+import inspect
 import itertools
 import pickle
 import warnings
@@ -22,6 +23,8 @@ from batchwire.loading.sampling.reading import Drawn, Reading, has_state, read_f
 from batchwire.loading.sampling.stream import Stream
 from batchwire.processes import Channel, Processes, Worker, WorkerLost
 from batchwire.rng import rng_key_of
+
+_START_AFRESH = "Make its generator, or open its file, inside its __iter__ or its function"
 
 
 class Readers:
@@ -75,7 +78,7 @@ class Readers:
     def _in_this_thread(self, reading: Reading) -> Iterator[Drawn]:
         self._rewind()
         self._passes = this_pass = self._passes + 1
-        is_shared = has_state(self._stream.data)
+        is_shared, sample = has_state(self._stream.data), None
         try:
             for sample in reading.samples():
                 yield sample
@@ -84,6 +87,12 @@ class Readers:
                         "the stream has one place, and another loop or peek() has moved it during this loop. "
                         "Give that one a loader and a stream of its own"
                     )
+            if sample is None and not reading.start.taken and not self._stream.sharded:
+                warnings.warn(
+                    "The stream is empty this time, so it may not start again when it is iterated. It then also lost "
+                    f"the samples that the loader looked at first. {_START_AFRESH}",
+                    stacklevel=1,
+                )
         finally:
             if self._passes == this_pass:
                 self._rewind()
@@ -106,9 +115,12 @@ def _look(stream: Stream) -> Iterator[StreamSource]:
     try:
         processes.enter_sample(0, 0)
         samples = stream.open()  # It stays open until the sample is copied.
+        is_used_up = inspect.isgenerator(samples) and stream.open() is samples and not has_state(stream.data)
         first = list(itertools.islice(samples, 1))
     except Exception as cause:
         raise read_failure(cause, 0) from cause
+    if is_used_up:
+        raise PlanError(f"the stream gives the same generator each time, which can be read only once. {_START_AFRESH}")
     if not first:
         raise SchemaError("the stream is empty, so it has no schema. On several ranks, each needs a sample of it")
     later = itertools.repeat(functools.partial(next, samples), MOST_SAMPLES_AHEAD)
