@@ -1,5 +1,6 @@
 """A buffer that the release pickled goes on sampling and adding as it did."""
 
+import operator
 import pickle
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from tensordict import TensorDict
 
 import batchwire as bw
+from batchwire.integrations import torchrl
 from tests.released.pins import arrays_of, assert_pinned_arrays, pinned_file
 
 ENVS = 2
@@ -66,6 +68,27 @@ def test_a_pickled_empty_buffer_of_the_release_keeps_its_options():
     play(replay, range(8))
     arrays = arrays_of(sampled(replay, "filled"))
     assert_pinned_arrays("replay-pickles-1/empty", arrays, lambda key, _: 1e-6 * ("weight" in key))
+
+
+def test_a_pickled_buffer_for_torchrl_keeps_its_batch_size_its_hindsight_and_its_sharing():
+    def write(path):
+        hindsight = bw.Hindsight(operator.sub, goal="goal", achieved="time", fraction=0.5, strategy="final")
+        options = {"hindsight": hindsight, "shared": True, "samples_per_insert": 8}
+        replay = torchrl.ReplayBuffer(24, 16, priority_key="error", num_envs=ENVS, seed=5, **options)
+        replay.extend(torch.stack([with_goal(step(time)) for time in range(15)], 1))
+        path.write_bytes(pickle.dumps(replay))
+
+    def with_goal(step):
+        time = step["next", "reward"]
+        return step.update({"goal": -time, "next": {"time": time}})
+
+    replay = pickle.loads(pinned_file("replay-pickles-1/torchrl.pickle", write).read_bytes())
+    assert (replay.batch_size, replay.priority_key, replay.shared) == (16, "error", True)
+    batch = replay.sample()
+    relabelled = batch["goal"] > 0
+    assert 0 < relabelled.sum() < 16
+    assert batch["next", "reward"].equal(batch["next", "time"] - batch["goal"] * relabelled)
+    assert_pinned_arrays("replay-pickles-1/torchrl", arrays_of({"loaded": batch}), lambda key, _: 0)
 
 
 def test_a_pickled_rollout_buffer_of_the_release_goes_on_as_it_did():
