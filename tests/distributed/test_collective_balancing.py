@@ -178,4 +178,4 @@ def test_a_balance_makes_as_many_backend_calls_at_any_number_of_ranks(rank, size
     with forced("native") as calls:
         bw.td_balance(td, td["number"])
     # The costs and then the rows each take three calls to agree on their sizes, and one to travel.
-    assert (len(calls), calls.count("all-to-all")) == (8, 1)
+    assert (len(calls), calls.count("all-to-all")) == (8, 1), calls

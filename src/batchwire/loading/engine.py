@@ -90,7 +90,13 @@ class Engine:
 
 def _until_failure(items: Iterable[WorkItem], failures: list[BatchwireError]) -> Iterator[WorkItem]:
     """Items are taken ahead of time, so an error among them must wait for the batches before it."""
-    try:
-        yield from items
-    except BatchwireError as failure:
-        failures.append(failure)
+    remaining = iter(items)
+
+    def following() -> WorkItem | None:
+        try:
+            return next(remaining, None)
+        except BatchwireError as failure:
+            failures.append(failure)
+            return None
+
+    return iter(following, None)
