@@ -14,7 +14,8 @@ from tensordict.utils import is_non_tensor
 from batchwire.collectives import td_all_gather, td_broadcast
 from batchwire.errors import PlanError
 from batchwire.integrations.accelerate import prepare
-from batchwire.loading.loader import Loader, next_epoch_of
+from batchwire.loading.loader import Loader, next_epoch_of, request_of
+from batchwire.stages.sequences import PadSequences
 
 _NO_LOSS = -100
 
@@ -40,18 +41,35 @@ class Batches:
             and type(collator) is not transformers.DataCollatorWithPadding
         ):
             raise PlanError("a Loader makes its batches without a data_collator. Do its work in a PerBatch stage")
+        for stage in request_of(loader).stages:
+            if isinstance(stage, PadSequences) and stage.side == "left" and stage.keeps_lengths:
+                raise PlanError('Trainer takes a key with a "_length" to be padded on the right. Leave lengths= off')
         self.loader, self.dataset, self._trainer = prepare(trainer.accelerator, loader), loader.dataset, trainer
         self.rows = 0
         """The rows of the latest batch that count."""
         self._resumed_epoch: int | None = None
         self._epochs_ahead = 0
+        self._state_to_align: Any = None
 
     def __len__(self) -> int:
         return len(self.loader)
 
-    def resume(self, state: Any) -> None:
+    def resume(self, state: Any, saved_steps: int | None) -> None:
+        """`saved_steps` is the length that a mixture's epoch had when the state was saved."""
         self.loader.load_state_dict(state)
+        if saved_steps not in (None, len(self)):
+            self._state_to_align = state
+            self.align(0)
         self._resumed_epoch = next_epoch_of(self.loader)
+
+    def align(self, steps: int) -> None:
+        """Puts a mixture whose epoch has changed in length where `Trainer` reckons it to be in that epoch.
+
+        Its sources go on where they were, whatever the position.
+        """
+        state = self._state_to_align
+        if state is not None:
+            self.loader.load_state_dict(state | {"position": steps * state["global_batch"]})
 
     def set_epoch(self, epoch: int) -> None:
         """After a resume the loader's own count holds: `Trainer` cannot tell the epoch of data that has no length."""

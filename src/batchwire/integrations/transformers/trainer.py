@@ -42,13 +42,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             raise PlanError("a Loader has a batch size of its own. Leave auto_find_batch_size off")
         batches = Batches(self.train_dataset, self)
         if self._checkpoint is not None and not self.args.ignore_data_skip:
-            batches.resume(self._saved_state(Path(self._checkpoint)))
+            saved = self._saved(Path(self._checkpoint))
+            batches.resume(saved["loader"], saved.get("steps"))
         self._checkpoint = None
         return batches
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        is_resumed = isinstance(dataloader, Batches)
-        return dataloader if is_resumed else super().get_resumed_dataloader(dataloader, num_batches)
+        if not isinstance(dataloader, Batches):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        dataloader.align(num_batches)
+        return dataloader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -65,6 +68,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if _internal_call and output_dir and self.is_in_train and isinstance(self.train_dataset, Loader):
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             saved = {"sizes": self._sizes(), "loader": self.train_dataset.state_dict()}
+            if "sources" in saved["loader"]:  # Under other weights, a mixture's epoch may have another length.
+                saved["steps"] = len(self.train_dataset)
             torch.save(saved, Path(output_dir, f"loader_state_{self.args.process_index}.pt"))
 
     def _sizes(self) -> dict[str, int]:
@@ -75,7 +80,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             "gradient_accumulation_steps": self.args.gradient_accumulation_steps,
         }
 
-    def _saved_state(self, checkpoint: Path) -> Any:
+    def _saved(self, checkpoint: Path) -> Any:
         file = checkpoint / f"loader_state_{self.args.process_index}.pt"
         saved = torch.load(file, "cpu", weights_only=True) if file.exists() else None
         # A rank that the saved run lacked has no file. All ranks must raise, or the others would wait for it.
@@ -85,7 +90,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if saved["sizes"][name] != size:
                 found = f"the {name} is {size}, but {saved['sizes'][name]} in {quote(checkpoint)}"
                 raise MismatchError(f"{found}, so Trainer would miscount the steps that are left. {_START_ANEW}")
-        return saved["loader"]
+        return saved
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         samples = list(itertools.islice(epoch_iterator, num_batches))
