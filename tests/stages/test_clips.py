@@ -46,6 +46,8 @@ PIPELINES = {
     "noise": [S.CenterCrop(20, 22), S.Convert("float32", scale=True), S.RandomErasing(1, value="random")],
     "late fill": [S.Resize(30), NORMALIZE, S.RandomCrop(36, pad_if_needed=True, fill=0.5)],
     "mirrored": [S.Pad(3, padding_mode="reflect"), S.Letterbox(20, 7)],
+    "shifted": [S.RandomCrop(SIZE, 4, padding_mode="edge"), NORMALIZE],
+    "unresized": [S.RandomCrop(20, 2, fill=9), S.RandomHorizontalFlip(), NORMALIZE, S.Cutout(4, 0.5)],
     "padded": [S.ScaleJitter(30), S.PadToLargest(4, 5), NORMALIZE],
     "colour": [S.ColorJitter(0.4, 0.4, 0.4, 0.2), S.GaussianBlur(3), S.RandomSolarize(99), S.RandomGrayscale(0.5)],
     "grey": [S.Grayscale(), S.RandomRotation(5), S.Grayscale(3), S.Grayscale()],

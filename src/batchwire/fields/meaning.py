@@ -28,6 +28,8 @@ CORNER_BOXES = "boxes[XYXY]"
 """What a key of the kind "boxes" holds, unless its meaning says otherwise."""
 PER_OBJECT = "per object"
 """The meaning of a key that was found to have an item for each object beside it."""
+FRAMES = "frames"
+"""The meaning of a replay buffer's uint8 arrays. Those that are shaped like pictures are that, with channels first."""
 
 _FAMILIES = {name: family for family, name in TORCHVISION_TYPES.items()}
 

@@ -76,6 +76,15 @@ def refuse_orders(shuffle: Any, **arguments: Any) -> None:
         raise PlanError(f"{name}= needs numbered rows, which a stream lacks. Leave it out, or pack the stream first")
 
 
+def refuse_for_replay(shuffle: Any, return_index: Any, **arguments: Any) -> None:
+    """`shuffle=True` is let pass, since it says what a replay buffer does anyway."""
+    arguments |= {"shuffle": shuffle if isinstance(shuffle, str) else None, "return_index": return_index or None}
+    for name in (name for name, value in arguments.items() if value is not None):
+        raise PlanError(
+            f'{name}= is not for a replay buffer, which draws its own samples and gives their "index". Leave it out'
+        )
+
+
 def as_order(
     source: Source, shuffle: Any, seed: int, indices: Any, weights: Any, function: Any, window_bytes: int
 ) -> Order:

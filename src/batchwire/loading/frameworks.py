@@ -14,6 +14,7 @@ from torch.utils.data import DistributedSampler
 from batchwire.errors import PlanError
 from batchwire.loading.planning.plan import Request
 from batchwire.loading.sampling.indexed import IndexedSampler
+from batchwire.loading.sampling.replaying import ReplaySampler
 from batchwire.loading.sampling.streaming import StreamSampler
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -30,7 +31,7 @@ class Recipe:
 class RowSampler(DistributedSampler[int]):
     """This rank's rows. Being a `DistributedSampler` tells a framework not to shard a second time."""
 
-    def __init__(self, inner: IndexedSampler | StreamSampler, recipe: Recipe) -> None:
+    def __init__(self, inner: IndexedSampler | StreamSampler | ReplaySampler, recipe: Recipe) -> None:
         self.inner, self.recipe = inner, recipe
         self.dataset, self.shuffle = recipe.arguments["dataset"], recipe.arguments["shuffle"]
         self.seed, self.drop_last = recipe.arguments["seed"], inner.drop_last
@@ -52,7 +53,7 @@ class RowSampler(DistributedSampler[int]):
 
     def batches(self) -> Iterator[list[int]]:
         """A stream's rows are not known until it is read, so it has none here."""
-        if isinstance(self.inner, StreamSampler):
+        if not isinstance(self.inner, IndexedSampler):
             return iter(())
         work = self.inner.upcoming()
         return (work.rows(np.arange(item.first, item.first + item.size)).tolist() for item in work.items)

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torch.utils.data import DataLoader
 
 from batchwire.arguments import integer
+from batchwire.buffers.replay import ReplayBuffer
 from batchwire.data import opening
 from batchwire.data.dataset import source_of
 from batchwire.data.source import Source
@@ -32,6 +33,7 @@ from batchwire.loading.runtime.stats import Stats
 from batchwire.loading.sampling.budgeted import BudgetedSampler
 from batchwire.loading.sampling.indexed import IndexedSampler
 from batchwire.loading.sampling.order import OrderFunction
+from batchwire.loading.sampling.replaying import ReplaySampler
 from batchwire.loading.sampling.stream import as_stream
 from batchwire.loading.sampling.streaming import StreamSampler
 from batchwire.schema import as_keys
@@ -46,7 +48,8 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
     in the epoch's order, and on nothing else, such as the number of workers or ranks.
 
     Args:
-        dataset: Anything that `batchwire.open` or `batchwire.stream` takes or returns.
+        dataset: Anything that `batchwire.open` or `batchwire.stream` takes or returns. Or a `ReplayBuffer`, whose
+            samples are drawn three batches ahead, and without end.
         batch_size: Samples in a batch, on each rank. With `max_tokens`, the most samples, if it is given.
         shuffle: Whether each epoch has a new random order. `"quasi"` is for data larger than memory: it reads long
             runs of rows ahead, and mixes them within a window. That order depends on the world and batch size.
@@ -119,13 +122,16 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         self._processes = check.as_processes(processes, multiprocessing_context, persistent_workers)
         self._sharding = sharding = ReplicaSharding(shard)
         sharding.shard()  # Checks the argument.
-        self._sampler: IndexedSampler | StreamSampler
+        self._sampler: IndexedSampler | StreamSampler | ReplaySampler
         self._source: Source
-        opened: Any = as_stream(dataset)
-        if opened is not None:
-            check.refuse_orders(
-                shuffle, max_tokens=max_tokens, indices=indices, weights=weights, order=order, window_bytes=window_bytes
-            )
+        of_rows = {"indices": indices, "weights": weights, "order": order, "window_bytes": window_bytes}
+        opened: Any = dataset if isinstance(dataset, ReplayBuffer) else as_stream(dataset)
+        if isinstance(opened, ReplayBuffer):
+            check.refuse_for_replay(shuffle, return_index, max_tokens=max_tokens, **of_rows)
+            self._sampler = ReplaySampler(opened, sharding, batch_size, seed, has_threads=num_workers != 0)
+            self._source, device = self._sampler.source, self._sampler.samples.device if device is None else device
+        elif opened is not None:
+            check.refuse_orders(shuffle, max_tokens=max_tokens, **of_rows)
             self._sampler = StreamSampler(opened, sharding, batch_size, bool(drop_last), seed, self._processes)
             self._source = self._sampler.source
         else:

@@ -3,11 +3,14 @@
 They convert nothing. The type of `finish.padding` is that of both the source and the output.
 """
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from batchwire.codecs.decode import REGION
 from batchwire.native.jit import Ints, Record, Records, brief_kernel, kernel, routine
-from batchwire.native.memory import array_at
+from batchwire.native.memory import address_of, array_at, copy
 from batchwire.native.targets import elements_of
 from batchwire.pixels.render import Finish, paint
 from batchwire.pixels.resample import taps
@@ -56,24 +59,64 @@ def whole_regions(refs: Records) -> Records:
     return regions
 
 
+@routine
+def _repeats(viewports: Records, i: int) -> bool:
+    """Whether a viewport is the same as the one before it, as those of a clip's frames are."""
+    count = viewports.strides[0] // 8
+    both = array_at(address_of(viewports) + (i - 1) * viewports.strides[0], 2 * count, np.int64)
+    differences = 0
+    for k in range(count):
+        differences |= both[k] ^ both[count + k]
+    return differences == 0
+
+
+@routine
+def _copy_lines(rows: Ints, columns: Ints, across: Record, lines: Ints, channels: int, out: NDArray[Any]) -> None:
+    """Draws interleaved pixels that are neither resized nor flipped across, so that most of each line is one run."""
+    width, pixel_bytes = len(columns), channels * out.itemsize
+    begin = min(max(-across["offset"], 0), width)
+    end = min(max(across["scaled"] - across["offset"], begin), width)
+    y, line_bytes = 0, width * pixel_bytes
+    while y < len(rows) and begin < end:
+        # Lines that lie as those of the output do are one copy. What lies between their runs is drawn over below.
+        first, count = lines[rows[y]], 1
+        while y + count < len(rows) and lines[rows[y + count]] == first + count * line_bytes:
+            count += 1
+        nbytes = (count - 1) * line_bytes + (end - begin) * pixel_bytes
+        copy(out, y * line_bytes + begin * pixel_bytes, first + columns[begin] * pixel_bytes, nbytes)
+        y += count
+    for margin in range(width - (end - begin)):
+        x = margin if margin < begin else margin + end - begin
+        for channel in range(channels):
+            offset = (columns[x] * channels + channel) * out.itemsize
+            for y in range(len(rows)):
+                value = array_at(lines[np.uint64(rows[y])] + offset, 1, out.dtype)[0]
+                out[np.uint64((y * width + x) * channels + channel)] = value
+
+
 @kernel
 def render_nearest(
     viewports: Records, regions: Records, lines: Ints, finish: Finish, targets: Records, border: int
 ) -> None:
     """Like `render`, for `whole_regions`. A border other than constant needs viewports that have been cropped once."""
     channels, dtype = len(finish.padding), finish.padding.dtype
+    rows = columns = np.empty(0, np.int64)
     for i in range(len(viewports)):
         down, across, region = viewports[i, Y], viewports[i, X], regions[i]
-        rows, columns = source_pixels(down, border), source_pixels(across, border)
+        if i == 0 or not _repeats(viewports, i):
+            rows, columns = source_pixels(down, border), source_pixels(across, border)
         area = len(rows) * len(columns)
         out = elements_of(targets[i], finish.padding)
         channel_step, pixel_step = (area, 1) if finish.planar else (1, channels)
-        for y in range(len(rows)):
-            line = array_at(lines[region["line"] + rows[y]], region["width"] * channels, dtype)
-            for channel in range(channels):
-                out_line = out[channel * channel_step + y * len(columns) * pixel_step :]
-                for x in range(len(columns)):
-                    out_line[np.uint64(x * pixel_step)] = line[np.uint64(columns[x] * channels + channel)]
+        if pixel_step == channels and across["step"] == 1 and across["span"] == across["scaled"]:
+            _copy_lines(rows, columns, across, lines[region["line"] :], channels, out)
+        else:
+            for y in range(len(rows)):
+                line = array_at(lines[region["line"] + rows[y]], region["width"] * channels, dtype)
+                for channel in range(channels):
+                    out_line = out[channel * channel_step + y * len(columns) * pixel_step :]
+                    for x in range(len(columns)):
+                        out_line[np.uint64(x * pixel_step)] = line[np.uint64(columns[x] * channels + channel)]
         if border == _CONSTANT:
             paint(down, across, finish.padding, finish.hole, finish.planar, out)
 

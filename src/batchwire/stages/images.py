@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from batchwire.errors import PlanError
-from batchwire.fields.meaning import lies_on_pixels
+from batchwire.fields.meaning import FRAMES, lies_on_pixels
 from batchwire.fields.table import field_of, layout_of
 from batchwire.native.jit import Ints, Records
 from batchwire.pixels.render import MOST_CHANNELS
@@ -101,12 +101,16 @@ def can_be_image(spec: Spec) -> bool:
 
 
 def is_video(spec: Spec) -> bool:
-    """Whether a key is an array that is known to be a clip, so that no stage need name it."""
+    """Whether a key is an array that is known to be a clip or a buffer's frames, so that no stage need name it."""
+    if spec.meaning == FRAMES:
+        return can_be_image(spec) and min(as_image(spec).size) > MOST_CHANNELS
     return spec.meaning == "video" and len(spec.shape) == 4 and can_be_image(spec)
 
 
 def is_planar(array: Spec) -> bool:
-    """Whether a plain array that is taken for a clip is `[T, C, H, W]`, and not `[T, H, W, C]`."""
+    """Whether a plain array that is taken for a picture has its channels before its sides, as in `[T, C, H, W]`."""
+    if array.meaning == FRAMES and len(array.dims) == 3:
+        return array.dims[-1] > MOST_CHANNELS
     return len(array.dims) == 4 and (array.meaning == "video" or array.dims[-1] > MOST_CHANNELS)
 
 

@@ -1,5 +1,7 @@
 """The plan of an image or a mask, whose stages fuse into a few passes over its pixels."""
 
+import copy
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +17,7 @@ from batchwire.loading.steps.base import Cast, Fill, Placed, Step, names_of
 from batchwire.loading.steps.pictures import Margin, Render, RenderNearest, RenderWide, RenderWithNoise, Retouch
 from batchwire.pixels.render import MOST_CHANNELS
 from batchwire.schema import Key, Spec
-from batchwire.stages.conversion import Standardized
+from batchwire.stages.conversion import Affine, Standardized
 from batchwire.stages.images import (
     Geometry,
     ImageStage,
@@ -23,6 +25,7 @@ from batchwire.stages.images import (
     as_image,
     can_be_image,
     is_image,
+    is_planar,
     is_video,
     per_channel,
 )
@@ -163,13 +166,16 @@ class PicturePlan(KeyPlan):
         return super().settle()
 
     def finish(self, on_cpu: bool, planar: bool) -> tuple[list[Step], Spec, list[Cast]]:
-        if self._can_convert and self._pass.border != "constant":
-            self._close_pass()
+        if planar and self._planes_are_alike():
+            steps, grey, left = self._as_grey_frames().finish(on_cpu, planar)
+            return steps, replace(self.spec, dtype=grey.dtype), self.casts[len(self.casts) - len(left) :]
         fused = fusion.fusable(self.casts) if self._can_convert else 0
         if not on_cpu:  # Fuse only the conversions that need it, so that uint8 crosses the bus.
             needed = [fill.casts_before for fill in (self._pass.padding, self._pass.hole, self._margin) if fill]
             needed += [count for count, cast in enumerate(self.casts, 1) if cast.on_host]
             fused = min(fused, max(needed, default=0))
+        if self._can_convert and self._pass.border != "constant" and (fused or (planar and self.spec.channels > 1)):
+            self._close_pass()  # The kernel that mirrors does not convert, and is slow to separate channels.
         last = self._render(self.casts[:fused], final=True, planar=planar)
         if self.padded_by and self._margin:
             if self._can_convert:
@@ -179,6 +185,31 @@ class PicturePlan(KeyPlan):
             pixel = pixel.view(carrier(last.result.dtype)).reshape(-1, 1, 1)
             last = replace(last, margin=Margin(self.padded_by.stage.multiple, pixel))
         return [*self.steps, last], last.result, self.casts[fused:]
+
+    def _planes_are_alike(self) -> bool:
+        """Whether the open pass reads an array with its channels first, and does the same to each of them."""
+        if layout_of(self._input).has_size or not is_planar(self._input) or self.padded_by:
+            return False
+        colours = [fill.colour for fill in (self._pass.padding, self._pass.hole) if fill]
+        factors = [values for cast in self.casts for values in (cast.affine.scale, cast.affine.shift)]
+        # A resize rounds one channel otherwise than it does several, and noise is drawn for all of a pixel's in turn.
+        only_moves = not self._pass.resizes and not any(placed.stage.noise for placed in self._pass.edits)
+        return only_moves and all(len(set(values)) == 1 for values in (*colours, *factors))
+
+    def _as_grey_frames(self) -> "PicturePlan":
+        """This plan with each channel as a frame of its own, which saves interleaving them and parting them again."""
+        grey, frames = copy.copy(self), math.prod(self._input.dims[:-2])
+        grey._input = Spec("array", torch.uint8, (frames, *self._input.size, 1))
+        grey.spec, grey.steps = replace(self.spec, shape=(frames, 1, *self.spec.size)), list(self.steps)
+        padding, hole = (
+            fill and fill._replace(colour=fill.colour[:1]) for fill in (self._pass.padding, self._pass.hole)
+        )
+        grey._pass = replace(self._pass, padding=padding, hole=hole)
+        grey.casts = [
+            cast._replace(affine=Affine(cast.affine.dtype, cast.affine.scale[:1], cast.affine.shift[:1]))
+            for cast in self.casts
+        ]
+        return grey
 
     def _fill(self, stage: ImageStage, label: str) -> Fill:
         is_mask, dtype = field_of(self.spec).follows_image, self.spec.dtype

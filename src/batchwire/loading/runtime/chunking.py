@@ -107,7 +107,7 @@ class Chunker:
         joined = min(_JOINED_BYTES / batch_bytes, most_samples / (3 * self._batch_size), _CHUNK_BATCHES)
         self._pieces_per_chunk = max(int(joined), 1) if self.is_measured else 1
 
-    def chunks(self, items: Iterable[WorkItem]) -> Iterator[list[Piece]]:
+    def chunks(self, items: Iterable[WorkItem], joins_batches: bool = True) -> Iterator[list[Piece]]:
         """Yields the pieces of each chunk in turn."""
         pieces: list[Piece] = []
         for item in items:
@@ -118,7 +118,7 @@ class Chunker:
             count = max(min(self.pieces_per_batch, item.size), 1)
             for n in range(count):
                 pieces.append(Piece(batch, item.size * n // count, item.size * (n + 1) // count))
-                if len(pieces) >= self._pieces_per_chunk:
+                if len(pieces) >= self._pieces_per_chunk or not joins_batches:
                     yield pieces
                     pieces = []
         if pieces:

@@ -88,12 +88,13 @@ class Prefetcher:
         if self._runner.starts_processes:
             chunker.free_spare_blocks()
         with Workers(workers) as threads, self._runner.running(work, processes) as run:
-            fill, chunks = functools.partial(self._fill, run, work), chunker.chunks(work.items)
+            fill, chunks = functools.partial(self._fill, run, work), chunker.chunks(work.items, not work.most_ahead)
             start = threads.submit if workers else functools.partial
             pending: deque[Callable[[], _Result]] = deque()
 
             def top_up() -> None:
-                wanted = max((ahead if workers else 1) - len(pending), 0)
+                most = min(ahead, work.most_ahead * chunker.pieces_per_batch) if work.most_ahead else ahead
+                wanted = max((most if workers else 1) - len(pending), 0)
                 pending.extend(start(fill, pieces) for pieces in itertools.islice(chunks, wanted))
 
             top_up()

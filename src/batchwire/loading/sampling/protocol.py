@@ -31,6 +31,8 @@ class Work(NamedTuple):
     """They are taken in the caller's thread, ahead of delivery. They may differ in size, and need not end."""
     source: Source | None = None
     """What the rows are read from, if only this loop has them."""
+    most_ahead: int | None = None
+    """The most batches to make ahead, where waiting makes them stale. A chunk then lies in one batch."""
 
 
 class Loop(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 
 from batchwire.batch import nest
 from batchwire.data.samples import flatten
+from batchwire.data.sources.drawn import DrawnSource
 from batchwire.data.sources.stream import StreamSource
 from batchwire.errors import SchemaError
 from batchwire.fields.array import Array
@@ -148,9 +149,9 @@ class RunPerSample:
 def python_span(steps: Sequence[Step]) -> range:
     """The steps that worker processes would run: all up to the last that calls the user's Python.
 
-    A stream's samples have been made by the time that they are read, so its span leaves the first step out.
+    The samples of a stream or a replay buffer are in this process, so their span leaves the first step out.
     """
     read = steps[0]
     assert isinstance(read, Read)
     ends = [number + 1 for number, step in enumerate(steps) if isinstance(step, RunPerSample)]
-    return range(isinstance(read.source, StreamSource), max(ends, default=read.source.runs_python))
+    return range(isinstance(read.source, StreamSource | DrawnSource), max(ends, default=read.source.runs_python))
