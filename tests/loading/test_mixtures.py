@@ -12,6 +12,7 @@ import torch
 
 import batchwire as bw
 from batchwire import stages as S
+from tests.documents import documents
 
 SIZES = {"web": 53, "code": 19, "maths": 4}
 WEIGHTS = {"web": 0.5, "code": 0.3, "maths": 0.2}
@@ -149,6 +150,27 @@ def test_images_of_several_sizes_mix():
     mixed = bw.mix({"dark": images(9, 10), "light": images(12, 200)}, [1, 3], source_key="source")
     (batch,) = bw.Loader(mixed, 64, True, stages=[S.CenterCrop(8)])
     assert batch["image"].amax((1, 2, 3)).tolist() == [{"dark": 10, "light": 200}[name] for name in batch["source"]]
+
+
+def test_windows_of_episodes_mix():
+    def windows(first):
+        steps = {"action": first + torch.arange(6), "episode_index": torch.arange(6) // 3}
+        return bw.open(steps).windows({"action": [0, 1]})
+
+    (batch,) = bw.Loader(bw.mix([windows(0), windows(10)], [1, 1]), 12, True)
+    pairs = [[0, 1], [1, 2], [2, 2], [3, 4], [4, 5], [5, 5]]
+    assert sorted(batch["action"].tolist()) == pairs + (np.array(pairs) + 10).tolist()
+
+
+@pytest.mark.parametrize("source_key", [None, "source"])
+def test_packed_sequences_mix(source_key):
+    sources = [documents([3, 5, 2] * 4).pack_sequences(8), documents([7, 1, 4]).pack_sequences(8)]
+    mixed = bw.mix([bw.open(source, keys=["input_ids", "labels"]) for source in sources], [2, 1], source_key=source_key)
+    (batch,) = bw.Loader(mixed, 64, True, return_index=True)
+    assert torch.equal(batch["labels"], mixed[batch["index"]]["labels"])
+    assert set(map(tuple, batch["input_ids"].tolist())) == {
+        tuple(row) for one in sources for row in one["input_ids"].tolist()
+    }
 
 
 class Counting:

@@ -79,7 +79,7 @@ def test_no_rank_goes_without_rows_and_a_resume_from_any_step_gives_the_same_bat
 
 
 def test_batches_of_web_like_documents_have_under_5_percent_padding_and_change_each_epoch():
-    lengths = np.random.default_rng(0).lognormal(5.65, 1.0, 40_000).astype(int).clip(1, 2048)
+    lengths = np.random.default_rng(0).lognormal(5.77, 0.9, 40_000).astype(int).clip(1, 2048)
     assert 420 < lengths.mean() < 480
     loader = bw.Loader(documents(lengths), max_tokens=16_384, shuffle=True, stages=[S.PadSequences(multiple=8)])
     epochs = [[(frozenset(b["row"].tolist()), b["input_ids"].numel()) for b in loader] for _ in range(2)]
@@ -187,6 +187,15 @@ def test_the_state_of_another_budget_is_refused():
     for options in {"max_tokens": 8}, {"max_tokens": 16, "batch_size": 2}, {"batch_size": 4}:
         with pytest.raises(bw.MismatchError, match=r"another order: .* up to 16 tokens"):
             bw.Loader(documents([4] * 8), **options).load_state_dict(state)
+
+
+def test_worker_processes_give_the_same_batches():
+    def batches(**options):
+        stage = S.PerSample(lambda sample, rng: {**sample, "draw": rng.integers(2**62)})
+        loader = bw.Loader(corpora([3, 1]), max_tokens=512, shuffle=True, stages=[stage], **options)
+        return [(batch["row"].tolist(), batch["draw"].tolist()) for batch in loader]
+
+    assert batches(processes=1, multiprocessing_context="fork") == batches(processes=0)
 
 
 def test_no_rows_give_no_batches():

@@ -68,6 +68,10 @@ class Mixture(View):
         wanted = list(keys)
         return self._added.keys().isdisjoint(wanted) and self.inner.reads_into(wanted)
 
+    def reads_into(self, keys: Iterable[Key]) -> bool:
+        wanted = list(keys)
+        return not self._added.keys() & wanted and self.inner.reads_into(wanted)
+
     def _origin(self, row: int) -> tuple[int, int]:
         sources, source_rows = self._located(np.array([row], np.int64))
         return int(sources[0]), int(source_rows[0])
