@@ -90,6 +90,6 @@ def main(steps: int, seed: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=12_000, help="environment steps")
+    parser.add_argument("--steps", type=int, default=20_000, help="environment steps")
     parser.add_argument("--seed", type=int, default=0)
     main(**vars(parser.parse_args()))
