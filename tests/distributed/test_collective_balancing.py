@@ -178,4 +178,5 @@ def test_a_balance_makes_as_many_backend_calls_at_any_number_of_ranks(rank, size
     with forced("native") as calls:
         bw.td_balance(td, td["number"])
     # The costs and then the rows each take three calls to agree on their sizes, and one to travel.
-    assert (len(calls), calls.count("all-to-all")) == (8, 1), calls
+    headers = ["all-reduce", "all-gather"]
+    assert calls == [*headers, "all-gather", "all-gather", *headers, "all-to-all", "all-to-all"]
