@@ -70,6 +70,7 @@ nav:
       - stages.md
       - detection.md
       - tokens.md
+      - audio.md
       - scale.md
       - performance.md
   - Many ranks:

@@ -132,6 +132,7 @@ STAGES_ON_VIDEOS = {
     "RandomClip": [S.RandomClip(2, stride=3)],
     "UniformTemporalSubsample": [S.UniformTemporalSubsample(4)],
 }
+STAGES_ON_RAGGED = {"RandomSegment": [S.RandomSegment(3)], "CenterSegment": [S.CenterSegment(3)]}
 FFCV_PIPELINES = {
     "CenterCropRGBImageDecoder": {"image": [D.CenterCropRGBImageDecoder((4, 4), 0.75)]},
     "RandomResizedCropRGBImageDecoder": {"image": [D.RandomResizedCropRGBImageDecoder((5, 6))]},
@@ -200,6 +201,13 @@ def test_a_stage_picks_the_frames_that_it_picked_in_the_release(name, tmp_path):
     assert_pinned_arrays(f"draws-1/{name}", two_epochs(loader), rounding)
 
 
+@pytest.mark.parametrize("name", STAGES_ON_RAGGED)
+def test_a_stage_keeps_the_segments_that_it_kept_in_the_release(name):
+    rows, stages = {"ids": [list(range(2 + 3 * row)) for row in range(9)]}, STAGES_ON_RAGGED[name]
+    loader = bw.Loader(rows, 3, stages=[*stages, S.PerBatch(draw_last)], seed=5, num_workers=0)
+    assert_pinned_arrays(f"draws-1/{name}", two_epochs(loader), rounding)
+
+
 def test_a_rank_that_resumes_draws_what_it_drew_in_the_release(one_size):
     stages = [S.RandomResizedCrop(5), JITTER, S.PerSample(draw_for_sample), S.MixUp(**MIXED)]
     options = {"stages": stages, "indices": list(range(ROWS)) * 8, "shuffle": True, "seed": 5}
@@ -221,7 +229,7 @@ def test_every_stage_is_pinned():
     """Also those that draw nothing: if one began to take a stream, the draws of the stages after it would change."""
     assert set(S.__all__) <= {
         type(stage).__name__
-        for stages in (STAGES | STAGES_ON_VIDEOS | STAGES_ON_THREE_SIZES).values()
+        for stages in (STAGES | STAGES_ON_VIDEOS | STAGES_ON_RAGGED | STAGES_ON_THREE_SIZES).values()
         for stage in stages
     }
 

@@ -85,4 +85,5 @@ def _details(spec: Spec, settings: dict[str, Any]) -> str:
         details.insert(0, "from {}x{} to {}x{}".format(*spec.extent[0], *spec.extent[1]))
     if layout_of(spec).has_lengths:
         details.append(spec.padding)
+    details += [f"{value:,} Hz" for name, value in spec.arguments if name == "sample_rate"]
     return ", ".join(details)

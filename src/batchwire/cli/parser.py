@@ -166,6 +166,12 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     add("--key", dest="keys", action="append", type=values.key, metavar="KEY", help=text)
     text = f"read a key of a table, .npy or .tar as one of {', '.join(values.KINDS)}; may be repeated"
     add("--field", dest="fields", action="append", type=values.field, metavar="KEY=KIND", help=text)
+    text = "resample audio to this rate: each --field KEY=audio, or else the key audio"
+    add("--sample-rate", type=values.whole(1000, 768_000), metavar="HZ", help=text)
+    text = "give that audio this many channels; 1 averages them"
+    add("--channels", type=values.whole(1, 64), metavar="N", help=text)
+    text = "read only this split of an HDF5 file: a list in its mask group, or a group of arrays"
+    add("--split", metavar="NAME", help=text)
     text = "number the labels by the classes of this other SOURCE, or by the lines of this .txt file"
     add("--classes", metavar="PATH", help=text)
     text = "number this key's text by the names that occur in it; may be repeated"

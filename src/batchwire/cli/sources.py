@@ -16,6 +16,7 @@ from batchwire.data.remote.location import Location, is_remote, is_url
 from batchwire.data.sources.options import Options
 from batchwire.data.views.relabelled import ClassesLike
 from batchwire.errors import BatchwireError
+from batchwire.fields.audio import Audio
 from batchwire.fields.base import Field
 from batchwire.fields.table import FIELDS
 from batchwire.schema import KeyLike, quote
@@ -27,8 +28,11 @@ def open_sources(arguments: Namespace, *others: str) -> Dataset:
     if not any(map(is_url, arguments.sources)) and (arguments.cache_dir or arguments.cache_limit):
         raise UsageError("--cache-dir and --cache-limit are for a SOURCE that is a URL")
     declared = {key: _field(kind, arguments.exif) for key, kind in arguments.fields or ()}
+    if arguments.sample_rate or arguments.channels:
+        sounds = [key for key, field in declared.items() if isinstance(field, Audio)] or [("audio",)]
+        declared |= dict.fromkeys(sounds, Audio(arguments.sample_rate, arguments.channels))
     keys, skips = arguments.keys and list(dict.fromkeys(arguments.keys)), getattr(arguments, "on_error", "") == "skip"
-    options = Options(keys, declared, arguments.exif, dict(arguments.fill or ()), skips)
+    options = Options(keys, declared, arguments.exif, dict(arguments.fill or ()), skips, split=arguments.split)
     remote = arguments.storage_options, arguments.cache_dir, arguments.cache_limit
     try:
         with reaching([*arguments.sources, arguments.classes or ""]):
@@ -36,11 +40,14 @@ def open_sources(arguments: Namespace, *others: str) -> Dataset:
             data = _data(arguments.sources)
             source, doubts = opening.open_source(data, options, remote, classes, arguments.categories or ())
     except TypeError as error:
+        if "split=" in str(error):
+            raise UsageError("--split is for HDF5 files") from error
         if not (declared or arguments.fill) and arguments.exif:
             raise
         raise UsageError(
-            "--field is for tables, NumPy files and tar shards, and for a folder's image=mask. --no-exif is for those "
-            "and image folders, and --fill for tables and tar shards. Other data keeps the fields that it has"
+            "--field is for tables, NumPy, HDF5 and tar shards, and for a folder's image=mask. --no-exif is for those "
+            "and image folders, --sample-rate and --channels for those and audio folders, and --fill for tables and "
+            "tar shards. Other data keeps the fields that it has"
         ) from error
     for doubt in doubts:
         warnings.warn(doubt.message, stacklevel=1)

@@ -7,7 +7,7 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from typing import Any
 
-KINDS = ("array", "boxes", "bytes", "image", "json", "keypoints", "mask", "masks", "ragged", "text", "video")
+KINDS = ("array", "audio", "boxes", "bytes", "image", "json", "keypoints", "mask", "masks", "ragged", "text", "video")
 """The kinds that --field offers. They are not read from the table of fields, whose imports would slow --help down."""
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)

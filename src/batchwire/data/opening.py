@@ -20,9 +20,11 @@ from batchwire.data.dataset import Dataset, source_of
 from batchwire.data.remote.location import is_url
 from batchwire.data.samples import is_hugging_face, is_map_style, parts_of
 from batchwire.data.source import Source
+from batchwire.data.sources.audio_folder import AUDIO_KEY, AudioFolderSource
 from batchwire.data.sources.beton import BetonSource
 from batchwire.data.sources.class_folders import ClassFolders
 from batchwire.data.sources.folder import FolderSource
+from batchwire.data.sources.hdf5 import Hdf5Source
 from batchwire.data.sources.held import HeldSource, held_columns, is_pandas
 from batchwire.data.sources.indexed import IndexedSource
 from batchwire.data.sources.lazy_stacks import uneven_fields
@@ -60,6 +62,7 @@ def open(
     classes: ClassesLike | None = None,
     categories: KeyLike | Iterable[KeyLike] | None = None,
     fill: Mapping[KeyLike, Any] | None = None,
+    split: str | None = None,
     exif: bool = True,
     on_error: Literal["raise", "skip"] = "raise",
     thread_safe: bool = False,
@@ -70,22 +73,24 @@ def open(
     """Opens data for reading, without loading it.
 
     Args:
-        data: The folder of a dataset that `write` made; a folder of images or videos; a LeRobot dataset's folder;
-            a `.npy`, `.npz`, CSV, TSV, JSON Lines, Parquet, Arrow, WebDataset `.tar`, FFCV `.beton` or token `.bin`
-            file, or a glob of them; a dict with an array, a list or a `.npy` file for each key; a DataFrame, a Hugging
-            Face dataset or a pyarrow table; a TensorDict, whose first batch dimension counts the rows; or any map-style
-            dataset. A list of paths and datasets is opened as one.
+        data: The folder of a dataset that `write` made; a folder of images, videos or sound files; a LeRobot dataset's
+            folder; a `.npy`, `.npz`, HDF5, CSV, TSV, JSON Lines, Parquet, Arrow, WebDataset `.tar`, FFCV `.beton` or
+            token `.bin` file, or a glob of them; a dict with an array, a list or a `.npy` file for each key; a
+            DataFrame, a Hugging Face dataset or a pyarrow table; a TensorDict, whose first batch dimension counts the
+            rows; or any map-style dataset. A list of paths and datasets is opened as one.
         keys: The keys to open, in this order. By default, all.
         names: For a map-style dataset, as for `write`.
-        fields: How to read some keys of a map-style dataset, a table, NumPy files or tar shards, as for `write`.
+        fields: How to read some keys of a map-style dataset, a table, or NumPy, HDF5 or tar files, as for `write`.
             A column of paths gives its files. An image folder's `"image"` may be a `Mask()`, an `Image()`, or an
             `Image(dtype="uint8")`, which keeps 8 bits of 16-bit files. A flat token file needs its dtype, as in
-            `{"input_ids": Ragged("uint16")}`.
+            `{"input_ids": Ragged("uint16")}`. A folder of sound files takes `{"audio": Audio(...)}`.
         classes: The class names in the order of their labels, such as another split's `classes`; or `{key: names}`.
             Subfolders, labels that have names and labels that are text are numbered by it. Bare numbers get the names.
         categories: Keys of text to number by the names that occur in them, in sorted order. Those become class names.
         fill: For a table or tar shards, the value of each key where a row has none. Without it a missing float is NaN,
             JSON is `None` and a key that is declared `Ragged()` is empty, unless `on_error="skip"` drops such rows.
+        split: For HDF5, the episodes that robomimic's `mask/<split>` lists, or in a file without episodes, the group of
+            that name.
         exif: Whether to turn image files upright, as their EXIF orientation says.
         on_error: `"skip"` reads every row now and leaves out those that fail, with a warning. `Dataset.skipped`
             lists them.
@@ -112,7 +117,9 @@ def open(
     if names is not None and has_own_keys(data):
         raise TypeError("this data has keys of its own. names= is for map-style datasets of tuples")
     fills = {as_key(key): one.item() if isinstance(one, np.generic) else one for key, one in (fill or {}).items()}
-    options = Options(None if keys is None else as_keys(keys), declared(fields), exif, fills, on_error == "skip")
+    options = Options(
+        None if keys is None else as_keys(keys), declared(fields), exif, fills, on_error == "skip", split=split
+    )
     if options.keys == []:
         raise ValueError("keys= is empty. Name at least one key, or leave it out for all")
     tuple_keys = None if names is None else list(map(as_key, names))
@@ -211,6 +218,7 @@ class _Opener:
         items = list(data) if _is_several(data) else [data]
         if all(_is_path(item) and not is_url(item) for item in items):
             return self._files([path for item in items for path in paths.expand(item)], paths.fixed_folder(items))
+        self._refuse_split()
         if _is_several(data):
             titles = [quote(item) if _is_path(item) else f"dataset {index}" for index, item in enumerate(items)]
             return self._joined(list(map(self.source, items)), titles)
@@ -235,6 +243,10 @@ class _Opener:
         wrapped = self._wrapped(data)
         return self._indexed(data) if wrapped is None else wrapped
 
+    def _refuse_split(self) -> None:
+        if self.options.split is not None:
+            raise TypeError("split= is for HDF5 files. Open another dataset's split by its own path, or call ds.split")
+
     def _held(self, columns: dict[Key, Any]) -> Source:
         lengths = {len(column) for column in columns.values()}
         are_tensors = all(isinstance(column, torch.Tensor) for column in columns.values())
@@ -244,6 +256,9 @@ class _Opener:
 
     def _files(self, files: list[Path], base: Path) -> Source:
         formats = {None if path.is_dir() else paths.format_of(path) for path in files}
+        if formats == {"hdf5"}:
+            return self._labelled(Hdf5Source(files, self.options))
+        self._refuse_split()
         if formats in ({"table"}, {"tar"}):
             shards = (
                 WebDatasetSource(files, self.options) if "tar" in formats else TableSource(files, self.options, base)
@@ -274,10 +289,12 @@ class _Opener:
             return self._categorised(labelled, [LABEL]) if labelled.specs.get(LABEL) == TEXT else labelled
         classes = self.classes and (self.classes.classes or self.classes.by_key.get(LABEL))
         source: ClassFolders | None = None
-        if VIDEO_KEY not in self.options.fields:
+        if not self.options.fields.keys() & {VIDEO_KEY, AUDIO_KEY}:
             source = FolderSource(folder, self.options.exif, self.options.fields, classes or None)
-        if not source:
+        if not source and AUDIO_KEY not in self.options.fields:
             source = VideoFolderSource(folder, self.options.fields, classes or None)
+        if not source:
+            source = AudioFolderSource(folder, self.options.fields, classes or None)
         if not len(source):
             raise paths.no_dataset(folder)
         return self._narrowed(source, source.doubts)

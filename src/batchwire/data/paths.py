@@ -12,10 +12,11 @@ from batchwire.data.sources import text_tables
 from batchwire.errors import FormatError
 from batchwire.schema import quote
 
-Format: TypeAlias = Literal["beton", "numpy", "table", "tar", "tokens"]
+Format: TypeAlias = Literal["beton", "hdf5", "numpy", "table", "tar", "tokens"]
 
 _FORMATS: dict[Format, tuple[str, ...]] = {
     "beton": (".beton", ".ffcv"),
+    "hdf5": (".h5", ".hdf5"),
     "numpy": (".npy", ".npz"),
     "table": (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc", *text_tables.SUFFIXES),
     "tar": (".tar", ".tar.gz", ".tgz"),

@@ -6,6 +6,7 @@ from typing import Any
 
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.array import Array
+from batchwire.fields.audio import Audio
 from batchwire.fields.base import Field
 from batchwire.fields.boxes import Boxes
 from batchwire.fields.bytes import Bytes
@@ -22,7 +23,8 @@ from batchwire.native.refs import Typed
 from batchwire.schema import MAX_DEPTH, Key, Kind, Spec, quote
 
 FIELDS: dict[Kind, type[Field]] = {
-    field.kind: field for field in (Array, Ragged, Boxes, Keypoints, Video, Image, Masks, Mask, Text, Bytes, Json)
+    field.kind: field
+    for field in (Array, Ragged, Boxes, Keypoints, Video, Image, Masks, Mask, Audio, Text, Bytes, Json)
 }
 """The class of each kind. Messages list the kinds in this order, and the first class to infer a value gets it."""
 

@@ -12,7 +12,8 @@ from batchwire.fields.base import Marks
 from batchwire.fields.table import FIELDS
 from batchwire.previews.levels import as_colours
 from batchwire.previews.samples import Sample
-from batchwire.schema import Key, Kind, quote, shared_depth
+from batchwire.previews.waves import wave_of
+from batchwire.schema import Key, Kind, Spec, quote, shared_depth
 from batchwire.stages.conversion import Affine
 
 Names: TypeAlias = Mapping[Key, Sequence[str]]
@@ -48,8 +49,15 @@ class Card(NamedTuple):
     lines: list[str]
 
 
-def cards_of(samples: list[Sample], kinds: Mapping[Key, Kind], names: Names, undo: Mapping[Key, Affine]) -> list[Card]:
+def cards_of(
+    samples: list[Sample],
+    kinds: Mapping[Key, Kind],
+    specs: Mapping[Key, Spec],
+    names: Names,
+    undo: Mapping[Key, Affine],
+) -> list[Card]:
     images = [key for key, kind in kinds.items() if kind == "image"]
+    sounds = [key for key, kind in kinds.items() if kind == "audio"]
     shown = {key: _panels_of(key, samples, undo.get(key)) for key in images}
     labels = {key: _labels_of(key, samples, kinds) for key, kind in kinds.items() if kind == "boxes"}
     told = [key for key, kind in kinds.items() if not (key in images or FIELDS[kind].follows_image)]
@@ -61,6 +69,8 @@ def cards_of(samples: list[Sample], kinds: Mapping[Key, Kind], names: Names, und
         for key in (key for key, kind in kinds.items() if kind == "mask"):
             for frame_key, mask in _shown_frames(key, values[key], 2).items():
                 _add_mask(panels, key, frame_key, mask)
+        head = f"#{row}   {'x'.join(map(str, panels[0].size))}" if panels else f"#{row}"
+        panels += [Panel(key, wave_of(values[key])) for key in sounds]
         for key, label_key in labels.items():
             numbers = [None] * len(values[key]) if label_key is None else values[label_key].tolist()
             called = names.get(label_key or (), ())
@@ -70,8 +80,11 @@ def cards_of(samples: list[Sample], kinds: Mapping[Key, Kind], names: Names, und
             marks = FIELDS[kind].marks(values[key])
             if marks is not None:
                 _nearest(panels, key).marks.append(marks)
-        head = f"#{row}   {'x'.join(map(str, panels[0].size))}"
-        lines = [f"{title(key)}: {_described(values[key], names.get(key, ()), key)}" for key in told[:_MOST_LINES]]
+        words = {key: _duration(values[key], specs.get(key)) for key in sounds}
+        lines = [
+            f"{title(key)}: {words.get(key) or _described(values[key], names.get(key, ()), key)}"
+            for key in told[:_MOST_LINES]
+        ]
         cards.append(Card(panels, [head, *lines]))
     return cards
 
@@ -130,6 +143,11 @@ def _labels_of(boxes: Key, samples: list[Sample], kinds: Mapping[Key, Kind]) -> 
 
 def _short(label: int | None, names: Sequence[str]) -> str:
     return "" if label is None else _plain(names[label] if 0 <= label < len(names) else label)
+
+
+def _duration(samples: np.ndarray, spec: Spec | None) -> str:
+    rate = dict(spec.arguments).get("sample_rate") if spec else None
+    return f"{len(samples) / rate:.2f} s at {rate:,} Hz" if rate else f"{len(samples):,} samples"
 
 
 def _described(value: Any, names: Sequence[str], key: Key) -> str:

@@ -41,6 +41,8 @@ def preview(
 ) -> PIL.Image.Image:
     """Draws samples on a contact sheet: each image with its masks, boxes and keypoints, above its other values.
 
+    Audio is drawn as its waveform.
+
     Args:
         data: A loader, whose next batch is drawn as its stages leave it, with normalisation undone. Its state does
             not change. Or anything that `open` takes, such as a batch alone.
@@ -74,7 +76,7 @@ def preview(
         chosen = _chosen(rows, list(range(min(count, len(batch)))), len(batch))
         samples, specs, source = samples_of(batch, chosen), plan.schema.specs, _read_step(plan).source
     known = settled_kinds(samples, specs, _given_kinds(kinds))
-    cards = cards_of(samples, known, _names(source, classes), conversions(plan) if plan else {})
+    cards = cards_of(samples, known, specs, _names(source, classes), conversions(plan) if plan else {})
     sheet = sheet_of(cards, size, columns)
     if path is not None:
         sheet.save(path)

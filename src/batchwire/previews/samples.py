@@ -10,6 +10,7 @@ from tensordict import TensorDictBase, is_non_tensor, is_tensor_collection
 from batchwire.errors import SchemaError
 from batchwire.fields.padded import FollowingField, PaddedField
 from batchwire.fields.table import FIELDS
+from batchwire.previews.waves import MOST_CHANNELS
 from batchwire.schema import Key, Kind, Spec, key_name, key_names, length_key
 from batchwire.stages.images import is_video
 
@@ -18,6 +19,7 @@ _SHAPES: dict[Kind, str] = {
     "mask": "[H, W] or [T, H, W]",
     "boxes": "[n, 4]",
     "ragged": "[n, ...]",
+    "audio": f"[n] or [n, channels], with at most {MOST_CHANNELS} channels,",
 }
 _CHANNELS = (1, 3, 4)
 _SMALLEST_GUESS = 8
@@ -72,8 +74,8 @@ def settled_kinds(samples: list[Sample], specs: Mapping[Key, Spec], given: Mappi
         is_open = guessing or (key in specs and is_video(specs[key]))
         if key not in kinds or (is_open and key not in given and kinds[key] == "array"):
             kinds[key] = _guess(key, first)
-    if not {"image", "mask"} & set(kinds.values()):
-        raise SchemaError(f"there is nothing to draw: none of {key_names(first)} is an image or a mask")
+    if not {"image", "mask", "audio"} & set(kinds.values()):
+        raise SchemaError(f"there is nothing to draw: none of {key_names(first)} is an image or a mask, or audio")
     for sample in samples:
         _tidy(sample.values, kinds, channels)
     return {key: kinds[key] for key in first}
@@ -87,6 +89,8 @@ def _fits(value: Any, kind: Kind) -> bool:
         return False
     if kind == "image":
         return value.ndim in (2, 3, 4) and value.size > 0
+    if kind == "audio":
+        return value.ndim == 1 or (value.ndim == 2 and 0 < value.shape[1] <= MOST_CHANNELS)
     if kind == "mask":
         return value.ndim in (2, 3) and value.size > 0
     if issubclass(field, FollowingField):  # Its dtype may have been converted.

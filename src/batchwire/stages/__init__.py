@@ -18,12 +18,14 @@ from batchwire.stages.mixing import CutMix, MixUp
 from batchwire.stages.padding import Pad, PadToLargest, RandomCrop
 from batchwire.stages.policies import RandAugment, TrivialAugmentWide
 from batchwire.stages.sanitizing import SanitizeBoundingBoxes
+from batchwire.stages.segments import CenterSegment, RandomSegment
 from batchwire.stages.sequences import PadSequences
 from batchwire.stages.user import PerBatch, PerSample
 from batchwire.stages.user_kernel import Kernel
 
 __all__ = [
     "CenterCrop",
+    "CenterSegment",
     "ColorJitter",
     "Convert",
     "CutMix",
@@ -50,6 +52,7 @@ __all__ = [
     "RandomHorizontalFlip",
     "RandomResizedCrop",
     "RandomRotation",
+    "RandomSegment",
     "RandomSolarize",
     "RandomTranslate",
     "RandomVerticalFlip",

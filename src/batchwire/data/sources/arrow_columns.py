@@ -22,6 +22,7 @@ from batchwire.data.sources.options import Options
 from batchwire.data.sources.values import encoded_column, parse_json
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.array import Array
+from batchwire.fields.audio import Audio
 from batchwire.fields.base import Field
 from batchwire.fields.bytes import BYTES
 from batchwire.fields.image import Image
@@ -192,7 +193,7 @@ def _values(leaf: Leaf, field: Field | None, folder: Callable[[int], Path]) -> V
         return value
     if _is_marked_json(leaf) or (isinstance(field, Json) and _holds_json(leaf)):
         return lambda row: _parsed(value(row))
-    if isinstance(field, Array | PaddedField):
+    if isinstance(field, Array | PaddedField) and not isinstance(field, Audio):
         return lambda row: _array(value(row), folder(row))
     return (lambda row: _existing(value(row), folder(row))) if _reads_files(field) else value
 

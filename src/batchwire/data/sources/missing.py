@@ -10,6 +10,7 @@ from batchwire.data.sources.columns import Column
 from batchwire.data.sources.options import Options
 from batchwire.dtypes import dtype_name, holds
 from batchwire.errors import SchemaError
+from batchwire.fields.audio import Audio
 from batchwire.fields.encoder import Encoder
 from batchwire.fields.json import Json
 from batchwire.fields.padded import PaddedField
@@ -38,7 +39,7 @@ def row_fill(key: Key, spec: Spec | None, options: Options) -> Any:
     is_for_items = isinstance(given, int | float) and spec is not None and layout_of(spec).has_lengths
     if (given is not NO_FILL and not is_for_items) or (given is NO_FILL and options.skips):
         return given
-    if isinstance(field, PaddedField):
+    if isinstance(field, PaddedField) and not isinstance(field, Audio):  # A file that is missing is not silence.
         return []
     if isinstance(field, Json) or (spec and field_of(spec) is Json):
         return None

@@ -17,6 +17,7 @@ class Options(NamedTuple):
     """Whether unreadable rows are left out. Those with a null are among them, unless `fill` names its key."""
     stored_as: Mapping[Key, Field] = {}
     """The fields in which a write is about to store the keys."""
+    split: str | None = None
 
     def field(self, key: Key) -> Field | None:
         """The field that says what a key's values are meant to be."""

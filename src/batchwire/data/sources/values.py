@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
+from batchwire.codecs.audio_files import probe
 from batchwire.codecs.video import VideoFile
 from batchwire.data.sources.columns import NO_ROWS, Column
 from batchwire.data.sources.options import Options
-from batchwire.errors import SchemaError
+from batchwire.errors import FormatError, SchemaError
+from batchwire.fields.audio import Audio
 from batchwire.fields.base import Field
 from batchwire.fields.encoder import SampleEncoder
 from batchwire.fields.image import Image
@@ -17,7 +19,7 @@ from batchwire.fields.text import TEXT
 from batchwire.fields.video import Video
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
-from batchwire.schema import Key, key_name
+from batchwire.schema import Key, key_name, quote
 
 _ROWS_TO_TRY = 100
 
@@ -29,7 +31,9 @@ def encoded_column(
     if not options.exif:
         field = field.without_exif()
     if isinstance(field, Video):
-        value = _in_place(value)
+        value = _in_place(value, VideoFile)
+    elif isinstance(field, Audio):
+        value = _in_place(value, _sound_file)
     absent = set(missing.tolist())
     refusals = []
     for row in itertools.islice((row for row in range(length) if row not in absent), _ROWS_TO_TRY):
@@ -52,14 +56,21 @@ def encoded_column(
     return Column(encoder.specs[key], refs, missing, value if field == Image() else None)
 
 
-def _in_place(value: Callable[[int], object]) -> Callable[[int], object]:
-    """Leaves videos in their files, of which a sample needs little. The field would read a path's file whole."""
+def _in_place(value: Callable[[int], object], of_path: Callable[[Path], object]) -> Callable[[int], object]:
+    """Leaves videos and sound in their files, of which a sample needs little. A field would read each whole."""
 
-    def video(row: int) -> object:
+    def file(row: int) -> object:
         found = value(row)
-        return VideoFile(found.absolute()) if isinstance(found, Path) else found
+        return of_path(found.absolute()) if isinstance(found, Path) else found
 
-    return video
+    return file
+
+
+def _sound_file(path: Path) -> object:
+    try:
+        return probe(path)
+    except FormatError as error:
+        raise error.at(quote(path)) from error
 
 
 def parse_text(data: bytes) -> str:

@@ -8,19 +8,21 @@ from batchwire.data.costs import read_through
 from batchwire.data.source import Source
 from batchwire.data.views.view import Selection
 from batchwire.errors import FormatError, SchemaError, faults_in
+from batchwire.fields.layouts.sound import SoundLayout, check_files
 from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
 from batchwire.native.refs import RAW
 from batchwire.threads import ordered_map, thread_count
 
-_ROWS_TO_CHECK, _PICTURES_TO_CHECK = 4096, 8
+_ROWS_TO_CHECK, _FILES_TO_CHECK = 4096, 8
 _SKIPS_TO_SHOW = 20
 
 
 def without_unreadable(source: Source) -> Source:
     """Reads and decodes every row, since only that finds a truncated JPEG, and reports those that fail."""
-    has_pictures = any(layout_of(spec).has_size for spec in source.specs.values())
-    size = _PICTURES_TO_CHECK if has_pictures else _ROWS_TO_CHECK
+    layouts = map(layout_of, source.specs.values())
+    has_files = any(layout.has_size or isinstance(layout, SoundLayout) for layout in layouts)
+    size = _FILES_TO_CHECK if has_files else _ROWS_TO_CHECK
     chunks = (np.arange(start, min(start + size, len(source))) for start in range(0, len(source), size))
     workers, is_known = thread_count(None), np.zeros(len(source), bool)
     is_known[source.known_faults()] = True
@@ -51,6 +53,8 @@ def _faults(source: Source, rows: Ints, is_known: np.ndarray) -> dict[int, str]:
                     layout = layout_of(source.specs[key])
                     for at in set(np.nonzero(refs.table["encoding"] != RAW)[0].tolist()) if layout.has_size else ():
                         layout.decoded(refs, at)
+                    if isinstance(layout, SoundLayout):
+                        check_files(refs.table["sound"])
         except (FormatError, SchemaError, OSError) as error:
             if isinstance(error, OSError) and not _is_one_rows(error, source):
                 raise

@@ -4,10 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from batchwire.errors import PlanError
+from batchwire.fields.layouts.sound import SoundLayout
 from batchwire.fields.padded import FollowingField
 from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.steps.base import Cast, Placed, Step
 from batchwire.loading.steps.pictures import Follow
+from batchwire.loading.steps.segments import DecodeSound
 from batchwire.loading.steps.values import Copy
 from batchwire.schema import Key, Spec, quote
 from batchwire.stages.conversion import Conversion
@@ -61,6 +63,8 @@ class KeyPlan:
 
     def finish(self, on_cpu: bool, planar: bool) -> tuple[list[Step], Spec, list[Cast]]:
         """The remaining steps for the threads, what they yield, and the conversions that are left to torch."""
+        if isinstance(layout_of(self.spec), SoundLayout):
+            self.steps.append(DecodeSound(self.key, self.unconverted))
         copies = [Copy(self.key, self.unconverted)] if layout_of(self.spec).is_fixed else []
         return [*self.settle(), *copies], self.unconverted, self.casts
 

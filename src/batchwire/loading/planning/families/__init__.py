@@ -7,8 +7,9 @@ from batchwire.loading.planning.families import (
     images,
     mixing,
     sanitizing,
+    segments,
     sequences,
     user,
 )
 
-__all__ = ["clips", "combinators", "conversion", "images", "mixing", "sanitizing", "sequences", "user"]
+__all__ = ["clips", "combinators", "conversion", "images", "mixing", "sanitizing", "segments", "sequences", "user"]
