@@ -19,6 +19,7 @@ import batchwire as bw
 from batchwire import stages as S
 from batchwire.codecs import image_files, jpeg_index, jpeg_tiles
 from batchwire.codecs.decode import REGION, decode
+from batchwire.codecs.jpeg_header import untagged_size
 from batchwire.codecs.jpeg_plain import decode_region
 from batchwire.data.dataset import source_of
 from batchwire.fields.table import layout_of
@@ -250,3 +251,15 @@ def test_more_tiles_than_one_jpeg_holds_are_spliced_into_several():
     lines = decode(refs, np.array([(0, 0, 1024, 2016, 0)] * 65, REGION), 1)
     ends = np.array([ctypes.c_uint8.from_address(address + 2015).value for address in lines.addresses.tolist()])
     assert np.abs(ends.reshape(65, 1024) - pixels[:, -1]).max() <= 2
+
+
+def test_a_header_that_is_read_without_pillow_has_pillows_size():
+    rng, jpegs, compared = random.Random(0), plain_jpegs(), 0
+    for _ in range(rounds := 2000 * LENGTH):
+        data, _ = rng.choice(jpegs)
+        data = damaged(data, rng, [data.index(b"\xff\xc0") + rng.randrange(12), rng.randrange(3, 200)])
+        size = untagged_size(data)
+        with contextlib.suppress(bw.FormatError):
+            assert size in (None, image_files.upright_size(data))
+            compared += size is not None
+    assert compared > rounds / 10

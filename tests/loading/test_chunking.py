@@ -18,9 +18,9 @@ def chunk_sizes(monkeypatch):
     """Returns a function that gives the number of samples in each chunk of a loop."""
     sizes, fill = [], Prefetcher._fill
 
-    def counting(self, work, pieces):
+    def counting(self, run, work, pieces):
         sizes.append(sum(end - begin for _, begin, end in pieces))
-        return fill(self, work, pieces)
+        return fill(self, run, work, pieces)
 
     def run(data, stages, indices):
         sizes.clear()
@@ -50,7 +50,9 @@ def test_a_crop_costs_what_its_codec_decodes(tmp_path, chunk_sizes):
     samples, crop, rows = [{"image": encoded(blank(side))} for side in (400, 401)], [S.CenterCrop(8)], [0] * 2 * BATCH
     tiled = pack(tmp_path / "tiled", samples, {"image": bw.fields.Image(quality=90)})
     assert chunk_sizes(tiled, crop, rows)[-1] >= 32
-    assert chunk_sizes(pack(tmp_path / "whole", samples), crop, rows)[-1] <= 3
+    assert chunk_sizes(pack(tmp_path / "indexed", samples), crop, rows)[-1] >= 32
+    progressive = [{"image": encoded(blank(side), progressive=True)} for side in (400, 401)]
+    assert chunk_sizes(pack(tmp_path / "whole", progressive), crop, rows)[-1] <= 3
 
 
 def test_pictures_that_a_stage_makes_large_count_too(tmp_path, chunk_sizes):

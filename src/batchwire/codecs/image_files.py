@@ -23,6 +23,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from batchwire.codecs import integrity
+from batchwire.codecs.jpeg_header import untagged_size
 from batchwire.errors import DamagedImageError, FormatError
 from batchwire.native.jit import Bytes
 from batchwire.native.refs import RAW, UNCHECKED_JPEG, UPRIGHT, StoredImage, check_pixels
@@ -244,6 +245,10 @@ def read_file(data: bytes, channels: int, exif: bool = True) -> StoredImage:
 
     A 16-bit file gives its high bytes, and an animation its first frame. `exif` is whether to turn the image upright.
     """
+    size = untagged_size(data) if data.startswith(JPEG_MAGIC) else None
+    if size and all(size):  # Pillow's parser of headers takes a tenth as long as to decode a crop, and holds the GIL.
+        check_pixels(*size)
+        return StoredImage(np.frombuffer(data, np.uint8), *size, channels, UNCHECKED_JPEG)
     with _opened(data) as image:
         orientation = _orientation(image, exif)
         if image.format == "JPEG":

@@ -8,8 +8,11 @@ import numpy as np
 from batchwire.native.jit import Bytes, Ints, brief_kernel, routine
 
 # Markers, by the byte that follows their 0xFF. There are eight restart markers and sixteen application markers.
-BASELINE, EXTENDED, HUFFMAN_TABLES, FIRST_RESTART, END, SCAN = 0xC0, 0xC1, 0xC4, 0xD0, 0xD9, 0xDA
-RESTART_INTERVAL, FIRST_APPLICATION, COMMENT = 0xDD, 0xE0, 0xFE
+BASELINE, EXTENDED, PROGRESSIVE, HUFFMAN_TABLES, FIRST_RESTART, END, SCAN = 0xC0, 0xC1, 0xC2, 0xC4, 0xD0, 0xD9, 0xDA
+QUANTISATION_TABLES, RESTART_INTERVAL, FIRST_APPLICATION, EXIF_OR_XMP, COMMENT = 0xDB, 0xDD, 0xE0, 0xE1, 0xFE
+
+_USUAL_MARKERS = {BASELINE, EXTENDED, PROGRESSIVE, HUFFMAN_TABLES, QUANTISATION_TABLES, RESTART_INTERVAL, COMMENT}
+_USUAL_MARKERS |= set(range(FIRST_APPLICATION, FIRST_APPLICATION + 16)) - {EXIF_OR_XMP}
 
 # The columns of `Scan.components`.
 DC_TABLE, AC_TABLE, BLOCKS = 0, 1, 2
@@ -75,6 +78,21 @@ def segments(data: memoryview) -> Iterator[tuple[int, int, int]]:
     while marker != END:
         yield marker, start, end
         marker, start, end = _segment_from(array, end)
+
+
+def untagged_size(data: bytes) -> tuple[int, int] | None:
+    """The height and width of a usual JPEG that has no EXIF or XMP to turn it. None for any other file."""
+    at, size = 2, None
+    for marker, start, end in segments(memoryview(data)):
+        if start != at or marker not in _USUAL_MARKERS:
+            return size if start == at and marker == SCAN else None
+        if marker in (BASELINE, EXTENDED, PROGRESSIVE):
+            frame = data[start + 4 : end]
+            if size or len(frame) not in (9, 15) or frame[0] != 8 or frame[5] != len(frame) // 3 - 2:
+                return None
+            size = int.from_bytes(frame[1:3]), int.from_bytes(frame[3:5])
+        at = end
+    return None
 
 
 @routine

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire.codecs.jpeg_header import AC_TABLE, BLOCKS, DC_TABLE, END, FIRST_RESTART, Scan
-from batchwire.native.jit import Bytes, Ints, kernel, routine
+from batchwire.native.jit import Bytes, Ints, routine
 from batchwire.native.memory import address_of, copy
 from batchwire.native.words import find_byte, swapped, word_at
 
@@ -58,10 +58,10 @@ def read_coded(data: Bytes, scan: Scan) -> Coded:
 
 
 @routine
-def _entry(symbol: int, length: int) -> int:
+def _entry(symbol: Any, length: int) -> int:
     """A symbol in the high byte, and in the low one the bits that its code and its value take. A block's end is 0."""
     size = symbol & 15
-    return (symbol if size or symbol == 0xF0 else 0) << 8 | length + size
+    return int((symbol if size or symbol == 0xF0 else 0) << 8 | length + size)
 
 
 @routine
@@ -82,7 +82,7 @@ def _search(data: Bytes, table: int, window: Any) -> int:
     """The `_entry` of the code at the top of a word, or 0 if the table has no such code."""
     rest, symbol_at, length = np.int64(window >> 48), table + 16, 1
     while length <= 16:
-        count = np.int64(data[table + length - 1])
+        count = int(np.int64(data[table + length - 1]))
         if rest >> (16 - length) < count:
             return _entry(np.int64(data[symbol_at + (rest >> (16 - length))]), length)
         rest, symbol_at, length = rest - (count << (16 - length)), symbol_at + count, length + 1
@@ -95,7 +95,7 @@ def bits_from(bits: Bytes, at: int) -> Any:
     return swapped(word_at(bits, at >> 3)) << (at & 7)
 
 
-@kernel
+@routine
 def walk(data: Bytes, scan: Scan, coded: Coded, at: int, first: int, end: int, marks: Ints) -> int:
     """Passes the MCUs from `first`, which starts at bit `at`, up to `end`. Returns the bit after them, or `BROKEN`."""
     bits, lookups, components, interval = coded.bits, coded.lookups, scan.components, scan.restart_interval
@@ -111,7 +111,7 @@ def walk(data: Bytes, scan: Scan, coded: Coded, at: int, first: int, end: int, m
             predictor, marks[number, START] = 0 if is_restart else marks[number, PREDICTOR], at
             for block in range(components[number, BLOCKS]):
                 window = bits_from(bits, at)
-                entry = np.int64(lookups[2 * number, window >> (64 - _LOOKUP_BITS)])
+                entry = int(np.int64(lookups[2 * number, window >> (64 - _LOOKUP_BITS)]))
                 entry = entry or _search(data, components[number, DC_TABLE], window)
                 if not entry:
                     return BROKEN
@@ -124,7 +124,7 @@ def walk(data: Bytes, scan: Scan, coded: Coded, at: int, first: int, end: int, m
                 while coefficient < 64:
                     # The lookup uses what is left of the last word, so that it need not wait for the next.
                     head, window = window << (entry & 63), bits_from(bits, at)
-                    entry = np.int64(lookups[2 * number + 1, head >> (64 - _LOOKUP_BITS)])
+                    entry = int(np.int64(lookups[2 * number + 1, head >> (64 - _LOOKUP_BITS)]))
                     if entry < 256:
                         entry = entry or _search(data, components[number, AC_TABLE], window)
                         if not entry:

@@ -11,7 +11,7 @@ from collections import OrderedDict
 import numpy as np
 
 from batchwire.codecs.jpeg_header import Scan, read_scan
-from batchwire.codecs.jpeg_huffman import BROKEN, MARKS, PREDICTOR, read_coded, walk
+from batchwire.codecs.jpeg_huffman import BROKEN, MARKS, PREDICTOR, Coded, read_coded, walk
 from batchwire.native.jit import Bytes, Ints, Records, kernel, routine
 from batchwire.native.memory import address_of, array_at, bytes_at
 from batchwire.native.refs import JPEG, StoredImage
@@ -46,7 +46,7 @@ def points_of(refs: Records, chosen: Ints) -> list[Ints]:
         points = bytes_at(stored_at + 8, stored_bytes).view(np.int64) if stored_bytes else kept.get((digest, length))
         if points is None:
             file = bytes_at(address, length)
-            points = build(file, _most_points(file))
+            points = build(file, _most_points(file)).copy()  # It is a slice of more.
             kept.offer((digest, length), points)
         found.append(points)
     return found
@@ -99,7 +99,8 @@ def _identify(refs: Records, chosen: Ints) -> Ints:
     found = np.empty((len(chosen), 2), np.int64)
     for n in range(len(chosen)):
         ref = refs[chosen[n]]
-        found[n, 0], found[n, 1] = xxh64(array_at(ref["address"], ref["length"], np.uint8), np.int64(0)), 0
+        seed = int(np.int64(0))  # A literal would compile the hash once more.
+        found[n, 0], found[n, 1] = xxh64(array_at(ref["address"], ref["length"], np.uint8), seed), 0
         if ref["encoding"] == JPEG and ref["seek_index"]:
             length = array_at(ref["seek_index"], 1, np.int64)[0]
             seal = array_at(ref["seek_index"] + length - 8, 1, np.int64)[0]
@@ -133,23 +134,28 @@ def build(data: Bytes, most_points: int) -> Ints:
 
     So a JPEG that has points has lost no part of its picture.
     """
-    scan, none = read_scan(data), np.empty(0, np.int64)
-    if not len(scan.components) or most_points < 1 or 8 * len(data) >> _PLACE_BITS:
-        return none
-    coded, mcus, marks = read_coded(data, scan), mcu_count(scan), np.empty(MARKS, np.int64)
-    step = rounded_up(mcus, most_points)
-    points, at = np.empty(rounded_up(mcus, step), np.int64), np.int64(0)
+    scan = read_scan(data)
+    is_possible = len(scan.components) > 0 and most_points > 0 and 8 * len(data) >> _PLACE_BITS == 0
+    points = np.empty(most_points if is_possible else 0, np.int64)
+    return points[: _note_points(data, scan, read_coded(data, scan), points) if is_possible else 0]
+
+
+@routine
+def _note_points(data: Bytes, scan: Scan, coded: Coded, points: Ints) -> int:
+    """Walks the whole scan. Returns how many of the points it has filled in, or 0 at any flaw."""
+    mcus, marks = mcu_count(scan), np.empty(MARKS, np.int64)
     for number in range(len(marks)):
         marks[number, PREDICTOR] = 0
-    for n in range(len(points)):
-        points[n] = at
+    step, at, count = rounded_up(mcus, len(points)), 0, 0
+    while count * step < mcus:
+        points[count] = at
         for number in range(len(marks)):
             dc = marks[number, PREDICTOR] - _LOWEST_DC
             if dc >> _DC_BITS:
-                return none
-            points[n] |= dc << _PLACE_BITS + _DC_BITS * number
-        at = walk(data, scan, coded, at, n * step, min((n + 1) * step, mcus), marks)
+                return 0
+            points[count] |= dc << _PLACE_BITS + _DC_BITS * number
+        at, count = walk(data, scan, coded, at, count * step, min((count + 1) * step, mcus), marks), count + 1
         if at == BROKEN:
-            return none
+            return 0
     restarts = (mcus - 1) // scan.restart_interval if scan.restart_interval else 0
-    return points if coded.end - at < 8 and coded.restarts == restarts else none
+    return count if coded.end - at < 8 and coded.restarts == restarts else 0

@@ -12,7 +12,7 @@ from batchwire.codecs.image_files import Rectangle
 from batchwire.codecs.jpeg_splice import splice
 from batchwire.native.jit import Bytes, Ints, Records, brief_kernel
 from batchwire.native.memory import address_of
-from batchwire.native.refs import UPRIGHT, StoredImage, check_pixels
+from batchwire.native.refs import JPEG, UPRIGHT, StoredImage, check_pixels
 
 BYTES_AT_ONCE = 1 << 20  # So little that the images are drawn while they are still in the cache.
 
@@ -21,10 +21,12 @@ _MARGIN = 16  # Whole MCUs reach about so much past a region, on its two sides t
 
 @brief_kernel
 def weigh(refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, costs: Ints) -> None:
-    """A file that is decoded whole costs more, but only the file itself shows that."""
+    """Without a stored index, any region may take the whole image: only the file tells whether it can have one."""
     for i in chosen:
-        height, width = regions[i]["height"] + _MARGIN, regions[i]["width"] + _MARGIN
-        costs[i] = min(height * width, refs[i]["height"] * refs[i]["width"]) * pixel_bytes
+        pixels = refs[i]["height"] * refs[i]["width"]
+        if refs[i]["encoding"] == JPEG and refs[i]["seek_index"]:
+            pixels = min(pixels, (regions[i]["height"] + _MARGIN) * (regions[i]["width"] + _MARGIN))
+        costs[i] = pixels * pixel_bytes
 
 
 def decode(refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, lines: Ints) -> list[Bytes]:
@@ -67,7 +69,7 @@ def _from_whole(image: StoredImage, region: Rectangle) -> Bytes:
     top, left, height, width = region
     whole = image_files.decode_jpeg(image).raw_pixels()
     pixels = whole[top : top + height, left : left + width]
-    return pixels.copy() if 4 * pixels.size < whole.size else pixels  # A part holds about what `weigh` said.
+    return pixels.copy() if 4 * pixels.size < whole.size else pixels  # Or a part could hold far more than it weighs.
 
 
 @brief_kernel

@@ -109,33 +109,34 @@ def _write_dc_table(jpeg: Bytes, at: int, data: Bytes, table: int, codes: Ints) 
 def _join_runs(
     data: Bytes, scan: Scan, coded: Coded, points: Ints, mcus: tuple[int, ...], codes: Ints, bits: Bytes, room: int
 ) -> int:
-    """Fills `bits` with the coded data of a rectangle of MCUs. Returns how many bits that is, or `BROKEN`."""
+    """Fills `bits` with the coded data of a rectangle of MCUs. Returns how many bits that is, or `BROKEN`.
+
+    `head` has the marks of a run's first MCU, with each `FIRST_DC` as a difference from the run before.
+    """
     top, bottom, left, right = mcus
     columns, step = rounded_up(scan.width, scan.mcu_width), rounded_up(mcu_count(scan), len(points))
     interval, last = scan.restart_interval or mcu_count(scan), len(scan.components) - 1
-    head, tail = np.empty(MARKS, np.int64), np.empty(MARKS, np.int64)
-    for number in range(len(tail)):
-        tail[number, PREDICTOR] = 0
+    marks, head = np.empty(MARKS, np.int64), np.empty(MARKS, np.int64)
+    for number in range(len(head)):
+        head[number, PREDICTOR] = 0
     count, at, reached = 0, 0, -1
     for row in range(top, bottom):
         first = row * columns + left
         while first < row * columns + right:
             end = min(row * columns + right, (first // interval + 1) * interval)
-            # The walk through the run's first MCU starts from a point, unless the last run ended nearer.
-            if reached < first // step * step:
-                at, reached = start_from(points[first // step], head), first // step * step
-            else:
-                for number in range(len(head)):
-                    head[number, PREDICTOR] = tail[number, PREDICTOR]
-            at, reached = walk(data, scan, coded, at, reached, first + 1, head), first + 1
-            if at == BROKEN:
-                return BROKEN
-            for number in range(last + 1):
-                head[number, FIRST_DC] -= tail[number, PREDICTOR]
-                tail[number, PREDICTOR] = head[number, PREDICTOR]
-            if reached < (end - 1) // step * step:
-                at, reached = start_from(points[(end - 1) // step], tail), (end - 1) // step * step
-            at, reached = walk(data, scan, coded, at, reached, end, tail), end
+            for leg in range(2):  # It walks through the first MCU, and then through the last.
+                mcu = end - 1 if leg else first
+                if reached < mcu // step * step:
+                    at, reached = start_from(points[mcu // step], marks), mcu // step * step
+                at, reached = walk(data, scan, coded, at, reached, mcu + 1, marks), mcu + 1
+                if at == BROKEN:
+                    return BROKEN
+                for number in range(last + 1):
+                    if leg:
+                        head[number, PREDICTOR] = marks[number, PREDICTOR]  # The next run follows this one.
+                    else:
+                        head[number, START], head[number, AFTER_DC] = marks[number, START], marks[number, AFTER_DC]
+                        head[number, FIRST_DC] = marks[number, FIRST_DC] - head[number, PREDICTOR]
             if at < head[last, AFTER_DC] or count + at - head[0, START] + 8 * _RECODED_BYTES > room:
                 return BROKEN
             for number in range(last + 1):
