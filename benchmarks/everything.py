@@ -53,8 +53,10 @@ BUFFER_ROWS = {
 }
 ROWS = {
     "L1": Row("Photos, random resized crop", "/s", "ffcv", 3),
-    "L2": Row("L1 on untouched JPEGs", "/s", "ffcv", 2),
-    "L2b": Row("L1 on FFCV's own file", "/s", "ffcv", 2),
+    "L2": Row("L1 on untouched JPEGs", "/s", "ffcv", 3),
+    "L2b": Row("L1 on FFCV's own file", "/s", "ffcv", 3),
+    "L2f": Row("L1 on a folder of original files", "/s", "dataloader", 3.5),
+    "packing": Row("Packing JPEGs with their seek indexes", "/s", "without them", 0.5),
     "L3": Row("Photos, centre crop", "/s", "ffcv", 2),
     "L4": Row("32x32 images", "/s", "ffcv", 8),
     "L5": Row("Rows of 128 floats", "/s", "indexing", 1.5),
@@ -86,8 +88,9 @@ ROWS = {
 def commands(photos: Path, scratch: Path) -> dict[str, list]:
     loading = ["loading.py", photos, "--scratch", scratch, "--workloads"]
     return {
-        **{name: [*loading, name] for name in ("L1", "L2", "L2b", "L3", "L4", "L5", "RA")},
+        **{name: [*loading, name] for name in ("L1", "L2", "L2b", "L2f", "L3", "L4", "L5", "RA")},
         "threads": ["threads.py", photos, "--scratch", scratch],
+        "packing": ["packing.py", photos],
         "training": ["end_to_end.py"],
         "tokens": ["tokens.py"],
         "collectives": ["collectives.py"],

@@ -23,12 +23,12 @@ from results import record
 
 # The module that each needs, and the workloads that it can do.
 LOADERS = {
-    "batchwire": ("batchwire", "L1 L2 L2b L3 L4 L5 RA"),
+    "batchwire": ("batchwire", "L1 L2 L2b L2f L3 L4 L5 RA"),
     "ffcv": ("ffcv", "L1 L2 L2b L3 L4 L5"),
     "dali": ("nvidia.dali", "L1 L3"),
     "spdl": ("spdl", "L1"),
     "litdata": ("litdata", "L1"),
-    "dataloader": ("torchvision", "L1 L4 L5 RA"),
+    "dataloader": ("torchvision", "L1 L2f L4 L5 RA"),
     "indexing": ("tensordict", "L5"),
 }
 SAME_WORK = 0.04

@@ -1,7 +1,7 @@
 import importlib
 
 import torch
-from loaders.workloads import CROP, MAX_SIDE, MEAN, QUALITY, RESIZE, STD, Photos, arrays, jpeg_files
+from loaders.workloads import CROP, MAX_SIDE, MEAN, QUALITY, RESIZE, STD, Photos, arrays, copy_originals, jpeg_files
 
 import batchwire as bw
 from batchwire import Loader
@@ -12,6 +12,9 @@ def prepare(workload, photos, scratch, target):
     if workload.data == "beton":
         importlib.import_module("loaders.with_ffcv").prepare(workload, photos, scratch, target.with_suffix(".beton"))
         target.touch()
+        return
+    if workload.data == "files":
+        copy_originals(photos, target)
         return
     field = bw.fields.Array() if workload.data == "rows" else bw.fields.Image()
     if workload.data == "photos":
@@ -30,6 +33,7 @@ def loader_for(name, workload, target, threads):
         "L1": training,
         "L2": training,
         "L2b": training,
+        "L2f": training,
         "L3": [S.CenterCrop(CROP, resize=RESIZE), normalize],
         "L4": [S.RandomHorizontalFlip(), S.RandomTranslate(2), S.Cutout(8), normalize],
         "L5": [],
@@ -43,4 +47,5 @@ def loader_for(name, workload, target, threads):
 
 def epochs(name, workload, target, threads):
     loader = loader_for(name, workload, target, threads)
-    return lambda: ((batch["x"], batch["y"]) for batch in loader)
+    values, targets = ("image", "label") if workload.data == "files" else ("x", "y")
+    return lambda: ((batch[values], batch[targets]) for batch in loader)

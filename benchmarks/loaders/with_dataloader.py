@@ -1,8 +1,10 @@
 """torch's DataLoader with torchvision v2, on uint8 tensors and persistent workers."""
 
+import functools
+
 import numpy as np
 import torch
-from loaders.workloads import CROP, MEAN, STD, arrays, jpeg_files
+from loaders.workloads import CROP, MEAN, STD, arrays, copy_originals, jpeg_files
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
@@ -12,6 +14,8 @@ from torchvision.transforms import v2
 def prepare(workload, photos, scratch, target):
     if workload.data in ("photos", "jpegs"):
         target.symlink_to(jpeg_files(photos, scratch)[0].parents[1])
+    elif workload.data == "files":
+        copy_originals(photos, target)
     else:
         torch.save([torch.from_numpy(array) for array in arrays(workload, photos)], target)
 
@@ -46,7 +50,7 @@ def epochs(name, workload, target, threads):
     if name in ("L4", "L5"):
         dataset = (Small if name == "L4" else TensorDataset)(*torch.load(target))
     else:
-        dataset = ImageFolder(target, transform_for(name), loader=decode_image)
+        dataset = ImageFolder(target, transform_for(name), loader=functools.partial(decode_image, mode="RGB"))
     collate = None if name == "L5" else normalised
     loader = DataLoader(
         dataset, workload.batch_size, True, num_workers=threads, collate_fn=collate, persistent_workers=True

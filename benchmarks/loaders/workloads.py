@@ -1,5 +1,7 @@
 """What every loader is asked to do, and the data to do it on."""
 
+import itertools
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +25,7 @@ WORKLOADS = {
     "L1": Workload("photos; random resized crop, flip, normalise", "photos", 4000, 100, (3, CROP, CROP)),
     "L2": Workload("L1 on JPEG files left as they were", "jpegs", 4000, 100, (3, CROP, CROP)),
     "L2b": Workload("L1 on the .beton file that FFCV wrote", "beton", 4000, 100, (3, CROP, CROP)),
+    "L2f": Workload("L1 on a folder of the original files, from the second epoch", "files", 4000, 100, (3, CROP, CROP)),
     "L3": Workload("photos; 256/224 centre crop, normalise", "photos", 4000, 100, (3, CROP, CROP)),
     "L4": Workload("32x32 images; flip, translate, cutout, normalise", "small", 50_000, 500, (3, 32, 32)),
     "L5": Workload("rows of 128 float32 and a target", "rows", 200_000, 1000, (128,)),
@@ -65,6 +68,13 @@ def jpeg_files(photos: Path, scratch: Path) -> list[Path]:
             image.thumbnail((MAX_SIDE, MAX_SIDE))
             image.save(path, quality=QUALITY)
     return paths
+
+
+def copy_originals(photos: Path, folder: Path) -> None:
+    """Makes an image folder of the photos as they are, repeated to the workload's length."""
+    (folder / "all").mkdir(parents=True)
+    for row, path in zip(range(WORKLOADS["L2f"].samples), itertools.cycle(photo_paths(photos))):
+        shutil.copyfile(path, folder / "all" / f"{row:05}{path.suffix}")
 
 
 def arrays(workload: Workload, photos: Path) -> tuple[np.ndarray, np.ndarray]:
