@@ -171,6 +171,20 @@ def test_damage_in_the_middle_names_its_sample(tmp_path):
         assert len(opened(files, on_error="skip")) == 1
 
 
+def test_truncated_bytes_in_a_table_name_their_sample():
+    data = wav(noise(100), 8000)
+    with pytest.raises(FormatError, match=r"sample 1.*truncated"):
+        list(bw.Loader(opened([data, data[:-9]]), 2))
+
+
+def test_a_stream_gives_segments():
+    def samples():
+        return ({"audio": wav(noise(90, seed=row), 8000)} for row in range(3))
+
+    (batch,) = bw.Loader(bw.stream(samples, fields={"audio": fields.Audio()}), 3, stages=[S.CenterSegment(10)])
+    np.testing.assert_array_equal(batch["audio"], [noise(90, seed=row)[40:50] / 32768 for row in range(3)])
+
+
 def test_other_formats_are_refused(tmp_path):
     (tmp_path / "a.wav").write_bytes(wav(noise(100), 8000))
     playlist = f"ffconcat version 1.0\nfile '{tmp_path / 'a.wav'}'\n".encode()

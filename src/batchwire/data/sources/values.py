@@ -1,5 +1,6 @@
 """Columns whose rows become Python values, one at a time."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from pathlib import Path
@@ -31,9 +32,9 @@ def encoded_column(
     if not options.exif:
         field = field.without_exif()
     if isinstance(field, Video):
-        value = _in_place(value, VideoFile)
+        value = _in_place(value)
     elif isinstance(field, Audio):
-        value = _in_place(value, _sound_file)
+        value = functools.partial(_sound_file, value)
     absent = set(missing.tolist())
     refusals = []
     for row in itertools.islice((row for row in range(length) if row not in absent), _ROWS_TO_TRY):
@@ -56,21 +57,25 @@ def encoded_column(
     return Column(encoder.specs[key], refs, missing, value if field == Image() else None)
 
 
-def _in_place(value: Callable[[int], object], of_path: Callable[[Path], object]) -> Callable[[int], object]:
-    """Leaves videos and sound in their files, of which a sample needs little. A field would read each whole."""
+def _in_place(value: Callable[[int], object]) -> Callable[[int], object]:
+    """Leaves videos in their files, of which a sample needs little. The field would read a path's file whole."""
 
-    def file(row: int) -> object:
+    def video(row: int) -> object:
         found = value(row)
-        return of_path(found.absolute()) if isinstance(found, Path) else found
+        return VideoFile(found.absolute()) if isinstance(found, Path) else found
 
-    return file
+    return video
 
 
-def _sound_file(path: Path) -> object:
+def _sound_file(value: Callable[[int], object], row: int) -> object:
+    """Leaves sound in its file too. Damage that is found here, and not by the field, stays a `FormatError`."""
+    found = value(row)
+    if not isinstance(found, Path):
+        return probe(found) if isinstance(found, bytes) else found
     try:
-        return probe(path)
+        return probe(found.absolute())
     except FormatError as error:
-        raise error.at(quote(path)) from error
+        raise error.at(quote(found)) from error
 
 
 def parse_text(data: bytes) -> str:
