@@ -67,6 +67,7 @@ def test_every_depth_of_wav_runs_from_minus_one_to_one(dtype, scale, zero):
     [
         ("wav", 44_100, {}),
         ("wav", 22_051, {"codec": "pcm_s24le", "rf64": "always"}),
+        ("wav", 8000, {"codec": "pcm_mulaw"}),
         ("flac", 44_100, {}),
         ("mp3", 44_100, {}),
         ("mp3", 44_100, {"write_xing": "0", "bit_rate": 32_000}),
