@@ -153,7 +153,8 @@ def sampled_specs(source: Source, rows: int = 256) -> dict[Key, Spec]:
     specs = dict(source.specs)
     for row in spread_rows(len(source), rows if keys else 0):
         for key, refs in source.read_one(int(row), keys).items():
-            specs[key] = specs[key].covering(refs.table[["height", "width"]].ravel().tolist())
+            heights, widths = (refs.table[side].ravel().tolist() for side in ("height", "width"))
+            specs[key] = specs[key].covering(zip(heights, widths, strict=True))
     return specs
 
 

@@ -233,7 +233,7 @@ def _common_lengths(source: Source, keys: list[Key]) -> Ints:
     """The length of each document, which all the keys must agree on."""
     lengths = np.empty(len(source), np.int64)
     for rows, found in scans.each_length(source, [key for key in keys if source.specs[key].varies]):
-        counts = {key: found.get(key, source.specs[key].shape[0]) for key in keys}
+        counts = {key: found[key] if key in found else source.specs[key].dims[0] for key in keys}
         lengths[rows] = counts[keys[0]]
         for key in keys[1:]:
             for at in np.flatnonzero(lengths[rows] != counts[key])[:1].tolist():
