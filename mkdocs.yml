@@ -69,6 +69,7 @@ nav:
       - streams.md
       - stages.md
       - detection.md
+      - episodes.md
       - tokens.md
       - audio.md
       - scale.md

@@ -29,6 +29,7 @@ NAMES = {
     "fabric": "Fabric",
     "raw": "one raw call",
     "torchrl": "TorchRL",
+    "drq": "TorchRL with DrQ-v2's shift",
     "trl": "TRL",
     "stable_baselines3": "SB3",
     "plain_torch": "a torch copy for each key",
@@ -81,6 +82,7 @@ ROWS = {
     },
     "R6": Row("A learner samples while two actors add", "/s", "torchrl", 3),
     "R6 adds": Row("Two actors add while a learner samples", "/s", "torchrl", 3),
+    "R7": Row("256 stacks of frames, sampled and shifted", "/s", "torchrl", 5),
     "R4 1000000": Row("GAE on 64 x 512", " µs", None, 20),
 }
 
@@ -96,6 +98,7 @@ def commands(photos: Path, scratch: Path) -> dict[str, list]:
         "collectives": ["collectives.py"],
         "buffers": ["buffers.py"],
         "shared buffers": ["buffers_shared.py"],
+        "frames": ["buffers_frames.py"],
         "memory": ["memory.py"],
     }
 

@@ -70,6 +70,8 @@ def test_a_stage_without_keys_takes_all_frames_with_one_draw_and_no_other_bytes(
     assert_same_batches([batch.select("ram", "grid")], [stored.select("ram", "grid")])
     assert str(loader.plan.schema[NEXT]) == f"image float32 [4, {SIDE}, {SIDE}]"
     assert bw.preview(loader, count=2).width > 0
+    loader.set_stages([shift(keys="observation"), S.Convert("float32")])
+    assert loader.peek()[NEXT].dtype == torch.float32
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

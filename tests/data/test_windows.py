@@ -200,7 +200,7 @@ def test_an_error_says_that_the_fault_may_be_in_another_row(tmp_path):
     (tmp_path / "a").mkdir()
     for row in range(3):
         (tmp_path / "a" / f"{row}.jpg").write_bytes(encoded(photo(40, 40))[: 700 if row == 2 else None])
-    with pytest.raises(bw.FormatError, match=r"sample 1 .*1\.jpg.*, or a row in its windows"):
+    with pytest.raises(bw.FormatError, match=r"sample 1 .*1\.jpg.* \(with the rows in its windows\)"):
         list(bw.Loader(bw.open(tmp_path).windows({"image": [0, 1]}, "label"), 3, stages=[S.Resize((8, 8))]))
 
 

@@ -10,7 +10,7 @@ from batchwire.data.remote.reader import Reader
 from tests.helpers import pack
 from tests.remote.store import PART_ROWS, ROW_BYTES
 
-PARTS, EPISODE_ROWS = 12, 24
+PARTS, EPISODE_ROWS = 21, 24
 
 
 @pytest.fixture
@@ -22,10 +22,12 @@ def episodes(store):
     return lambda **options: bw.open(store.url, storage_options=store.options, cache_dir=store.cache, **options)
 
 
+@pytest.mark.filterwarnings("error:The cache in")
 @pytest.mark.parametrize("shuffle", [False, "quasi"])
-def test_windows_at_a_url_are_right_with_a_cache_for_half_of_it(episodes, shuffle):
-    windows = episodes(cache_limit=PARTS * PART_ROWS * ROW_BYTES // 2).windows({"step": [-2, 0, 5]}, drop_last=1)
-    batch = torch.cat(list(bw.Loader(windows, 8, shuffle)))
+def test_windows_at_a_url_are_right_within_a_cache_for_nine_parts(episodes, store, shuffle):
+    limit = 9 * max(part.stat().st_size for part in store.folder.glob("*.arrow"))
+    windows = episodes(cache_limit=limit).windows({"step": [-2, 0, 5]}, drop_last=1)
+    batch = torch.cat(list(bw.Loader(windows, 1, shuffle, num_workers=0)))
     rows, first = batch["row"][:, None], batch["episode_index"][:, None] * EPISODE_ROWS
     assert sorted(batch["row"].tolist()) == [row for row in range(PARTS * PART_ROWS) if (row + 1) % EPISODE_ROWS]
     assert torch.equal(batch["step"], (rows + torch.tensor([-2, 0, 5])).clamp(first, first + EPISODE_ROWS - 1))

@@ -12,6 +12,7 @@ from batchwire import fields as F
 from batchwire import stages as S
 from batchwire.data import costs
 from batchwire.schema import Spec
+from batchwire.stages.images import ImageStage
 from tests.helpers import MEAN, STD, assert_same_batches, encoded, lazy_device, pack, photo
 from tests.stages.support import assert_within_rounding, first_batch
 
@@ -85,7 +86,8 @@ def windows(stills, keys=("x",)):
 
 def test_these_pipelines_have_every_stage_on_images():
     used = " ".join(map(str, PIPELINES.values()))
-    assert [name for name in S.__all__ if f"{name}(" not in used] == ["SanitizeBoundingBoxes"]
+    on_images = [name for name in S.__all__ if issubclass(getattr(S, name), ImageStage)]
+    assert [name for name in on_images if f"{name}(" not in used] == ["SanitizeBoundingBoxes"]
 
 
 @pytest.mark.parametrize("stages", PIPELINES.values(), ids=PIPELINES)
@@ -238,6 +240,6 @@ def test_preview_draws_each_frame_of_a_window_with_its_own_mask(through_loader):
     clips = windows(stills, ["x", "labels"])
     sheet = np.array(bw.preview(bw.Loader(clips, stages=[NORMALIZE]) if through_loader else clips, size=32))
     for frame in range(FRAMES):
-        still = np.array(bw.preview(stills, rows=[frame], size=32))
-        panel = still[24:56, 8:40] if still.shape[0] == sheet.shape[0] else still[8:40, 8:40]
+        panel = np.array(bw.preview(stills, rows=[frame], size=32))[8:40, 8:40]
+        assert not np.array_equal(panel, frames[frame].movedim(0, -1))
         assert np.array_equal(sheet[24:56, 8 + 36 * frame :][:, :32], panel)

@@ -73,7 +73,7 @@ def test_the_items_of_a_ragged_key_are_normalised_and_its_padding_is_not(field):
 
 
 def test_a_number_that_never_varies_becomes_0():
-    dataset = bw.open({"x": np.column_stack([VALUES[:, 0], np.full(ROWS, 0.5)])})
+    dataset = bw.open({"x": np.column_stack([VALUES[:, 0], np.full(ROWS, 0.1)])})
     assert not first_batch(dataset, by_stats(dataset))["x"][:, 1].any()
 
 

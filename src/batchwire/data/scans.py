@@ -98,8 +98,9 @@ def statistics(source: Source, key: Key) -> dict[str, torch.Tensor]:
 
     total = functools.reduce(_Moments.joined, _each_portion(source, key, moments), nothing)
     scale = FULL_SCALE.get(spec.dtype, 1) if layout.has_size and not field_of(spec).follows_image else 1
-    std = np.sqrt(total.squares / np.maximum(total.count, 1))
-    found = {"mean": total.mean, "std": std, "min": total.least, "max": total.most}
+    is_constant = total.least == total.most  # The rounding of a sum would give it a std, which Normalize divides by.
+    std = np.where(is_constant, 0, np.sqrt(total.squares / np.maximum(total.count, 1)))
+    found = {"mean": np.where(is_constant, total.least, total.mean), "std": std, "min": total.least, "max": total.most}
     return {
         name: torch.from_numpy(np.where(total.count, value / scale, np.nan).astype(dtype))
         for name, value in found.items()

@@ -117,7 +117,7 @@ class Windows(View):
         return _WidenedReadAhead(self)
 
     def name(self, row: int) -> str:
-        return f"{super().name(row)}, or a row in its windows"
+        return f"{super().name(row)} (with the rows in its windows)"
 
     def identity(self) -> bytes:
         leaves, pads, *dropped = self._request
@@ -138,6 +138,10 @@ class _WidenedReadAhead(MappedReadAhead):
 
     def done_with(self, spans: Ints, keys: Iterable[Key]) -> None:
         self._inner.done_with(*self._widened(spans, keys))
+
+    def window_bytes(self) -> int:
+        """Each part may bring both its neighbours, which the cache must hold too."""
+        return max(super().window_bytes() // (1 if self.parts() is None else 2), 1)
 
     def _widened(self, spans: Ints, keys: Iterable[Key]) -> tuple[Ints, Iterable[Key]]:
         stored = self._view.inner_keys(keys)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from batchwire.errors import PlanError
-from batchwire.fields.meaning import lies_on_pixels
+from batchwire.fields.meaning import FRAMES, lies_on_pixels
 from batchwire.fields.table import field_of, layout_of
 from batchwire.fields.video import VIDEO
 from batchwire.loading.planning.key_plan import FollowerPlan, KeyPlan
@@ -74,7 +74,7 @@ class Scope:
 
     @property
     def videos(self) -> list[Key]:
-        """The keys of torchvision's videos that are still plain arrays."""
+        """The keys of torchvision's videos, and of a replay buffer's frames, that are still plain arrays."""
         return [key for key, plan in self.plans.items() if is_video(plan.unconverted)]
 
     def targets(self, placed: Placed[Stage], as_images: bool, with_followers: bool = False) -> list[Key]:
@@ -85,7 +85,8 @@ class Scope:
             with_followers: Whether it also applies to the keys that follow an image, such as masks and boxes.
         """
         named = placed.stage.keys
-        if named is None and (self.takes_videos or any(map(is_clip, self.specs.values()))):
+        has_frames = any(is_clip(spec) or spec.meaning == FRAMES for spec in self.specs.values())
+        if named is None and (self.takes_videos or has_frames):
             self.plans |= {key: PicturePlan.of_array(self.plans[key]) for key in self.videos}
         specs = self.specs
         if named is None:
