@@ -151,3 +151,22 @@ def test_a_break_does_not_wait_for_many_slow_samples():
     made = []
     next(iter(bw.Loader(Generated(10_000, lambda row: (made.append(row) or row,)), 64, num_workers=2)))
     assert len(made) <= 4 * 64
+
+
+@pytest.mark.parametrize("error", [RuntimeError, ValueError, FileNotFoundError, ConnectionError, MemoryError])
+def test_skipping_leaves_out_a_sample_that_raises_unless_the_cause_is_not_its_own(error):
+    class Failing(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, row):
+            if row == 2:
+                raise error("cannot decode")
+            return {"row": row}
+
+    if error in (ConnectionError, MemoryError):
+        with pytest.raises(error):
+            bw.open(Failing(), on_error="skip")
+    else:
+        with pytest.warns(UserWarning, match="sample 2: cannot decode"):
+            assert bw.open(Failing(), on_error="skip")["row"].tolist() == [0, 1, 3]
