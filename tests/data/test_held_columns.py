@@ -136,3 +136,18 @@ def test_hugging_faces_lists_of_images_are_nested_keys(tmp_path, counts):
     padded = [[*(PIL.Image.open(io.BytesIO(file)) for file in files), black, black] for files in lists]
     expected = {("images", str(at)): [chw(np.array(images[at])) for images in padded] for at in range(2)}
     assert_reads(theirs, expected | ({"images_length": counts} if 0 in counts else {}), tmp_path)
+
+
+def test_a_tensordict_takes_the_field_that_a_stage_asks_for():
+    images = torch.stack([chw(photo(8, 8))] * 2)
+    rows = TensorDict({"image": images, "meta": {"id": torch.arange(2), "split": "train"}}, [2])
+    with pytest.raises(bw.PlanError, match="fields="):
+        bw.Loader(rows, 2, stages=[S.CenterCrop(4)])
+    batch = bw.Loader(bw.open(rows, fields={"image": F.Image()}), 2, stages=[S.CenterCrop(4)]).peek()
+    assert torch.equal(batch["image"], images[:, :, 2:6, 2:6])
+    assert (batch["meta", "id"].tolist(), batch["meta", "split"]) == ([0, 1], ["train", "train"])
+
+
+def test_a_dict_with_a_single_value_is_refused_with_what_it_needs():
+    with pytest.raises(TypeError, match="an item for each row"):
+        bw.open({"x": np.zeros(3), "y": 3})

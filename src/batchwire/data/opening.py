@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from tensordict import TensorDict, is_tensor_collection
+from tensordict import TensorDict, is_leaf_nontensor, is_tensor_collection
+from tensordict.utils import is_non_tensor
 
 from batchwire.batch import nest
 from batchwire.data import paths
@@ -238,6 +239,9 @@ class _Opener:
         if uneven:
             options = self.options._replace(fields={**uneven, **self.options.fields})
             return replace(self, options=options)._indexed(data.tensordicts)
+        if is_tensor_collection(data) and data.batch_dims and self.options.fields:
+            leaves = data.items(True, True, is_leaf=is_leaf_nontensor)
+            return self._held({as_key(key): one.tolist() if is_non_tensor(one) else one for key, one in leaves})
         if isinstance(data, Dataset) or is_tensor_collection(data):
             return self._as_stored(source_of(data) if isinstance(data, Dataset) else TensorSource(data))
         wrapped = self._wrapped(data)
@@ -326,6 +330,8 @@ class _Opener:
             raise TypeError(f"a DatasetDict holds the splits {', '.join(map(quote, data))}. Give one of them")
         if isinstance(data, torch.utils.data.DataLoader):
             raise TypeError("a DataLoader gives batches, not samples. Give its .dataset")
+        if isinstance(data, Mapping):
+            raise TypeError("cannot open this dict. Give each key an array or a list, with an item for each row")
         if not is_map_style(data):
             raise TypeError(
                 f"cannot open a {type(data).__name__}. Give a path, a TensorDict or a map-style dataset; "
@@ -339,7 +345,8 @@ class _Opener:
     def _as_stored(self, source: Source) -> Source:
         if self.options.fields or not self.options.exif:
             raise TypeError(
-                "this data has fields of its own. fields= and exif= apply when it is written or first opened"
+                "this data has fields of its own. Give fields= and exif= where it is first opened, or pack it with "
+                "other fields: batchwire.write(path, data, fields)"
             )
         return self._narrowed(source)
 
