@@ -71,6 +71,8 @@ nav:
       - detection.md
       - episodes.md
       - tokens.md
+      - unequal-lengths.md
+      - mixtures.md
       - audio.md
       - scale.md
       - performance.md

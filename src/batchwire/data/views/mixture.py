@@ -68,10 +68,6 @@ class Mixture(View):
         wanted = list(keys)
         return self._added.keys().isdisjoint(wanted) and self.inner.reads_into(wanted)
 
-    def reads_into(self, keys: Iterable[Key]) -> bool:
-        wanted = list(keys)
-        return not self._added.keys() & wanted and self.inner.reads_into(wanted)
-
     def _origin(self, row: int) -> tuple[int, int]:
         sources, source_rows = self._located(np.array([row], np.int64))
         return int(sources[0]), int(source_rows[0])
@@ -95,5 +91,5 @@ class Mixture(View):
 def mixture_in(source: Source, keys: Iterable[Key] = ()) -> tuple[Mixture | None, list[Key]]:
     """Looks through views that change only keys. Returns the mixture, and the keys of its sources that `keys` need."""
     while isinstance(source, View) and type(source) in (View, Renamed, Combined, Relabelled):
-        source, keys = source.inner, source.inner_keys(keys)
+        keys, source = source.inner_keys(keys), source.inner
     return (source, list(source.inner_keys(keys))) if isinstance(source, Mixture) else (None, list(keys))

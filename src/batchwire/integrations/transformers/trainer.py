@@ -67,7 +67,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super().save_model(output_dir, _internal_call)
         if _internal_call and output_dir and self.is_in_train and isinstance(self.train_dataset, Loader):
             Path(output_dir).mkdir(parents=True, exist_ok=True)
-            saved = {"sizes": self._sizes(), "loader": self.train_dataset.state_dict()}
+            saved: dict[str, Any] = {"sizes": self._sizes(), "loader": self.train_dataset.state_dict()}
             if "sources" in saved["loader"]:  # Under other weights, a mixture's epoch may have another length.
                 saved["steps"] = len(self.train_dataset)
             torch.save(saved, Path(output_dir, f"loader_state_{self.args.process_index}.pt"))

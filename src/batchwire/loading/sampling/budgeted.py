@@ -7,7 +7,7 @@ depend, is that of its group times the most rows that a group has, plus its own 
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -178,7 +178,7 @@ class BudgetedSampler(IndexedSampler):
         return sum(item.size for item in self._work(Place(self.next_start().epoch, 0), []).items)
 
 
-def _mixed_order(mixture: Mixture, seed: int, orders: list[Order]) -> MixedOrder:
+def _mixed_order(mixture: Mixture, seed: int, orders: Sequence[Order]) -> MixedOrder:
     """The sources take turns by groups, so often that each has its share of the rows."""
     groups, rows = np.array(list(map(len, orders))), np.array(list(map(len, mixture.sources)))
     shares = (np.array(mixture.shares) * groups / rows).tolist()
