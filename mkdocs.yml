@@ -58,6 +58,7 @@ nav:
       - datasets.md
       - sources.md
       - tables.md
+      - video.md
       - fields.md
       - writing.md
       - object-storage.md

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,9 @@ NAMES = {
     "torchrl": "TorchRL",
     "drq": "TorchRL with DrQ-v2's shift",
     "trl": "TRL",
+    "lerobot": "LeRobot",
+    "lerobot, pyav": "LeRobot with PyAV",
+    "lerobot, no workers": "LeRobot without workers",
     "stable_baselines3": "SB3",
     "plain_torch": "a torch copy for each key",
 }
@@ -67,6 +71,12 @@ ROWS = {
     "L7": Row("One thread beside a Python loop", "/s", "idle", 0.5),
     "scaling": Row("L1 on two threads", "/s", "one thread", 1.8),
     "training": Row("A CNN on Fashion-MNIST", " s", "dataloader", None),
+    "V1": Row("A robot's AV1 frame, cropped, and 16 actions", "/s", "lerobot", 1.3),
+    "V1 two frames": Row("Two such frames, and 16 actions", "/s", "lerobot", 1.3),
+    "V2": Row("A robot's frame, packed as an image", "/s", "lerobot", 3),
+    "V2 two frames": Row("Two frames, packed as images", "/s", "lerobot", 3),
+    "V3": Row("A robot's numbers alone, with 16 actions", "/s", None, 50),
+    "V3 with task": Row("Those numbers, and the task's text", "/s", None, None),
     "T1": Row("Packed tokens, with positions and labels", "/s", "dataloader", 15),
     "T2": Row("Packing 40,000 documents, in tokens", "/s", "trl", 20),
     "C1": Row("All-gather, 8 x 1 KiB", " ms", "tensordict", 4),
@@ -87,7 +97,7 @@ ROWS = {
 }
 
 
-def commands(photos: Path, scratch: Path) -> dict[str, list]:
+def commands(photos: Path, scratch: Path, robot: Sequence[Path] = ()) -> dict[str, list]:
     loading = ["loading.py", photos, "--scratch", scratch, "--workloads"]
     return {
         **{name: [*loading, name] for name in ("L1", "L2", "L2b", "L2f", "L3", "L4", "L5", "RA")},
@@ -95,6 +105,7 @@ def commands(photos: Path, scratch: Path) -> dict[str, list]:
         "packing": ["packing.py", photos],
         "training": ["end_to_end.py"],
         "tokens": ["tokens.py"],
+        **({"robots": ["robots.py", robot[0], "--lerobot", robot[1]]} if robot else {}),
         "collectives": ["collectives.py"],
         "buffers": ["buffers.py"],
         "shared buffers": ["buffers_shared.py"],
@@ -157,13 +168,16 @@ def publish(results: dict[str, dict[str, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path, help="any folder of photos; they are repeated to 4,000 samples")
-    parser.add_argument("--only", nargs="*", choices=commands(HERE, HERE), help="with no names, it only redraws")
+    parser.add_argument(
+        "--only", nargs="*", choices=commands(HERE, HERE, [HERE] * 2), help="with none, it only redraws"
+    )
+    parser.add_argument("--robot", type=Path, nargs=2, default=(), help="the recording and environment for robots.py")
     parser.add_argument("--scratch", type=Path, help="a folder that keeps the packed data between commands")
     args = parser.parse_args()
     kept = ASSETS / "benchmarks.json"
     results = json.loads(kept.read_text()) if args.only is not None and kept.exists() else {}
     with tempfile.TemporaryDirectory() as temporary:
-        for name, (script, *arguments) in commands(args.photos, args.scratch or Path(temporary)).items():
+        for name, (script, *arguments) in commands(args.photos, args.scratch or Path(temporary), args.robot).items():
             if args.only is None or name in args.only:
                 lines = Path(temporary) / f"{name}.jsonl"
                 lines.touch()

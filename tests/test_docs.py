@@ -16,6 +16,8 @@ import pytest
 
 import batchwire as bw
 from tests.helpers import ROOT, photo, python
+from tests.recordings import Recording
+from tests.videos import moving_frames, write_video
 
 PAGES = ["README.md", *sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md"))]
 PUBLIC_MODULES = [
@@ -51,10 +53,17 @@ def packed_photos():
     bw.write("train", "photos/train", {"image": bw.fields.Image(quality=90)}, progress=False)
 
 
+def recordings():
+    Recording(Path("robot"), "v3.0")
+    for name in ("jump", "run"):
+        write_video(Path("videos", name, "0.mp4"), moving_frames(20))
+
+
 # The data that a page takes for granted.
 GIVEN = {
     "README.md": image_folder,
     "docs/performance.md": image_folder,
+    "docs/video.md": recordings,
     "docs/loader.md": packed_photos,
     "docs/frameworks/fabric.md": packed_photos,
 }

@@ -61,6 +61,12 @@ def test_the_detection_example_learns_from_boxes_that_moved_with_their_images(tm
     assert (tmp_path / "batch.png").exists()
 
 
+def test_the_behaviour_cloning_example_learns_what_only_its_cameras_show():
+    printed = python("examples/robots/behaviour_cloning.py")
+    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
+    assert after < 0.2 < 0.6 < before
+
+
 def test_the_token_example_learns_and_a_resume_changes_no_loss():
     printed = [python("examples/supervised/tokens.py", "--stops", *stops) for stops in ([25, 70], [70])]
     resumed, unbroken = (list(map(float, re.findall(r"loss ([\d.]+)", text))) for text in printed)

@@ -31,7 +31,6 @@ BYTES_AT_ONCE = 1 << 20  # Each frame then reuses the memory of the last. A deco
 
 _INDEXES_KEPT = 1 << 15
 _NUMBER_BYTES = 8
-_IN_MEMORY = b"\0"  # No path starts so.
 
 
 class VideoFile:
@@ -60,10 +59,8 @@ class VideoFile:
 
     @functools.cached_property
     def locator(self) -> bytes:
-        """The path, or a name by which this process finds the video for as long as it lives."""
-        if isinstance(self.content, Path):
-            return os.fsencode(self.content)
-        locator = _IN_MEMORY + uuid.uuid4().bytes
+        """A name by which this process finds the video for as long as it lives. For a file, that is its path."""
+        locator = os.fsencode(self.content) if isinstance(self.content, Path) else uuid.uuid4().hex.encode()
         _held[locator] = self
         return locator
 
@@ -183,12 +180,12 @@ def decode(
         wanted.setdefault(name[_NUMBER_BYTES:], []).append((int.from_bytes(name[:_NUMBER_BYTES]), i))
     buffers = []
     for locator, frames in wanted.items():
-        video = _held[locator] if locator.startswith(_IN_MEMORY) else VideoFile(Path(os.fsdecode(locator)))
+        video = _held.get(locator) or VideoFile(Path(os.fsdecode(locator)))
         for number, i in sorted(frames):
             top, left, height, width, line = regions[i].item()
             pixels = video.pixels(number)
             if pixels.shape != (refs[i]["height"], refs[i]["width"], pixel_bytes):
-                raise FormatError(f"{video!r} has changed since it was opened. Open it again")
+                raise FormatError(f"{video.name} has changed since it was opened. Open it again")
             region = pixels[top : top + height, left : left + width]
             if region.strides[1:] != (pixel_bytes, 1):
                 region = region.copy()

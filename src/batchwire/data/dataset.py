@@ -210,6 +210,8 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         Each has the shape of an array, or of one item of a ragged key. An image's have a number for each channel, and
         count pixels from 0 to 1, as `Normalize` does. NaN is passed over, and `"std"` divides by the number of values.
         They are float32, or float64 where the key's numbers need it.
+
+        A LeRobot dataset gives the statistics that it has recorded, and reads nothing. A view of its rows reads those.
         """
         found = scans.statistics(self._source, self._leaf(key, "stats"))
         return to_tensordict({(name,): value for name, value in found.items()}, ())
