@@ -69,6 +69,7 @@ nav:
       - processes.md
       - streams.md
       - stages.md
+      - jpegs.md
       - detection.md
       - episodes.md
       - tokens.md
