@@ -125,6 +125,29 @@ def test_new_weights_hold_from_the_next_sample_on():
     assert collections.Counter(name for name, _ in take(after, 1)[0]) == {"maths": 30, "code": 10}
 
 
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("epochs", [[0, 1, 2], [1, 2, 3]], ids=["the state's epoch", "the next"])
+def test_a_loop_that_sets_epochs_goes_on_where_new_weights_have_ended_the_epoch(order, epochs):
+    before = ranks_of(mixture(), 1, 10, **ORDERS[order])
+    steps = take(before, 7)
+    (after,) = ranks_of(mixture([1, 1, 1], length=30), 1, 10, before[0].state_dict(), **ORDERS[order])
+    for epoch in epochs:
+        after.set_epoch(epoch)
+        steps += map(samples_in, after)
+    assert len(steps) == 7 + 9
+    assert_whole_passes(steps)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_source_can_be_added_at_a_resume(order):
+    options = ORDERS[order] | {"window_bytes": 2 * 160}
+    before = ranks_of(mixture([1, 1], {"maths": 4, "web": 53}), 2, 3, **options)
+    steps = take(before, 5)
+    after = ranks_of(mixture(), 3, 4, before[0].state_dict(), **ORDERS[order])
+    steps += take(after, 3)
+    assert_whole_passes(steps + take(ranks_of(mixture(), 1, 7, after[0].state_dict(), **ORDERS[order]), 20))
+
+
 def test_a_mixture_is_a_dataset_with_every_row_of_its_sources(tmp_path):
     mixed = pickle.loads(pickle.dumps(mixture()))
     rows = samples_in(mixed[:])
@@ -224,6 +247,19 @@ def test_a_bad_mixture_is_refused_by_name(datasets, weights, message):
         bw.mix(datasets, weights, source_key="source")
 
 
+def test_tokens_of_two_dtypes_mix_once_they_are_packed_or_cast_as_the_error_says(tmp_path):
+    def written(name, rows, dtype):
+        samples, fields = ({"input_ids": ids} for ids in rows), {"input_ids": bw.fields.Ragged(dtype)}
+        return bw.write(tmp_path / name, samples, fields, progress=False)
+
+    narrow, wide = written("narrow", [[1, 2]], "uint16"), written("wide", [[70_000, 3]], "int32")
+    with pytest.raises(bw.SchemaError, match="cast the samples of one and write those"):
+        bw.mix([narrow, wide], [1, 1])
+    cast = written("cast", (row["input_ids"].int() for row in narrow), "int32")
+    for sources in [cast, wide], [narrow.pack_sequences(2), wide.pack_sequences(2)]:
+        assert bw.mix(sources, [1, 1])["input_ids"].tolist() == [[1, 2], [70_000, 3]]
+
+
 def test_an_error_names_the_source_and_its_row():
     def fail(sample, rng):
         return {"row": 1 // int(sample["row"] != 3 or sample["source"] != "code")}
@@ -237,6 +273,10 @@ def test_a_state_of_other_sources_or_a_damaged_one_is_refused():
     state = loader.state_dict()
     with pytest.raises(bw.MismatchError, match="another dataset"):
         bw.Loader(mixture(sizes=SIZES | {"web": 54}), 8, True).load_state_dict(state)
+    with pytest.raises(bw.MismatchError, match="another dataset"):
+        bw.Loader(mixture([1] * 4, SIZES | {"web": 54, "new": 1}), 8, True).load_state_dict(state)
+    with pytest.raises(bw.MismatchError, match='the source "code", which this one lacks'):
+        bw.Loader(mixture([1, 1], {"web": 53, "maths": 4}), 8, True).load_state_dict(state)
     with pytest.raises(bw.MismatchError, match="another order"):
         bw.Loader(mixture(), 8).load_state_dict(state)
     for entry in None, {"given": -1, "splits": []}, {"given": 5, "splits": [[2, 1]]}, {"given": 5, "splits": [[0, 0]]}:

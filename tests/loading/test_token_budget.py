@@ -138,6 +138,18 @@ def test_a_budgeted_mixture_gives_whole_passes_through_epochs_resumes_and_new_we
     assert state["epoch"] >= 3
 
 
+def test_a_source_can_be_added_to_a_budgeted_mixture_at_a_resume():
+    sources = {"old": documents(range(1, 21)), "new": documents([5] * 9)}
+    before = bw.Loader(bw.mix({"old": sources["old"]}, [1]), max_tokens=40, shuffle=True)
+    rows = next(iter(before))["row"].tolist()
+    mixed = bw.mix(sources, [1, 1], source_key="source")
+    (after,) = ranks_of(mixed, 1, before.state_dict(), max_tokens=40, shuffle=True)
+    rows += [row for batch in [*after, *after] if batch["source"][0] == "old" for row in batch["row"].tolist()]
+    assert sorted(rows[:20]) == list(range(20))
+    with pytest.raises(bw.MismatchError, match="another order"):
+        ranks_of(mixed, 1, before.state_dict(), max_tokens=50, shuffle=True)
+
+
 def test_a_budgeted_mixture_holds_its_shares_of_the_rows_and_has_as_many_steps_in_each_epoch():
     loader = bw.Loader(corpora([3, 1]), max_tokens=128, shuffle=True)
     epochs = [list(loader) for _ in range(10)]
@@ -180,6 +192,15 @@ def test_a_stage_that_lengthens_rows_cannot_pass_the_budget():
     )
     with pytest.raises(bw.SchemaError, match='"input_ids" has 4 rows of 8, which is over the budget'):
         list(bw.Loader(documents([4] * 8), max_tokens=16, stages=[longer]))
+
+
+def test_new_stages_may_pad_less_than_the_batches_were_formed_for_but_not_more():
+    loader = bw.Loader(documents([3] * 8), max_tokens=32, stages=[S.PadSequences(multiple=8)])
+    with pytest.raises(bw.PlanError, match=r'multiple=16 could take "input_ids" over max_tokens=32.* new loader'):
+        loader.set_stages([S.PadSequences(multiple=16)])
+    assert loader.peek()["input_ids"].shape == (4, 8)
+    loader.set_stages([S.PadSequences(multiple=4)])
+    assert loader.peek()["input_ids"].shape == (4, 4)
 
 
 def test_the_state_of_another_budget_is_refused():

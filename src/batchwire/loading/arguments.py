@@ -26,7 +26,7 @@ from batchwire.loading.sampling.order import (
 )
 from batchwire.loading.sampling.quasi import QuasiOrder
 from batchwire.processes import Processes
-from batchwire.schema import Key, Schema
+from batchwire.schema import Key, Schema, key_name
 from batchwire.stages.base import Stage
 from batchwire.stages.sequences import length_multiples
 
@@ -137,6 +137,16 @@ def as_budget(
             "or declare fields.Ragged()"
         )
     return Budget(max_tokens, most_rows, multiples)
+
+
+def refuse_wider_padding(source: Source, budget: Budget, stages: list[Stage]) -> None:
+    """Batches that are already formed have room only for the padding that they were formed with."""
+    for key, multiple in length_multiples({key: source.specs[key] for key in budget.multiples}, stages).items():
+        if budget.multiples[key] % multiple:
+            raise PlanError(
+                f"set_stages: multiple={multiple} could take {key_name(key)} over max_tokens={budget.max_tokens}. "
+                f"The batches were formed for multiple={budget.multiples[key]}, so give these stages to a new loader"
+            )
 
 
 def as_budgeted_rows(source: Source, shuffle: Any, indices: Any, **others: Any) -> np.ndarray | None:

@@ -215,7 +215,10 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
     @forwarded
     def set_stages(self, stages: Iterable[Stage]) -> None:
         """Replaces the stages from the next loop on. The epoch and the position stay as they are."""
-        replan(self, dataclasses.replace(self._recipe.request, stages=check.as_stages(stages)))
+        stages = check.as_stages(stages)
+        if isinstance(self._sampler, BudgetedSampler):
+            check.refuse_wider_padding(self._source, self._sampler.budget, stages)
+        replan(self, dataclasses.replace(self._recipe.request, stages=stages))
 
     @forwarded
     def state_dict(self) -> dict[str, Any]:
@@ -232,7 +235,7 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         """Makes the next loop go on from `state`, at any world size and batch size.
 
         Raises `MismatchError` for the state of another dataset, order, token budget or seed. A mixture's weights may
-        differ.
+        differ, and it may have more sources.
         """
         self._sampler.load_state_dict(state)
 

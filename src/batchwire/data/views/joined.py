@@ -174,9 +174,12 @@ def _check_alike(specs: Mapping[Key, Spec], title: str, first: Mapping[Key, Spec
     for key in specs:
         outline, first_outline = layout_of(specs[key]).outline, layout_of(first[key]).outline
         if outline != first_outline:
+            fix = "Give them the same fields= or lengths"
+            if specs[key].kind == first[key].kind and specs[key].dtype != first[key].dtype:
+                fix = "Nothing is cast, so cast the samples of one and write those with batchwire.write"
             raise SchemaError(
                 f"{key_name(key)} is {outline} in {title}, but {first_outline} in {first_title}. "
-                "Open or write them with the same fields=, or leave it out with keys="
+                f"{fix}, or leave it out with keys="
             )
 
 

@@ -78,7 +78,7 @@ class BudgetedSampler(IndexedSampler):
         window_bytes: int,
     ) -> None:
         kind = ShuffledOrder if shuffle else PlainOrder
-        self._budget, self._indices, self._is_shuffled = budget, indices, shuffle
+        self.budget, self._indices, self._is_shuffled = budget, indices, shuffle
         mixture, keys = mixture_in(source, budget.multiples)
         order: Order
         if mixture is None or indices is not None:
@@ -100,13 +100,14 @@ class BudgetedSampler(IndexedSampler):
     def largest_batch(self) -> int:
         return self._most_rows
 
-    def _order_fingerprint(self) -> str:
-        digests = sorted(groups.digest() for groups in self._groups)
+    def _order_fingerprint(self, order: Order) -> str:
+        sources = order.numbers.values() if isinstance(order, MixedOrder) else [0]
+        digests = sorted(self._groups[source].digest() for source in sources)
         hashed = hashlib.sha256(" ".join(digests).encode())
         hashed.update(b"" if self._indices is None else self._indices.data)
-        cap = f" and {self._budget.most_rows} rows" if self._budget.most_rows else ""
-        groups = f"in groups of up to {self._budget.max_tokens} tokens{cap}, {hashed.hexdigest()[:16]}"
-        return f"{self.order.fingerprint()}, {groups}"
+        cap = f" and {self.budget.most_rows} rows" if self.budget.most_rows else ""
+        groups = f"in groups of up to {self.budget.max_tokens} tokens{cap}, {hashed.hexdigest()[:16]}"
+        return f"{order.fingerprint()}, {groups}"
 
     def _drawing(self, start: Place) -> _Drawing:
         schedule = self.schedule(start.position)

@@ -136,16 +136,21 @@ class IndexedSampler:
         self._resumed_global_batch = None
 
     def set_epoch(self, epoch: int) -> None:
+        if self.cursor.is_placed:
+            self.order.set_epoch(epoch)
         self.cursor.set_epoch(epoch)
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
-        """What must be the same for a position to mean the same samples."""
-        dataset = self.order.data_fingerprint(self._source)
-        return {"dataset": dataset, "order": self._order_fingerprint(), "seed": self.order.seed}
+        return self._identity_of(self.order)
 
-    def _order_fingerprint(self) -> str:
-        return self.order.fingerprint()
+    def _identity_of(self, order: Order) -> dict[str, Any]:
+        """What must be the same for a position to mean the same samples."""
+        dataset = order.data_fingerprint(self._source)
+        return {"dataset": dataset, "order": self._order_fingerprint(order), "seed": order.seed}
+
+    def _order_fingerprint(self, order: Order) -> str:
+        return order.fingerprint()
 
     def _history(self, place: Place) -> dict[str, Any]:
         """Returns what else fixes the samples that are left at `place`."""
@@ -161,7 +166,9 @@ class IndexedSampler:
         return state | {"global_batch": self.schedule().step_size} | self._history(place) | progress
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        place = self.order.resume(state, saved_place(state, self._identity, ["global_batch"]))
+        known = self.order.known_to(state)
+        identity = self._identity if known is self.order else self._identity_of(known)
+        place = self.order.resume(state, saved_place(state, identity, ["global_batch"]))
         if place.position > len(self.order):
             raise FormatError(f"the loader state is damaged: no epoch has {place}")
         self._splits = _saved_splits(state.get("splits"), len(self.order), place) if self.order.follows_splits else []

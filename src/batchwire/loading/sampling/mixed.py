@@ -3,18 +3,20 @@
 Each pass is an epoch of an ordinary order of that source, so it is shuffled, or read in runs, as that order has it.
 """
 
+import copy
 import functools
 import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from batchwire.data.source import Source
 from batchwire.data.views.interleaving import Interleaving
 from batchwire.data.views.mixture import Mixture, mixture_in
+from batchwire.errors import MismatchError
 from batchwire.loading.sampling.cursor import Place
 from batchwire.loading.sampling.order import Order, PlainOrder, ShuffledOrder
 from batchwire.loading.sampling.progress import Progress, Turns
@@ -24,7 +26,7 @@ from batchwire.loading.sampling.readahead import Announcement, Announcer
 from batchwire.loading.sampling.sharding import Schedule, Shard
 from batchwire.native.jit import Ints
 from batchwire.rng import rng_key_of
-from batchwire.schema import Key
+from batchwire.schema import Key, quote
 
 
 class Draws(NamedTuple):
@@ -43,7 +45,10 @@ class MixedOrder(Order):
     ) -> None:
         super().__init__(length, seed, None)
         self.mixture, self.orders, self.interleaving = mixture, orders, interleaving
+        self.numbers = {name: number for number, name in enumerate(mixture.names)}
+        """The sources that the fingerprints cover, each with its number."""
         self._resumed = self._no_progress = Progress.none(len(orders))
+        self._ended_epoch: int | None = None  # That of the state, if other weights have ended it early.
 
     @classmethod
     def of_rows(cls, mixture: Mixture, shuffle: Any, seed: int, window_bytes: int) -> "MixedOrder":
@@ -58,11 +63,11 @@ class MixedOrder(Order):
 
     def data_fingerprint(self, source: Source) -> str:
         """It leaves the weights out, so that a run can go on under others."""
-        fingerprints = sorted(zip(self.mixture.names, (one.fingerprint() for one in self.mixture.sources), strict=True))
+        fingerprints = sorted((name, self.mixture.sources[at].fingerprint()) for name, at in self.numbers.items())
         return f"a mixture of {len(fingerprints)} sources, {_digest(fingerprints)}"
 
     def fingerprint(self) -> str:
-        fingerprints = sorted(zip(self.mixture.names, (order.fingerprint() for order in self.orders), strict=True))
+        fingerprints = sorted((name, self.orders[at].fingerprint()) for name, at in self.numbers.items())
         kinds = sorted({fingerprint.split()[0] for _, fingerprint in fingerprints})
         return f"mixed, {' and '.join(kinds)}, {_digest(fingerprints)}"
 
@@ -109,12 +114,31 @@ class MixedOrder(Order):
             }
         return {"sources": entries}
 
+    def known_to(self, state: Mapping[str, Any]) -> Self:
+        saved = state.get("sources") if isinstance(state, Mapping) else None
+        if not isinstance(saved, Mapping):
+            return self
+        for name in (name for name in saved if name not in self.numbers):
+            raise MismatchError(
+                f"the state is from a mixture with the source {quote(name)}, which this one lacks. Keep it under "
+                "that name, with a weight of 0 to rest it"
+            )
+        known = copy.copy(self)
+        known.numbers = {name: self.numbers[name] for name in saved}
+        return known
+
     def resume(self, state: Mapping[str, Any], place: Place) -> Place:
+        self._ended_epoch = None
         if place.position >= len(self):  # Other weights can make an epoch shorter.
-            place = Place(place.epoch + 1, 0)
+            self._ended_epoch, place = place.epoch, Place(place.epoch + 1, 0)
         sizes = dict(zip(self.mixture.names, map(len, self.orders), strict=True))
         self._resumed = Progress.of_state(state.get("sources"), place, sizes)
         return place
+
+    def set_epoch(self, epoch: int) -> None:
+        """A loop that asks for the state's epoch cannot know that it has ended, and must not go back."""
+        if epoch == self._ended_epoch:
+            self._resumed = self._resumed._replace(place=Place(self._ended_epoch, 0))
 
 
 class _Course:

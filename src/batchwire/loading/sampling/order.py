@@ -7,7 +7,7 @@ rows there are, and any rank can start anywhere in it. Saved loader state relies
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -71,9 +71,17 @@ class Order(ABC):
         """Returns the order's own entries in a saved state, if it carries something from one epoch to the next."""
         return {}
 
+    def known_to(self, state: Mapping[str, Any]) -> Self:
+        """Returns the part of this order whose fingerprints a saved state must have. The rest has been added since."""
+        return self
+
     def resume(self, state: Mapping[str, Any], place: Place) -> Place:
         """Takes those entries back, and returns the place to go on from."""
         return place
+
+    def set_epoch(self, epoch: int) -> None:
+        """Hears that the user has chosen the epoch of the first loop after a resume."""
+        return
 
     def _rng_key(self, epoch: int) -> int:
         return rng_key_of(self.seed, epoch, "order")

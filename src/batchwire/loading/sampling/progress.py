@@ -29,10 +29,10 @@ class Progress(NamedTuple):
 
     @classmethod
     def of_state(cls, entries: Any, place: Place, sizes: Mapping[str, int]) -> Self:
-        """Reads the `"sources"` of a saved state."""
+        """Reads the `"sources"` of a saved state. One that it does not list is new, and has given nothing."""
         given, splits = [], []
         for name, size in sizes.items():
-            match entries.get(name) if isinstance(entries, Mapping) else None:
+            match entries.get(name, {"given": 0, "splits": []}) if isinstance(entries, Mapping) else None:
                 case {"given": int(count), "splits": [*pairs]} if 0 <= count < MOST_PLACES and _lead_to(
                     pairs, count % size
                 ):
