@@ -143,6 +143,9 @@ def test_a_source_can_be_added_at_a_resume(order):
     options = ORDERS[order] | {"window_bytes": 2 * 160}
     before = ranks_of(mixture([1, 1], {"maths": 4, "web": 53}), 2, 3, **options)
     steps = take(before, 5)
+    if order == "quasi":
+        with pytest.raises(bw.MismatchError, match=r"window_bytes .* must be 3/2 of what it was"):
+            ranks_of(mixture(), 3, 4, before[0].state_dict(), **options)
     after = ranks_of(mixture(), 3, 4, before[0].state_dict(), **ORDERS[order])
     steps += take(after, 3)
     assert_whole_passes(steps + take(ranks_of(mixture(), 1, 7, after[0].state_dict(), **ORDERS[order]), 20))

@@ -13,6 +13,7 @@ from batchwire.data.source import ReadAhead
 from batchwire.data.sources.columns import Column, ColumnSource, array_column, ragged_column
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest
 from batchwire.data.sources.options import Options
+from batchwire.data.views.token_keys import TOKENS
 from batchwire.dtypes import as_dtype, carrier, dtype_name
 from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.array import Array
@@ -24,7 +25,6 @@ from batchwire.native.jit import Bytes, Ints
 from batchwire.native.pages import fetch_ranges
 from batchwire.schema import Key, Spec, quote
 
-_TOKENS = ("input_ids",)
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # The magic, the version, the type, and the numbers of sequences and of bounds.
 _TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float64", 7: "float32", 8: "uint16"}
@@ -58,7 +58,7 @@ class TokenFileSource(ColumnSource):
             with naming_file(index_path):
                 self._index = _parse_index(map_file(index_path), len(self._data))
         with naming_file(self._path):
-            key, field = next(iter(options.fields.items()), (_TOKENS, Ragged()))
+            key, field = next(iter(options.fields.items()), (TOKENS, Ragged()))
             options.chosen([key])
             length, column = _indexed(self._data, self._index, field) if self._index else _flat(self._data, field)
         super().__init__(length, {key: column}, (self._path, options))

@@ -14,6 +14,7 @@ from batchwire.data import scans
 from batchwire.data.class_names import holds_integers, keyed_names, names_in
 from batchwire.data.source import ReadAhead, Source, spread_rows
 from batchwire.data.views.packing import MOST_DOCUMENTS, Packing
+from batchwire.data.views.token_keys import LABELS, MASK, POSITIONS
 from batchwire.dtypes import carrier, to_numpy
 from batchwire.errors import PlanError, SchemaError, sample_name
 from batchwire.fields.ragged import Ragged
@@ -24,7 +25,6 @@ from batchwire.native.segments import first_misfit, write_items, write_tokens
 from batchwire.native.targets import aligned_bytes, array_targets
 from batchwire.schema import Key, Spec, clash, key_name
 
-_POSITIONS, _LABELS, _MASK = ("position_ids",), ("labels",), ("attention_mask",)
 _MOST_TOKENS = 1 << 24
 _MASKS_TO_CHECK, _DOCUMENTS_TO_NAME = 64, 8
 _LEAVE_OUT = "Leave it out with batchwire.open(dataset, keys=...)"
@@ -66,8 +66,8 @@ class Sequences(Source):
         self.inner, self._rules = inner, rules
         self.skipped, self.runs_python = inner.skipped, inner.runs_python
         packed = _packed_keys(inner, rules.key)
-        self._made = (rules.key, _POSITIONS, _LABELS)
-        self._labels = _LABELS if _LABELS in packed else rules.key
+        self._made = (rules.key, POSITIONS, LABELS)
+        self._labels = LABELS if LABELS in packed else rules.key
         along = {key: inner.specs[key] for key in packed if key not in self._made}
         self._blanks = {key: _blank(spec) for key, spec in along.items()}
         self._likes = [np.empty(0, carrier(inner.specs[key].dtype)) for key in (rules.key, self._labels)]
@@ -120,7 +120,7 @@ class Sequences(Source):
                 label_like,
                 self._rules.separator or 0,
                 self._rules.pad_value,
-                (every[key], every[_POSITIONS], every[_LABELS]),
+                (every[key], every[POSITIONS], every[LABELS]),
             )
         for key, blank in self._blanks.items():
             if key in targets:
@@ -194,9 +194,9 @@ def _packed_keys(source: Source, key: Key) -> list[Key]:
     A table whose documents happen to be equally long has arrays for them, so arrays of that length count too.
     """
     specs = source.specs
-    if key in (_POSITIONS, _LABELS, _MASK):
+    if key in (POSITIONS, LABELS, MASK):
         raise SchemaError(f"pack_sequences: {key_name(key)} cannot be the tokens. Give them another name with rename")
-    for own in (key, _LABELS):
+    for own in (key, LABELS):
         if own in specs and not (
             _is_sequence(specs[own]) and len(specs[own].shape) == 1 and holds_integers(specs[own])
         ):
@@ -205,9 +205,9 @@ def _packed_keys(source: Source, key: Key) -> list[Key]:
     alike = [
         other for other, spec in specs.items() if _is_sequence(spec) and spec.shape[0] in (None, specs[key].shape[0])
     ]
-    packed = list(dict.fromkeys([key, *(other for other in specs if other in (*alike, _LABELS) and other != _MASK)]))
-    for made in (_POSITIONS, _LABELS):
-        taken = clash(made, [other for other in packed if other != _LABELS])
+    packed = list(dict.fromkeys([key, *(other for other in specs if other in (*alike, LABELS) and other != MASK)]))
+    for made in (POSITIONS, LABELS):
+        taken = clash(made, [other for other in packed if other != LABELS])
         if taken is not None:
             raise SchemaError(
                 f"pack_sequences makes {key_name(made)}, but the data has {key_name(taken)}. {_LEAVE_OUT}"
@@ -259,11 +259,11 @@ def _too_long(source: Source, rules: Rules, lengths: Ints, extra: int) -> Except
 
 def _check_unpadded(source: Source) -> None:
     """Packed rows have no attention mask, so any padding that a tokeniser added would be trained on."""
-    if _MASK not in source.specs or not _is_sequence(source.specs[_MASK]):
+    if MASK not in source.specs or not _is_sequence(source.specs[MASK]):
         return
     # At a URL, rows that are far apart would each cost a download.
     is_remote = source.read_ahead.parts() is not None
     for row in spread_rows(min(len(source), _MASKS_TO_CHECK) if is_remote else len(source), _MASKS_TO_CHECK).tolist():
-        if not layout_of(source.specs[_MASK]).value(source.read_one(row, [_MASK])[_MASK]).bool().all():
+        if not layout_of(source.specs[MASK]).value(source.read_one(row, [MASK])[MASK]).bool().all():
             error = SchemaError("it marks padding, which would be packed as text. Tokenise without padding")
-            raise error.at(source.name(row), sample=row, key=_MASK)
+            raise error.at(source.name(row), sample=row, key=MASK)

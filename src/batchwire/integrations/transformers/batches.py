@@ -15,16 +15,15 @@ from batchwire.collectives import td_all_gather, td_broadcast
 from batchwire.errors import PlanError
 from batchwire.integrations.accelerate import prepare
 from batchwire.loading.loader import Loader, next_epoch_of, request_of
+from batchwire.native.segments import NO_LOSS
 from batchwire.stages.sequences import PadSequences
-
-_NO_LOSS = -100
 
 
 class Filler(dict[str, Any]):
     """Another rank's inputs, for a step in which this rank has no rows. It runs the model, and its results are void."""
 
     def without_loss(self) -> dict[str, Any]:
-        return {**self, **{key: torch.tensor([_NO_LOSS]) for key in ("labels", "shift_labels") if key in self}}
+        return {**self, **{key: torch.tensor([NO_LOSS]) for key in ("labels", "shift_labels") if key in self}}
 
 
 class Batches:
@@ -103,7 +102,7 @@ class Batches:
         taken = {*inspect.signature(model.forward).parameters, *trainer.label_names, "labels"}
         if "labels_length" in inputs:
             labels = inputs["labels"] if inputs["labels"].is_floating_point() else inputs["labels"].long()
-            inputs["labels"] = labels.masked_fill(_padding(labels, inputs["labels_length"]), _NO_LOSS)
+            inputs["labels"] = labels.masked_fill(_padding(labels, inputs["labels_length"]), NO_LOSS)
         if "input_ids_length" in inputs:
             tokens, pad = inputs["input_ids"].long(), getattr(getattr(model, "config", None), "pad_token_id", None)
             padding = _padding(tokens, inputs["input_ids_length"])

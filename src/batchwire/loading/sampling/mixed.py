@@ -125,6 +125,12 @@ class MixedOrder(Order):
             )
         known = copy.copy(self)
         known.numbers = {name: self.numbers[name] for name in saved}
+        has_grown = len(saved) < len(self.numbers) and state.get("dataset") == known.data_fingerprint(self.mixture)
+        if has_grown and any(one.follows_splits for one in self.orders) and state.get("order") != known.fingerprint():
+            raise MismatchError(
+                f'the state is from another order. With shuffle="quasi" the sources divide window_bytes equally, so it '
+                f"must be {len(self.numbers)}/{len(saved)} of what it was, and shuffle= must stay the same"
+            )
         return known
 
     def resume(self, state: Mapping[str, Any], place: Place) -> Place:

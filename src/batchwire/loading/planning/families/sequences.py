@@ -6,16 +6,15 @@ from dataclasses import replace
 
 import torch
 
+from batchwire.data.views.token_keys import LABELS, POSITIONS, TOKENS
 from batchwire.dtypes import dtype_name, holds
 from batchwire.loading.planning.planner import Planner, add_to_plan
 from batchwire.loading.planning.scope import Scope, about, expand
 from batchwire.loading.steps.base import Placed
 from batchwire.loading.steps.sequences import Repad
+from batchwire.native.segments import NO_LOSS
 from batchwire.schema import Key, Schema, Spec, clash, key_name, key_names, length_key
 from batchwire.stages.sequences import PadSequences, is_sequence
-
-_TOKENS, _LABELS, _POSITIONS = ("input_ids",), ("labels",), ("position_ids",)
-_NO_LOSS = -100
 
 
 @add_to_plan.register
@@ -48,8 +47,8 @@ def _sequences(placed: Placed[PadSequences], scope: Scope) -> dict[Key, Spec]:
 def _masks(placed: Placed[PadSequences], specs: Mapping[Key, Spec], loaded: Collection[Key]) -> dict[Key, Key]:
     masks = placed.stage.mask
     if not isinstance(masks, dict):
-        masked = _TOKENS if _TOKENS in specs else next(iter(specs))
-        if _POSITIONS in loaded and masks not in loaded:
+        masked = TOKENS if TOKENS in specs else next(iter(specs))
+        if POSITIONS in loaded and masks not in loaded:
             raise placed.refusal(
                 'with a mask, documents that "position_ids" keep apart would attend to each other. Pass mask=None, or '
                 f"if each row is one document, mask={{{key_name(masks)}: {key_name(masked)}}}"
@@ -62,9 +61,9 @@ def _masks(placed: Placed[PadSequences], specs: Mapping[Key, Spec], loaded: Coll
 def _values(placed: Placed[PadSequences], specs: Mapping[Key, Spec], masks: Collection[Key]) -> dict[Key, float]:
     given = placed.stage.value
     if not isinstance(given, dict):
-        given = dict.fromkeys([_TOKENS] if _TOKENS in specs else specs.keys() - masks, given)
+        given = dict.fromkeys([TOKENS] if TOKENS in specs else specs.keys() - masks, given)
     _check_known(placed, "value", given, specs)
-    usual = dict.fromkeys(masks, 0) | ({_LABELS: _NO_LOSS} if _TOKENS in specs else {})
+    usual = dict.fromkeys(masks, 0) | ({LABELS: NO_LOSS} if TOKENS in specs else {})
     return {key: given.get(key, usual.get(key, spec.pad_value)) for key, spec in specs.items()}
 
 
