@@ -34,9 +34,10 @@ def is_schema_of(specs: Mapping[Key, Spec], schema: pa.Schema) -> bool:
         if isinstance(node, Spec):
             wanted = layout_of(node).arrow_type()
             return bool(found == wanted or (wanted == PLAIN_TYPE and found == INDEXED_TYPE))
-        if not pa.types.is_struct(found) or [field.name for field in found] != list(node):
+        if not pa.types.is_struct(found) or len(found) != len(node):
             return False
-        return all(field.nullable and fits(node[field.name], field.type) for field in found)
+        members = zip(found, node.items(), strict=True)  # Arrow compares the names: a damaged one may not be UTF-8.
+        return all(field == pa.field(name, field.type) and fits(child, field.type) for field, (name, child) in members)
 
     return fits(nest(specs), pa.struct(schema))
 
