@@ -151,7 +151,8 @@ class Flawed:
         return 8
 
     def __getitem__(self, row):
-        return {0: "no dict", 1: {"row": None}, 3: {"row": 0.5}, 4: {"other": 1}}.get(row) or {"row": 12 // (6 - row)}
+        flawed = {0: None, 1: {"row": None}, 3: {"row": 0.5}, 4: {"other": 1}}
+        return flawed[row] if row in flawed else {"row": 12 // (6 - row)}
 
 
 def test_a_function_is_told_of_every_sample_that_is_left_out(tmp_path):

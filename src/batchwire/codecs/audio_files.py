@@ -141,7 +141,7 @@ class _Reader:
     def __init__(self, container: Any) -> None:
         self.container, self.format = container, container.format.name
         self.stream: Any = next(iter(container.streams.audio), None)
-        decoder = None if self.stream is None else self.stream.codec_context
+        decoder = getattr(self.stream, "codec_context", None)
         if decoder is None or (self.format == "wav" and not decoder.name.startswith("pcm_")):
             raise FormatError("its sound is not PCM, FLAC or MP3. Convert it to one of those")
         self.rate, self.channels = decoder.sample_rate, decoder.layout.nb_channels
@@ -223,7 +223,7 @@ def _opened(data: Data) -> Iterator[_Reader]:
         raise FormatError(f"it cannot be read: {error.strerror}") from error
 
 
-def _check_wav_size(file: io.IOBase) -> None:
+def _check_wav_size(file: Any) -> None:
     """FFmpeg takes a WAV file that was cut off for a shorter one, so this compares its size with its header."""
     start = file.read(12)
     if start[:4] not in (b"RIFF", b"RF64") or start[8:] != b"WAVE":

@@ -146,7 +146,8 @@ class Audio(PaddedField):
         return captured
 
     def expected_bytes(self, captured: Any, spec: Spec) -> int:
-        return len(captured.data) if isinstance(captured, AudioFile) else int(captured.nbytes)
+        data = captured.data if isinstance(captured, AudioFile) else captured
+        return data.stat().st_size if isinstance(data, Path) else memoryview(data).nbytes
 
 
 def _at_rate(spec: Spec, rate: int) -> Spec:

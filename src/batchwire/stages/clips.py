@@ -47,7 +47,7 @@ class RandomClip(FrameChoice):
     def numbers(self, lengths: np.ndarray, draws: np.ndarray) -> np.ndarray:
         steps = self._stride * np.arange(self.count)
         firsts = (draws * np.maximum(lengths - steps[-1], 1)).astype(np.int64)
-        return np.add.outer(firsts, steps)
+        return np.asarray(firsts[:, None] + steps)
 
 
 class UniformTemporalSubsample(FrameChoice):

@@ -79,4 +79,4 @@ class CenterSegment(Segmenting):
     """
 
     def starts(self, spare: np.ndarray, rng_key: int, positions: np.ndarray) -> np.ndarray:
-        return spare // 2
+        return np.asarray(spare // 2)

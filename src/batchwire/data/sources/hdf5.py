@@ -83,7 +83,7 @@ class Hdf5Source(ColumnSource):
     def _column(self, key: Key, options: Options) -> Column:
         arrays, field = [part.arrays[key] for part in self._parts], options.fields.get(key)
         shape, dtype = arrays[0].shape[1:], arrays[0].dtype
-        items = (dtype.metadata or {}).get("vlen")  # h5py's mark of strings and of lists that vary in length.
+        items = _varying_items(dtype)
         is_text = not shape and (dtype.kind == "S" or items in (str, bytes))
         if math.prod(shape) > MAX_ELEMENTS:
             raise SchemaError(f"a row has over {MAX_ELEMENTS:,} numbers. Leave it out with keys=").at(key=key)
@@ -193,7 +193,7 @@ def _arrays(explorer: Explorer, group: Any, options: Options) -> dict[Key, Store
         for inner in reversed([(*key, name) for name in node]):
             if any(is_under(inner, wanted) or is_under(wanted, inner) for wanted in options.keys or [()]):
                 waiting.append((inner, explorer.find(node, inner[-1])))
-    arrays = {key: array for key, array in found.items() if array is not None}
+    arrays: dict[Key, StoredArray] = {key: array for key, array in found.items() if array is not None}
     if () in found or not (arrays or options.keys):
         raise FormatError(f"{quote(group.name)} is no group of arrays with rows")
     return arrays or _arrays(explorer, group, options._replace(keys=None))
@@ -221,10 +221,15 @@ def _rows(part: _Part, first: _Part) -> int:
     return max(by_length)
 
 
+def _varying_items(dtype: Any) -> Any:
+    """The type of the items, which h5py notes for strings and for lists that vary in length, or else None."""
+    return (dtype.metadata or {}).get("vlen")
+
+
 def _outline(arrays: Mapping[Key, StoredArray], key: Key) -> str:
     if key not in arrays:
         return "missing"
     dtype = arrays[key].dtype
-    items = bytes if dtype.kind == "S" else (dtype.metadata or {}).get("vlen")
+    items = bytes if dtype.kind == "S" else _varying_items(dtype)
     name = "text" if items in (str, bytes) else dtype.name if items is None else f"lists of {items}"
     return f"{name} {list(arrays[key].shape[1:])}"

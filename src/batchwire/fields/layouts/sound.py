@@ -43,7 +43,7 @@ class SoundLayout(RaggedLayout):
     def arrow_type(self) -> pa.DataType:
         return pa.large_binary()
 
-    def column(self, stored: Sequence[Sound]) -> pa.Array:
+    def column(self, stored: Sequence[Any]) -> pa.Array:
         values = list(map(_as_bytes, stored))
         return bytes_column(self.arrow_type(), offsets_of(values), b"".join(values))
 
@@ -81,7 +81,7 @@ class SoundLayout(RaggedLayout):
 
     def _samples(self, ref: np.void) -> np.ndarray:
         """A new array of the samples that a ref stands for."""
-        _, count, start, sound = ref.item()
+        count, start, sound = int(ref["count"]), int(ref["start"]), ref["sound"]
         if isinstance(sound, AudioFile):
             return audio.decode(sound, self.rate, self.spec.dims[0], start, count)
         return np.array(sound[start : start + count], order="C")
