@@ -126,7 +126,7 @@ def test_new_weights_hold_from_the_next_sample_on():
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("epochs", [[0, 1, 2], [1, 2, 3]], ids=["the state's epoch", "the next"])
+@pytest.mark.parametrize("epochs", [[0, 1, 2, 3], [1, 2, 3]], ids=["the state's epoch", "the next"])
 def test_a_loop_that_sets_epochs_goes_on_where_new_weights_have_ended_the_epoch(order, epochs):
     before = ranks_of(mixture(), 1, 10, **ORDERS[order])
     steps = take(before, 7)
@@ -136,6 +136,18 @@ def test_a_loop_that_sets_epochs_goes_on_where_new_weights_have_ended_the_epoch(
         steps += map(samples_in, after)
     assert len(steps) == 7 + 9
     assert_whole_passes(steps)
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_chosen_epoch_that_a_larger_batch_has_ended_is_empty_so_that_the_next_comes_once(is_mixed):
+    data = mixture([1], {"web": 10}) if is_mixed else {"row": torch.arange(10)}
+    before = bw.Loader(data, 2, True, drop_last=True)
+    list(itertools.islice(before, 4))
+    chosen, unchosen = (ranks_of(data, 1, 4, before.state_dict(), shuffle=True, drop_last=True)[0] for _ in range(2))
+    chosen.set_epoch(0)
+    assert list(chosen) == []
+    chosen.set_epoch(1)
+    assert [batch["row"].tolist() for batch in chosen] == [batch["row"].tolist() for batch in unchosen] != []
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -38,11 +38,14 @@ class Cursor:
         return self._start is not _Start.NEXT_EPOCH
 
     def upcoming(self, epoch_is_over: bool) -> Place:
-        """Returns where the next loop would start. `epoch_is_over` says that no step is left after `place`."""
+        """Returns where the next loop would start. `epoch_is_over` says that no step is left after `place`.
+
+        A chosen epoch stays even then. The user will choose the following one next, and would get that twice.
+        """
+        if self._start is _Start.CHOSEN_PLACE:
+            return self.place
         place = self.place if self.is_placed and not epoch_is_over else Place(self.place.epoch + 1, 0)
-        if self.hinted_epoch > place.epoch and self._start is not _Start.CHOSEN_PLACE:
-            return Place(self.hinted_epoch, 0)
-        return place
+        return Place(self.hinted_epoch, 0) if self.hinted_epoch > place.epoch else place
 
     def begin(self, start: Place) -> None:
         """Moves to the start of a loop."""

@@ -136,8 +136,6 @@ class IndexedSampler:
         self._resumed_global_batch = None
 
     def set_epoch(self, epoch: int) -> None:
-        if self.cursor.is_placed:
-            self.order.set_epoch(epoch)
         self.cursor.set_epoch(epoch)
 
     @functools.cached_property

@@ -48,7 +48,6 @@ class MixedOrder(Order):
         self.numbers = {name: number for number, name in enumerate(mixture.names)}
         """The sources that the fingerprints cover, each with its number."""
         self._resumed = self._no_progress = Progress.none(len(orders))
-        self._ended_epoch: int | None = None  # That of the state, if other weights have ended it early.
 
     @classmethod
     def of_rows(cls, mixture: Mixture, shuffle: Any, seed: int, window_bytes: int) -> "MixedOrder":
@@ -134,17 +133,10 @@ class MixedOrder(Order):
         return known
 
     def resume(self, state: Mapping[str, Any], place: Place) -> Place:
-        self._ended_epoch = None
-        if place.position >= len(self):  # Other weights can make an epoch shorter.
-            self._ended_epoch, place = place.epoch, Place(place.epoch + 1, 0)
+        place = Place(place.epoch, min(place.position, len(self)))  # Other weights can make an epoch shorter.
         sizes = dict(zip(self.mixture.names, map(len, self.orders), strict=True))
         self._resumed = Progress.of_state(state.get("sources"), place, sizes)
         return place
-
-    def set_epoch(self, epoch: int) -> None:
-        """A loop that asks for the state's epoch cannot know that it has ended, and must not go back."""
-        if epoch == self._ended_epoch:
-            self._resumed = self._resumed._replace(place=Place(self._ended_epoch, 0))
 
 
 class _Course:

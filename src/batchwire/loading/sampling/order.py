@@ -79,10 +79,6 @@ class Order(ABC):
         """Takes those entries back, and returns the place to go on from."""
         return place
 
-    def set_epoch(self, epoch: int) -> None:
-        """Hears that the user has chosen the epoch of the first loop after a resume."""
-        return
-
     def _rng_key(self, epoch: int) -> int:
         return rng_key_of(self.seed, epoch, "order")
 
