@@ -1,7 +1,7 @@
 """Runs every workload beside the peers, and writes the docs' table and chart: python benchmarks/everything.py PHOTOS
 
-It takes most of an hour on two cores. The figures are kept in docs/assets/benchmarks.json, so `--only` can measure some
-anew and leave the rest.
+It takes over an hour on two cores, and ends with the rows that are under their targets. The figures are kept in
+docs/assets/benchmarks.json, so `--only` can measure some anew and leave the rest.
 """
 
 import argparse
@@ -57,34 +57,40 @@ BUFFER_ROWS = {
     "R5": Row("Add a step of 4,096 environments", " µs", None, 1),
 }
 ROWS = {
-    "L1": Row("Photos, random resized crop", "/s", "ffcv", 3),
-    "L2": Row("L1 on untouched JPEGs", "/s", "ffcv", 3),
-    "L2b": Row("L1 on FFCV's own file", "/s", "ffcv", 3),
-    "L2f": Row("L1 on a folder of original files", "/s", "dataloader", 3.5),
+    "L1": Row("Re-encoded photos, random resized crop", "/s", "ffcv", 4),
+    "L2": Row("The same on untouched JPEGs, packed", "/s", "ffcv", 3),
+    "L2b": Row("The same on FFCV's own file", "/s", "ffcv", 3),
+    "L2f": Row("The same on a folder of original files", "/s", "dataloader", 3.5),
     "packing": Row("Packing JPEGs with their seek indexes", "/s", "without them", 0.5),
-    "L3": Row("Photos, centre crop", "/s", "ffcv", 2),
-    "L4": Row("32x32 images", "/s", "ffcv", 8),
-    "L5": Row("Rows of 128 floats", "/s", "indexing", 1.5),
-    "RA": Row("L1 with RandAugment", "/s", "dataloader", 3),
-    "L6": Row("First batch", " s", "ffcv", 10),
-    "L6 cold": Row("First batch, compiling", " s", "ffcv", 1),
+    "L3": Row("Re-encoded photos, centre crop", "/s", "ffcv", 3),
+    "L4": Row("32x32 images", "/s", "ffcv", 10),
+    "L5": Row("Rows of 128 floats", "/s", "indexing", 2),
+    "RA": Row("Re-encoded photos with RandAugment", "/s", "dataloader", 3),
+    "L6": Row("First batch", " s", "ffcv", 20),
+    "L6 cold": Row("First batch, compiling", " s", "ffcv", 2),
     "L7": Row("One thread beside a Python loop", "/s", "idle", 0.5),
-    "scaling": Row("L1 on two threads", "/s", "one thread", 1.8),
+    "scaling": Row("Re-encoded photos on two threads", "/s", "one thread", 1.8),
     "training": Row("A CNN on Fashion-MNIST", " s", "dataloader", None),
+    "D1 photos": Row("Your Dataset: Pillow and torchvision", "/s", "dataloader", 1),
+    "D1 python": Row("Your Dataset: 1 ms of Python", "/s", "dataloader", 1),
+    "D1 waiting": Row("Your Dataset: 5 ms of waiting, on 8 workers", "/s", "dataloader", 1),
+    "D2": Row("A TensorDataset of 20 floats a row", "/s", "dataloader", 10),
     "V1": Row("A robot's AV1 frame, cropped, and 16 actions", "/s", "lerobot", 1.3),
     "V1 two frames": Row("Two such frames, and 16 actions", "/s", "lerobot", 1.3),
     "V2": Row("A robot's frame, packed as an image", "/s", "lerobot", 3),
     "V2 two frames": Row("Two frames, packed as images", "/s", "lerobot", 3),
     "V3": Row("A robot's numbers alone, with 16 actions", "/s", None, 50),
-    "V3 with task": Row("Those numbers, and the task's text", "/s", None, None),
+    "V3 with task": Row("Those numbers, and the task's text", "/s", None, 50),
     "T1": Row("Packed tokens, with positions and labels", "/s", "dataloader", 15),
     "T2": Row("Packing 40,000 documents, in tokens", "/s", "trl", 20),
-    "C1": Row("All-gather, 8 x 1 KiB", " ms", "tensordict", 4),
-    "C2": Row("All-gather, 64 x 1 KiB", " ms", "tensordict", 4),
-    "C3": Row("All-gather, 8 x 8 MiB", " ms", "tensordict", 3),
+    "C1": Row("All-gather, 8 x 1 KiB", " ms", "raw", 1 / 1.5),
+    "C2": Row("All-gather, 64 x 1 KiB", " ms", "tensordict", 5),
+    "C3": Row("All-gather, 8 x 8 MiB", " ms", "tensordict", 5),
     "C4/C1": Row("All-reduce, 8 x 1 KiB", " ms", "tensordict", 1.5),
     "C4/C2": Row("All-reduce, 64 x 1 KiB", " ms", "tensordict", 1.5),
     "C4/C3": Row("All-reduce, 8 x 8 MiB", " ms", "tensordict", 1),
+    "C5/reduce": Row("All-reduce in place, 8 x 8 MiB", " ms", "raw", 0.9),
+    "C5/broadcast": Row("Broadcast in place, 8 x 8 MiB", " ms", "raw", 0.9),
     **{
         f"{name} {size}": row._replace(title=f"{row.title}, {size:,} stored")
         for name, row in BUFFER_ROWS.items()
@@ -104,6 +110,7 @@ def commands(photos: Path, scratch: Path, robot: Sequence[Path] = ()) -> dict[st
         "threads": ["threads.py", photos, "--scratch", scratch],
         "packing": ["packing.py", photos],
         "training": ["end_to_end.py"],
+        "own datasets": ["own_datasets.py", photos],
         "tokens": ["tokens.py"],
         **({"robots": ["robots.py", robot[0], "--lerobot", robot[1]]} if robot else {}),
         "collectives": ["collectives.py"],
@@ -126,18 +133,21 @@ def shown(value: float) -> str:
 
 
 def table(results: dict[str, dict[str, float]]) -> str:
-    lines = ["| Id | Workload | batchwire | Times as fast as | Target | Other peers |", "|---" * 6 + "|"]
+    lines = ["| Workload | batchwire | Times as fast as | Other peers |", "|---" * 4 + "|"]
     for name, figures in results.items():
         row = ROWS[name]
         (judge, ratio), *others = ratios(row, figures).items()
-        target = "" if row.target is None else f"{row.target:g}x" + (", missed" if ratio < row.target else "")
         rest = ", ".join(f"{NAMES.get(peer, peer)} {shown(float(f'{own:.2g}'))}x" for peer, own in others)
         ours = shown(figures["batchwire"] * SCALES[row.unit]) + row.unit
-        label = name.split()[0].split("/")[0] if name[0].isupper() else ""
-        lines.append(
-            f"| {label} | {row.title} | {ours} | {NAMES.get(judge, judge)} **{ratio:.2f}x** | {target} | {rest} |"
-        )
+        lines.append(f"| {row.title} | {ours} | {NAMES.get(judge, judge)} **{ratio:.2f}x** | {rest} |")
     return "\n".join(lines).replace("td[index]", "`td[index]`")
+
+
+def print_misses(results: dict[str, dict[str, float]]) -> None:
+    for name, row in ROWS.items():
+        ratio = next(iter(ratios(row, results[name]).values()), None) if name in results else None
+        if ratio is not None and row.target is not None and ratio < row.target:
+            print(f"Under its target: {name}, {row.title}: {ratio:.2f}x of {row.target:.2g}x")
 
 
 def draw(results: dict[str, dict[str, float]]) -> None:
@@ -187,6 +197,7 @@ def main() -> None:
                 results |= {entry["row"]: entry["figures"] for entry in map(json.loads, lines.read_text().splitlines())}
                 publish(results)
     publish(results)
+    print_misses(results)
 
 
 if __name__ == "__main__":

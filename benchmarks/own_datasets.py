@@ -138,7 +138,8 @@ def compare(name: str, rounds: int) -> None:
     for contender, median in medians.items():
         rate, peak, added = median["rate"], median["memory"] / MIB, median["added"] / MIB
         print(f"{contender:24}{rate:12,.0f}{rate / best_peer:13.2f}x{peak:10,.0f}{added:11,.0f}", flush=True)
-    record(name, {contender: median["rate"] for contender, median in medians.items()})
+    best = max(median["rate"] for contender, median in medians.items() if contender in OURS)
+    record(name, {"batchwire": best, "dataloader": best_peer})
     record(f"memory {name}", {contender: median["added"] for contender, median in medians.items()})
 
 

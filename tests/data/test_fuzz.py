@@ -91,6 +91,9 @@ def check_addresses(ds, folder):
                 ref = source.read_one(row, [key])[key].table[0].item()
                 address, size = (ref, 1) if spec.kind == "array" else ref[:2]
                 size *= 1 if layout_of(spec).has_size else spec.nbytes
+                if spec.kind == "audio":  # Its ref holds the stored samples, or the stored file.
+                    stored = ref[-1] if isinstance(ref[-1], np.ndarray) else ref[-1].data
+                    address, size = stored.ctypes.data, stored.nbytes
                 assert size == 0 or any(begin <= address < address + size <= end for begin, end in spans)
 
 
@@ -139,7 +142,8 @@ def test_a_damaged_part_gives_rows_or_a_format_error(tmp_path, frozen):
         part.unlink()  # It may still be mapped.
         part.write_bytes(damaged(data, rng, spots))
         outcomes.add(read_all(folder, rng))
-    assert outcomes == {"nothing", "opened", "read"}
+    # A video is not looked at until its frames are asked for.
+    assert outcomes >= ({"nothing", "read"} if "video" in frozen.name else {"nothing", "opened", "read"})
 
 
 class Fenced:

@@ -65,7 +65,7 @@ def test_indexing_follows_python_and_refuses_the_rest():
     for index in (5, -6, [0, 5]):
         with pytest.raises(IndexError):
             ds[index]
-    for index in (1.0, [True, False], "x", [[0]]):
+    for index in (1.0, [True, False], ["x"], [[0]]):
         with pytest.raises(TypeError):
             ds[index]
 

@@ -184,7 +184,7 @@ def test_bad_rows_on_one_rank_raise_on_all_and_leave_the_group_usable(rank, size
         ("dst is 2 at row 1, which is not one of", {"dst": [0, 2]}),
         ("dst is -1 at row 0", {"dst": torch.tensor([-1, 0])}),
         (r"one integer for each of 2 rows, not shape \[3\]", {"dst": [0, 0, 0]}),
-        ("dst must hold integers, not float64 values", {"dst": torch.zeros(2)}),
+        ("dst must hold integers, not float32 values", {"dst": torch.zeros(2)}),
         ("dst is given on rank 0 but absent on rank 1", {"dst": None}),
         ('dst needs mode="cat"', {"mode": "stack"}),
         ('pad_side is "right" on rank 0 but "left" on rank 1', {"pad_side": "left"}),
