@@ -1,11 +1,13 @@
 import collections
 import dataclasses
+import pickle
 
 import pytest
 import torch
-from tensordict import NonTensorStack, TensorDict, lazy_stack, tensorclass
+from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack, tensorclass
 
 import batchwire as bw
+from batchwire.batch import to_tensordict
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -51,3 +53,16 @@ def test_move_moves_everything_and_casts_nothing():
     td, holder, text = bw.move((sample(), Holder(torch.arange(2)), "text"), "meta")
     assert (td.batch_size, td["inner"].batch_size, td["inner", "y"].is_meta) == ((2,), (2, 3), True)
     assert (holder.inside.is_meta, holder.inside.dtype, text) == (True, torch.int64, "text")
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_each_text_in_a_batch_is_wrapped_as_tensordict_would_and_by_itself(monkeypatch, known):
+    if not known:
+        monkeypatch.setattr("batchwire.batch._WRAPPER_ATTRIBUTES", set())
+    values = ["a", "a", {"b": [1]}, None]
+    batch = to_tensordict({("text",): values}, [4])
+    made, stock = batch.get("text")[0], NonTensorData(data="a", device="cpu")
+    assert (type(made), repr(vars(made))) == (NonTensorData, repr(vars(stock)))
+    assert pickle.loads(pickle.dumps(batch)).get("text").tolist() == values
+    batch[0] = TensorDict({"text": "z"})
+    assert batch.get("text").tolist() == ["z", *values[1:]]

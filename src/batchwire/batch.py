@@ -18,10 +18,11 @@ Leaves: TypeAlias = dict[Key, Any]
 assemble: Callable[..., TensorDict] = getattr(TensorDict, "_new_unsafe", TensorDict)
 """Makes a TensorDict of tensors that are known to fit its `batch_size`, a `torch.Size`, and its `device`.
 
-This is our one private name of tensordict. The constructor would check them again, which shows in small calls.
+It is a private name of tensordict. The constructor would check them again, which shows in small calls.
 """
 
 _Value = TypeVar("_Value")
+_WRAPPER_ATTRIBUTES = {"_tensordict", "_non_tensordict", "_is_initialized"}
 
 
 def nest(leaves: Mapping[Key, _Value]) -> dict[str, Any]:
@@ -44,10 +45,26 @@ def to_tensordict(leaves: Leaves, batch_size: Iterable[int], device: torch.devic
         if not size and not isinstance(leaf, torch.Tensor):
             return NonTensorData(data=leaf, device=device)
         if type(leaf) is list:
-            return NonTensorStack(*(NonTensorData(data=value, device=device) for value in leaf))
+            return NonTensorStack(*_each_wrapped(leaf, device))
         return leaf
 
     return TensorDict(nest({key: wrapped(leaf) for key, leaf in leaves.items()}), batch_size=size, device=device)
+
+
+def _each_wrapped(values: list[Any], device: torch.device) -> list[NonTensorData]:
+    """Wraps each value. The constructor takes longer than all else in a batch of text, so this copies one wrapper.
+
+    That rests on tensordict's private attributes. If they are not as expected, the constructor is used.
+    """
+    model = vars(NonTensorData(data=None, device=device))
+    if model.keys() != _WRAPPER_ATTRIBUTES or "data" not in model["_non_tensordict"]:
+        return [NonTensorData(data=value, device=device) for value in values]
+    wrappers, fields, no_batch = [], model["_non_tensordict"], torch.Size()
+    for value in values:
+        wrapper, empty = object.__new__(NonTensorData), assemble({}, no_batch, device)
+        vars(wrapper).update(model, _tensordict=empty, _non_tensordict={**fields, "data": value})
+        wrappers.append(wrapper)
+    return wrappers
 
 
 class _ByPredicate(type):
