@@ -106,3 +106,14 @@ def test_only_ragged_keys_have_segments():
     for keys, message in (None, "no audio or ragged key"), ("x", "Declare it as fields.Ragged"):
         with pytest.raises(PlanError, match=message):
             bw.Loader({"x": torch.zeros(2, 9)}, 2, stages=[S.CenterSegment(2, keys=keys)])
+
+
+@pytest.mark.parametrize("order", ["n", "ns", "sn"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_audio_is_normalised_and_its_padding_is_not(sounds, order, dtype):
+    stages = {"n": S.Normalize(0.25, 0.5, dtype=dtype, keys="audio"), "s": S.CenterSegment(1500)}
+    (plain,) = bw.Loader(sounds, 7, stages=[stages["s"]] if "s" in order else [])
+    (batch,) = bw.Loader(sounds, 7, stages=[stages[name] for name in order])
+    is_sound = torch.arange(plain["audio"].shape[1]) < plain["audio_length"][:, None]
+    assert not is_sound.all()
+    torch.testing.assert_close(batch["audio"], ((plain["audio"] - 0.25) / 0.5 * is_sound[..., None]).to(dtype))
