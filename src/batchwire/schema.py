@@ -78,9 +78,18 @@ def key_names(keys: Iterable[Key]) -> str:
     return ", ".join(map(key_name, keys))
 
 
+EPISODE, FRAME = ("episode_index",), ("frame_index",)
+"""LeRobot's keys for the episode of a row, and for its place in that."""
+
+
 def length_key(key: Key) -> Key:
     """Where a batch holds the true lengths of a padded key."""
     return (*key[:-1], f"{key[-1]}_length")
+
+
+def pad_key(key: Key) -> Key:
+    """Where a sample says which places of a window or a clip only repeat its first or last."""
+    return (*key[:-1], f"{key[-1]}_is_pad")
 
 
 def check_length_keys(keys: Collection[Key], padded: Iterable[Key]) -> None:

@@ -233,3 +233,29 @@ def test_the_bits_are_the_same_with_any_workers_processes_and_ranks_and_after_a_
     next(iter(first))
     resumed.load_state_dict(first.state_dict())
     assert_same_batches(resumed, expected[1:])
+
+
+def numbered(*lengths):
+    frames = torch.cat([torch.arange(length) for length in lengths])
+    return bw.open(episodes(lengths).set("frame_index", frames))
+
+
+def test_frame_numbers_show_episodes_that_were_joined_or_reordered():
+    one = numbered(4)
+    with pytest.raises(bw.SchemaError, match='"frame_index" goes 3, 0 from row 3 on, in episode 0'):
+        bw.open([one, one]).windows({"row": [1]})
+    for wrong in one.select([0, 2, 1, 3]), bw.mix([one, one], [1, 1]):
+        with pytest.raises(bw.SchemaError, match='rename "frame_index"'):
+            wrong.windows({"row": [1]})
+    assert bw.open([one.windows({"row": [1]})] * 2)["row"].flatten().tolist() == [1, 2, 3, 3] * 2
+    assert len(bw.open([one, one]).rename({"frame_index": "t"}).windows({"row": [1]})) == 8
+
+
+@pytest.mark.filterwarnings("error")
+def test_frame_numbers_show_rows_that_are_missing():
+    dataset = numbered(7, 1, 2, 9)
+    with pytest.warns(UserWarning, match='goes 1, 2, 4 from row 11 on, in episode 1 .* by="episode_index"') as caught:
+        dataset.select(dataset["row"] != 13).windows({"row": [1]})
+    assert caught[0].filename == __file__
+    for even in dataset, dataset.select(slice(1, None, 2)), dataset.select(dataset["frame_index"] > 1):
+        assert len(even.windows({"row": [1]})) == len(even)

@@ -162,8 +162,7 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         """
         request, bounds = Request.of(self._source.specs, offsets, drop_first, drop_last), np.unique([0, len(self)])
         if episode is not None:
-            key = self._leaf(episode, "episode=")
-            bounds = episode_bounds(self._source, key, scans.group_numbers(self._source, key))
+            bounds = episode_bounds(self._source, self._leaf(episode, "episode="))
         return Dataset(Windows(self._source, request, bounds))
 
     def pack_sequences(

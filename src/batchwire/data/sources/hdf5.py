@@ -26,9 +26,7 @@ from batchwire.fields.ragged import Ragged
 from batchwire.fields.text import TEXT
 from batchwire.native.in_place import Chunked
 from batchwire.native.refs import Refs, array_refs
-from batchwire.schema import MAX_DEPTH, Key, Spec, is_under, key_name, key_names, quote
-
-EPISODE, FRAME = ("episode_index",), ("frame_index",)
+from batchwire.schema import EPISODE, FRAME, MAX_DEPTH, Key, Spec, is_under, key_name, key_names, quote
 
 _EPISODE_NAME = re.compile(r"(?:demo|episode|ep|traj|trajectory)[-_]?([0-9]{1,18})", re.IGNORECASE)
 _INDEX = Spec("array", torch.int64, ())

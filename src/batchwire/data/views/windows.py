@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from batchwire.arguments import Checks
+from batchwire.data import scans
 from batchwire.data.source import ReadAhead, Source
 from batchwire.data.views.view import MappedReadAhead, View
 from batchwire.errors import PlanError, SchemaError, quote
@@ -19,12 +21,16 @@ from batchwire.fields.table import field_of, layout_of
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs, object_refs
 from batchwire.native.windows import rows_around, rows_kept, stacked
-from batchwire.schema import Key, KeyLike, Spec, as_key, clash, key_name, keys_under
+from batchwire.schema import EPISODE, FRAME, Key, KeyLike, Spec, as_key, clash, key_name, keys_under, pad_key
 
 Offsets = tuple[int, ...]
 
 _MOST_OFFSETS, _OFFSET_BITS = 1 << 20, 48
 _OWN_ROW: Offsets = ()
+_PUT_IN_ORDER = (
+    "Put the rows in order with select. If these are two episodes, as in joined datasets, call windows on each dataset "
+    "before they are joined"
+)
 
 _check = Checks("windows", bits=_OFFSET_BITS)
 
@@ -47,7 +53,7 @@ class Request(NamedTuple):
         leaves = {leaf: named[key] for key in sorted(named, key=len) for leaf in keys_under(key, specs, "windows")}
         for key, offsets in leaves.items():
             _windowed(key, specs[key], len(offsets))
-        pads = {(*key[:-1], f"{key[-1]}_is_pad"): offsets for key, offsets in named.items()}
+        pads = {pad_key(key): offsets for key, offsets in named.items()}
         for key in pads:
             if clash(key, specs):
                 raise SchemaError(f"windows adds {key_name(key)}, but the data has that key too. Rename it first")
@@ -148,21 +154,47 @@ class _WidenedReadAhead(MappedReadAhead):
         return self._view.widened(self._inner_spans(spans), stored), stored
 
 
-def episode_bounds(source: Source, key: Key, groups: Ints) -> Ints:
-    """The first row of each episode, and the number of rows. `groups` numbers the values of `key` from 0 up."""
+def episode_bounds(source: Source, key: Key) -> Ints:
+    """The first row of each episode, and the number of rows."""
+    groups = scans.group_numbers(source, key)
     firsts = np.flatnonzero(np.diff(groups, prepend=-1))
     if len(firsts) > groups.max(initial=-1) + 1:
         first_runs = np.unique(groups[firsts], return_index=True)[1]
         again = int(np.setdiff1d(np.arange(len(firsts)), first_runs)[0])
         row, last = int(firsts[again]), int(firsts[first_runs[groups[firsts[again]]] + 1]) - 1
-        value = layout_of(source.specs[key]).decoded(source.read_one(row, [key])[key])
-        episode = value.tolist() if isinstance(value, torch.Tensor) else quote(value)
         raise SchemaError(
-            f"windows: the rows of episode {episode} in {key_name(key)} are not together. It stops at row {last}, and "
-            f"goes on at row {row}. Put the rows in order with select. If these are two episodes, as in joined "
-            "datasets, call windows on each dataset before they are joined"
+            f"windows: the rows of {_episode_name(source, key, row)} are not together. It stops at row {last}, and "
+            f"goes on at row {row}. {_PUT_IN_ORDER}"
         )
+    frames = source.specs.get(FRAME)
+    if key == EPISODE and frames is not None and frames.dtype == torch.int64 and frames.shape == ():
+        _check_frames(source, groups)
     return np.append(firsts, len(groups))
+
+
+def _check_frames(source: Source, groups: Ints) -> None:
+    """Refuses an episode whose frame numbers do not rise, and warns of one in which they rise unevenly."""
+    frames = scans.column(source, FRAME).numpy()
+    steps, goes_on = np.diff(frames), np.diff(groups) == 0
+
+    def told(row: int, count: int) -> str:
+        numbers = ", ".join(map(str, frames[row : row + count]))
+        return f"windows: {key_name(FRAME)} goes {numbers} from row {row} on, in {_episode_name(source, EPISODE, row)}"
+
+    renaming = f"If it is meant so, rename {key_name(FRAME)}"
+    for row in np.flatnonzero(goes_on & (steps < 1))[:1].tolist():
+        raise SchemaError(f"{told(row, 2)}. {_PUT_IN_ORDER}. {renaming}")
+    for row in np.flatnonzero(goes_on[:-1] & goes_on[1:] & (np.diff(steps) != 0))[:1].tolist():
+        warnings.warn(
+            f"{told(row, 3)}, so a window there jumps in time. Split with by={key_name(EPISODE)}, select single rows "
+            f"after windows, and leave out the whole of an episode that has lost rows. {renaming}",
+            stacklevel=4,
+        )
+
+
+def _episode_name(source: Source, key: Key, row: int) -> str:
+    value = layout_of(source.specs[key]).decoded(source.read_one(row, [key])[key])
+    return f"episode {value.tolist() if isinstance(value, torch.Tensor) else quote(value)} in {key_name(key)}"
 
 
 def _as_offsets(key: Key, given: Any) -> Offsets:

@@ -9,7 +9,7 @@ from batchwire.loading.planning.planner import Planner, add_to_plan
 from batchwire.loading.planning.scope import Scope, about, expand
 from batchwire.loading.steps.base import Placed
 from batchwire.loading.steps.clips import MarkPads, PickFrames
-from batchwire.schema import Key, Schema, Spec, clash, key_name
+from batchwire.schema import Key, Schema, Spec, clash, key_name, pad_key
 from batchwire.stages.clips import FrameChoice
 
 
@@ -20,11 +20,11 @@ def _add_frame_choice(stage: FrameChoice, placed: Placed[FrameChoice], scope: Sc
     for key in _videos(placed, scope):
         whole_key, clip = scope.plans[key].key, Spec("image", torch.uint8, (stage.count, 3, None, None))
         if stage.pads:
-            pad_key, pads = (*key[:-1], f"{key[-1]}_is_pad"), Spec("array", torch.bool, (stage.count,))
-            if clash(pad_key, scope.plans):
-                raise placed.refusal(f"is needed for the pads of {key_name(key)}. Leave it out with keys=", pad_key)
-            scope.plans[pad_key] = KeyPlan(scope.prefix + pad_key, pads)
-            planner.steps.append(MarkPads(scope.prefix + pad_key, whole_key, placed, pads))
+            marks, pads = pad_key(key), Spec("array", torch.bool, (stage.count,))
+            if clash(marks, scope.plans):
+                raise placed.refusal(f"is needed for the pads of {key_name(key)}. Leave it out with keys=", marks)
+            scope.plans[marks] = KeyPlan(scope.prefix + marks, pads)
+            planner.steps.append(MarkPads(scope.prefix + marks, whole_key, placed, pads))
         planner.steps.append(PickFrames(whole_key, placed, clip))
         source = planner.source
         if planner.trusts_sizes and len(source) and source.specs.get(whole_key) == VIDEO:
