@@ -248,3 +248,13 @@ def test_timestamps_that_name_other_frames_are_warned_of(recording):
     recording.edit_info(lambda info: info.update(fps=20))
     with pytest.warns(UserWarning, match="Frames are taken by frame_index"):
         bw.open(recording.root)
+
+
+@pytest.mark.parametrize("content", [None, "", '{"robot_type": "so'])
+def test_a_recording_with_a_damaged_info_file_is_no_folder_of_videos(recording, content):
+    info = recording.root / "meta" / "info.json"
+    info.unlink()
+    if content is not None:
+        info.write_text(content)
+    with pytest.raises(bw.FormatError, match=r"info\.json"):
+        bw.open(recording.root)

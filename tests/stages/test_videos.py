@@ -164,3 +164,21 @@ def test_memory_and_descriptors_stay_flat_over_2000_files(tmp_path):
     descriptors, memory = np.array(seen[10:]).T
     assert np.ptp(descriptors) <= 2  # Each worker may be inside a file.
     assert memory[-1] - memory[0] < 30 << 20  # A decoder kept for each file would take 20 times that.
+
+
+def test_preview_draws_four_frames_of_a_whole_video(folder, frames):
+    clips = [
+        {"video": video[[0, (len(video) - 1) // 3, (len(video) - 1) * 2 // 3, -1]], "label": label}
+        for video, label in zip(frames, [0, 0, 1], strict=True)
+    ]
+    expected = bw.preview(clips, size=32, classes=["jump", "run"])
+    for data in folder, bw.Loader(folder, 3):
+        assert np.array_equal(bw.preview(data, size=32), expected)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.flac", "a.mp3"])
+def test_an_empty_file_is_called_so_and_prints_nothing(tmp_path, capfd, name):
+    (tmp_path / name).touch()
+    with pytest.raises(bw.FormatError, match=f"{name}.*it is empty"):
+        bw.open(tmp_path)[0]
+    assert not capfd.readouterr().err

@@ -211,7 +211,7 @@ def _opened(data: Data) -> Iterator[_Reader]:
     av, container = pyav(), None
     try:
         with data.open("rb") if isinstance(data, Path) else _Memory(data) as file:
-            _check_wav_size(file)
+            _check_size(file)
             file.seek(0)
             with av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
                 yield _Reader(container)
@@ -223,9 +223,11 @@ def _opened(data: Data) -> Iterator[_Reader]:
         raise FormatError(f"it cannot be read: {error.strerror}") from error
 
 
-def _check_wav_size(file: Any) -> None:
-    """FFmpeg takes a WAV file that was cut off for a shorter one, so this compares its size with its header."""
+def _check_size(file: Any) -> None:
+    """FFmpeg takes a WAV file that was cut off for a shorter one, and seeks before the start of an empty file."""
     start = file.read(12)
+    if not start:
+        raise FormatError("it is empty, and so not a readable WAV, FLAC or MP3 file")
     if start[:4] not in (b"RIFF", b"RF64") or start[8:] != b"WAVE":
         return
     size, at, long_size = file.seek(0, io.SEEK_END), 12, 0

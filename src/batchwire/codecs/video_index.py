@@ -63,11 +63,7 @@ class Index(NamedTuple):
 
 
 def pyav() -> Any:
-    try:
-        import av
-    except ModuleNotFoundError:
-        raise ModuleNotFoundError(f"reading video needs av. {extras.advice('media')}", name="av") from None
-    return av
+    return extras.imported("av", "media", "video")
 
 
 def configure(decoder: Any) -> None:
@@ -79,6 +75,8 @@ def configure(decoder: Any) -> None:
 def read_index(file: BinaryIO) -> Index:
     """Indexes the first video stream of a file. PyAV's errors are left to the caller."""
     length = file.seek(0, io.SEEK_END)
+    if not length:
+        raise FormatError("it is empty")
     if _declared_length(file) > length:
         raise FormatError("it is truncated: it is shorter than its header says")
     with _opened(file) as container:

@@ -41,7 +41,7 @@ def preview(
 ) -> PIL.Image.Image:
     """Draws samples on a contact sheet: each image with its masks, boxes and keypoints, above its other values.
 
-    Audio is drawn as its waveform.
+    Audio is drawn as its waveform, and a whole video as four of its frames.
 
     Args:
         data: A loader, whose next batch is drawn as its stages leave it, with normalisation undone. Its state does

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, is_non_tensor, is_tensor_collection
 
+from batchwire.codecs.video import VideoFile
 from batchwire.errors import SchemaError
 from batchwire.fields.padded import FollowingField, PaddedField
 from batchwire.fields.table import FIELDS
@@ -23,6 +24,7 @@ _SHAPES: dict[Kind, str] = {
 }
 _CHANNELS = (1, 3, 4)
 _SMALLEST_GUESS = 8
+_FRAMES_OF_A_VIDEO = 4
 
 
 class Sample(NamedTuple):
@@ -41,11 +43,18 @@ def _leaves(sample: Any, prefix: Key) -> Iterator[tuple[Key, Any]]:
             host = value.detach().cpu()
             yield key, (host.float() if host.is_floating_point() and host.itemsize < 4 else host).numpy()
         elif is_non_tensor(value):
-            yield key, value.tolist()
+            yield key, _drawable(value.tolist())
         elif is_tensor_collection(value):
             yield from _leaves(value, key)
         else:
-            yield key, value
+            yield key, _drawable(value)
+
+
+def _drawable(value: Any) -> Any:
+    """A whole video becomes a clip of a few evenly spaced frames."""
+    if not isinstance(value, VideoFile):
+        return value
+    return value[np.linspace(0, len(value) - 1, _FRAMES_OF_A_VIDEO, dtype=int)].numpy()
 
 
 def samples_of(batch: TensorDictBase, rows: Sequence[int]) -> list[Sample]:
@@ -59,7 +68,7 @@ def settled_kinds(samples: list[Sample], specs: Mapping[Key, Spec], given: Mappi
     or `[T, H, W]`.
     A `PerBatch` may have added keys or changed their shapes, so a spec holds only where the value fits it.
     """
-    first, known = samples[0].values, {key: spec.kind for key, spec in specs.items()}
+    first, known = samples[0].values, {key: spec.kind for key, spec in specs.items() if spec.kind != "video"}
     for key, kind in given.items():
         if key not in first:
             raise SchemaError(f"kinds= names {key_name(key)}, but the keys are {key_names(first)}")

@@ -43,13 +43,13 @@ class AudioFolderSource(ClassFolders):
         for row in itertools.islice(range(len(self)), _FILES_TO_TRY):
             try:
                 with self.naming(row):
-                    return self._field.capture(probe(self._sound_path(row)), None)[1]
+                    return self._field.capture(probe(self._readable_path(row)), None)[1]
             except (FormatError, SchemaError) as error:
                 refusals.append(error)
         raise refusals[0]
 
     def read(self, rows: np.ndarray, keys: Iterable[Key]) -> dict[Key, Refs]:
-        paths = [self._sound_path(row) for row in rows.tolist()]
+        paths = [self._readable_path(row) for row in rows.tolist()]
         return {key: self._sounds(paths) if key == AUDIO_KEY else array_refs(self._labels[rows]) for key in keys}
 
     def _sounds(self, paths: list[Path]) -> Refs:

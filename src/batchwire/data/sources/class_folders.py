@@ -88,7 +88,7 @@ class ClassFolders(Source):
     def __len__(self) -> int:
         return len(self._files)
 
-    def _sound_path(self, row: int) -> Path:
+    def _readable_path(self, row: int) -> Path:
         if row in self._faults:
             raise FormatError(self._faults[row])
         return self._root / self._files[row]

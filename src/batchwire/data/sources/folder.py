@@ -52,14 +52,14 @@ class FolderSource(ClassFolders):
         self.specs[_IMAGE] = self._first_spec()
         if field is None:
             rows = [row for row in spread_rows(len(self), _FILES_TO_SHOW_MASKS).tolist() if row not in self._faults]
-            files = [self._sound_path(row) for row in rows]
+            files = [self._readable_path(row) for row in rows]
             self.doubts += mask_doubts({_IMAGE: files}, 1, len(self.specs), self._root.name)
 
     def _first_spec(self) -> Spec:
         refusal = None
         for row in itertools.islice((row for row in range(len(self)) if row not in self._faults), _FILES_TO_TRY):
             try:
-                data = self._sound_path(row).read_bytes()
+                data = self._readable_path(row).read_bytes()
                 if self._masks is None:
                     return self._spec_of(data)
                 self._masks.encode([self._masks.capture(data)], verify=True)
@@ -77,7 +77,7 @@ class FolderSource(ClassFolders):
         return _RGB if header.dtype == torch.uint8 else Spec.of_images(header.channels, header.dtype)
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
-        paths = [self._sound_path(row) for row in rows.tolist()]
+        paths = [self._readable_path(row) for row in rows.tolist()]
         return {key: self._images(paths) if key == _IMAGE else array_refs(self._labels[rows]) for key in keys}
 
     def _images(self, paths: list[Path]) -> Refs:
@@ -108,7 +108,7 @@ class FolderSource(ClassFolders):
         sizes: set[Size] = set()
         for count, row in enumerate(spread_rows(len(self), _FILES_TO_MEASURE).tolist()):
             with self.naming(row):
-                sizes.add(image_files.upright_size(self._sound_path(row), self._exif))
+                sizes.add(image_files.upright_size(self._readable_path(row), self._exif))
             if len(sizes) > 1 and count >= _FILES_TO_SHOW_VARIETY:
                 break
         return {**self.specs, _IMAGE: self.specs[_IMAGE].covering(sizes)}
@@ -117,7 +117,7 @@ class FolderSource(ClassFolders):
         if self._eight_bits or self._masks or not self._exif:  # The writer would take each file as it is, upright.
             return super().sample(row)
         with self.naming(row):
-            values: dict[Key, object] = {_IMAGE: self._sound_path(row), LABEL: self._labels[row]}
+            values: dict[Key, object] = {_IMAGE: self._readable_path(row), LABEL: self._labels[row]}
         return {key: values[key] for key in self.specs}
 
 

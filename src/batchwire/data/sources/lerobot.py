@@ -183,7 +183,7 @@ def _check_episodes(path: Path, episodes: Sequence[Episode], numbers: np.ndarray
         if len(rows) != episode.length or (rows != episode.number).any():
             raise FormatError(
                 f"episode {episode.number}: the metadata places its {episode.length} rows from row {at} of "
-                f"{quote(path)} on. That has {np.count_nonzero(numbers == episode.number)} of them, and "
+                f"{quote(path)} on. That has {np.count_nonzero(rows == episode.number)} of them there, and "
                 f"{len(numbers)} rows in all"
             )
         at += episode.length

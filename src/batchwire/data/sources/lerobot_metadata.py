@@ -39,6 +39,9 @@ class Episode(NamedTuple):
 
 
 def is_lerobot(folder: Path) -> bool:
+    """A list of episodes tells too, or a recording with a damaged `info.json` would open as a folder of videos."""
+    if (folder / "data").is_dir() and any((folder / "meta" / name).exists() for name in ("episodes", "episodes.jsonl")):
+        return True
     return (folder / _INFO).is_file() and b"codebase_version" in (folder / _INFO).read_bytes()
 
 

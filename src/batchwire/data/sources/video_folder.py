@@ -31,6 +31,6 @@ class VideoFolderSource(ClassFolders):
             raise TypeError("a folder of videos has fields of its own, so leave out fields=")
 
     def read(self, rows: np.ndarray, keys: Iterable[Key]) -> dict[Key, Refs]:
-        paths = [self._sound_path(row) for row in rows.tolist()]
+        paths = [self._readable_path(row) for row in rows.tolist()]
         videos = (VideoFile(path).checked() for path in paths)
         return {key: object_refs(videos) if key == VIDEO_KEY else array_refs(self._labels[rows]) for key in keys}
