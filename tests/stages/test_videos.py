@@ -90,6 +90,15 @@ def test_clips_have_the_same_bits_on_threads_and_in_processes(folder, tmp_path, 
     )
 
 
+@pytest.mark.parametrize("is_read_there", [False, True])
+def test_frames_of_videos_that_are_bytes_pass_a_process_undecoded(folder, tmp_path, is_read_there):
+    samples = [{"video": (folder / name).read_bytes(), "label": 0} for name in LENGTHS] * 3
+    declared = {"video": bw.fields.Video()}
+    data = bw.open(samples, fields=declared) if is_read_there else pack(tmp_path, samples, declared)
+    stages = [S.RandomClip(4), S.PerSample(unchanged, keys="label"), S.RandomCrop(20)]
+    assert_same_batches([loaded(data, stages, processes=1)], [loaded(data, stages)])
+
+
 def test_videos_come_from_samples_tables_and_shards(folder, frames, tmp_path):
     paths, declared = [folder / name for name in LENGTHS], {"video": bw.fields.Video()}
     (tmp_path / "list.csv").write_text("\n".join(["video", *map(str, paths)]))

@@ -1,7 +1,7 @@
 """The codec of a video's frames, and the videos that they are in.
 
 A frame's ref leads to a few bytes: its number, and then its video's `locator`. So a frame of a file is still found
-after its ref has been copied, or sent to another process.
+after its ref has been copied, or sent to another process. A video that is only bytes must be sent along.
 """
 
 import contextlib
@@ -112,7 +112,9 @@ class VideoFile:
         return True  # Without this, a test of truth would index the file.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return VideoFile, (self.content if isinstance(self.content, Path) else bytes(self.content),)
+        if isinstance(self.content, Path):
+            return VideoFile, (self.content,)
+        return _received, (bytes(self.content), self.locator)
 
     def __repr__(self) -> str:
         content = self.content
@@ -145,6 +147,13 @@ class VideoFile:
 _held = weakref.WeakValueDictionary[bytes, VideoFile]()
 
 
+def _received(content: bytes, locator: bytes) -> VideoFile:
+    """An unpickled video, which the refs of its frames still lead to."""
+    video = VideoFile(content)
+    video.locator = locator
+    return _held.setdefault(locator, video)
+
+
 @functools.lru_cache(_INDEXES_KEPT)
 def _index_of_file(path: Path, size: int, modified: int) -> Index:
     """The size and the time are in the cache's key, so a file that has changed is indexed again."""
@@ -165,6 +174,19 @@ def frame_refs(videos: Sequence[VideoFile], numbers: np.ndarray) -> Refs:
     return Refs(table, (joined, videos))
 
 
+def _frame_of(ref: np.void) -> tuple[bytes, int]:
+    """The locator of a frame's video, and the frame's number."""
+    name = bytes_at(*ref.item()[:2]).tobytes()
+    return name[_NUMBER_BYTES:], int.from_bytes(name[:_NUMBER_BYTES])
+
+
+def videos_to_send(table: np.ndarray) -> list[VideoFile]:
+    """The videos that another process needs for any table of refs: those of its frames that are in no file."""
+    frames = table[table["encoding"] == VIDEO] if table.dtype == IMAGE_REF else ()
+    videos = map(_held.get, {_frame_of(frame)[0] for frame in frames})
+    return [video for video in videos if video and not isinstance(video.content, Path)]
+
+
 def weigh(refs: np.ndarray, regions: np.ndarray, pixel_bytes: int, chosen: np.ndarray, costs: np.ndarray) -> None:
     """Any region takes the whole frame."""
     costs[chosen] = refs["height"][chosen] * refs["width"][chosen] * pixel_bytes
@@ -176,8 +198,8 @@ def decode(
     """Goes through each video's frames in order, so that its decoder never turns back."""
     wanted: dict[bytes, list[tuple[int, int]]] = {}
     for i in chosen.tolist():
-        name = bytes_at(*refs[i].item()[:2]).tobytes()
-        wanted.setdefault(name[_NUMBER_BYTES:], []).append((int.from_bytes(name[:_NUMBER_BYTES]), i))
+        locator, number = _frame_of(refs[i])
+        wanted.setdefault(locator, []).append((number, i))
     buffers = []
     for locator, frames in wanted.items():
         video = _held.get(locator) or VideoFile(Path(os.fsdecode(locator)))

@@ -46,7 +46,7 @@ def unpacked(refs: Mapping[Key, Refs], buffer: np.ndarray) -> dict[Key, Refs]:
         addresses = _addresses(table)
         if addresses is not None:
             addresses += address_of(buffer)
-    return {key: Refs(table, buffer) for key, (table, _) in refs.items()}
+    return {key: Refs(table, (buffer, owner)) for key, (table, owner) in refs.items()}
 
 
 def _addresses(table: np.ndarray) -> np.ndarray | None:

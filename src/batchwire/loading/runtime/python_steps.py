@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from batchwire import processes
+from batchwire.codecs.video import videos_to_send
 from batchwire.data import costs
 from batchwire.data.source import Source
 from batchwire.data.sources.indexed import IndexedSource, indexed_sources_in
@@ -149,6 +150,7 @@ def _portions(channel: Channel, chunk: Chunk, given: dict[Key, Spec]) -> Iterato
 
 def _send(channel: Channel, chunk: Chunk, specs: dict[Key, Spec]) -> None:
     refs, buffer = parcels.packed(chunk.refs, specs, channel.room)
+    refs = {key: sent._replace(owner=videos_to_send(chunk.refs[key].table)) for key, sent in refs.items()}
     channel.send(dataclasses.replace(chunk, targets={}, refs=refs), buffer)
 
 
