@@ -5,6 +5,7 @@ import pytest
 from numba.core import codegen
 
 from batchwire.native import jit
+from batchwire.native.internals import numba_is_tested
 from tests.helpers import ROOT, python
 
 COUNTING = """
@@ -83,17 +84,15 @@ def test_the_cache_notices_damage_and_a_changed_callee_in_another_module(tmp_pat
     assert not entry.exists()
 
 
-def test_kernels_run_where_no_cache_can_be_written(tmp_path):
-    (tmp_path / "file").touch()
-    environment = {
-        "NUMBA_CACHE_DIR": tmp_path / "file" / "cache",
-        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
-    }
-    assert python("-c", SMALL, **environment).endswith("] 1\n")
+def test_a_cache_is_read_but_not_added_to_where_nothing_can_be_written(tmp_path):
+    read_only = "import tempfile, unittest.mock; tempfile.TemporaryFile = unittest.mock.Mock(side_effect=OSError)"
+    cache = {"NUMBA_CACHE_DIR": tmp_path / "cache", "XDG_CACHE_HOME": tmp_path, "NUMBA_CPU_NAME": "generic"}
+    runs = [python("-c", prelude + SMALL, **cache) for prelude in (read_only, "", read_only)]
+    assert runs == [f"{DRAWS} {misses}\n" for misses in (1, 1, 0)]
 
 
 def test_a_cache_folder_may_stop_being_writable(tmp_path):
-    lose = "import shutil, batchwire.loading.sampling.runs; "
+    lose = "import shutil; from batchwire.native import kernel_cache; kernel_cache.writable_folder(); "
     lose += f"shutil.rmtree(path := {str(tmp_path / 'c')!r}); open(path, 'w')"
     assert python("-c", lose + SMALL, NUMBA_CACHE_DIR=tmp_path / "c") == f"{DRAWS} 1\n"
 
@@ -124,7 +123,7 @@ def _doubled(value):
     return 2 * value
 
 
-@pytest.mark.skipif(numba.version_info.short > jit._NEWEST_TESTED_NUMBA, reason="this numba compiles routines itself")
+@pytest.mark.skipif(not numba_is_tested(), reason="this numba compiles routines itself")
 def test_a_routine_has_no_machine_code_of_its_own_but_runs_and_raises_in_a_kernel(monkeypatch):
     finalised, finalise = [], codegen.JITCodeLibrary._finalize_specific
     monkeypatch.setattr(

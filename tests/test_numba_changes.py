@@ -1,7 +1,6 @@
 """Kernels give right results when a private name of numba is gone, or means something else."""
 
 import os
-import shutil
 
 import numba
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 from batchwire.native import vectors
 from batchwire.native.memory import address_of, array_at
-from tests.helpers import ROOT, python
+from tests.helpers import python
 
 # numba uses these names itself, so they cannot be deleted. Its source is edited as it is imported.
 EDITING = """
@@ -54,10 +53,11 @@ try:
 except KeyError:
     print(draw(0))
 """
-FIRST, SECOND = 0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4  # SplitMix64's outputs for seed 0.
+FIRST = 0xE220A8397B1DCDAF  # SplitMix64's first output for seed 0.
 
 RENAMED = """
-    FunctionCache _cache _cache_file cache_path load_overload save_overload Compiler JITCodeLibrary set_env
+    _cache _rebuild _reduce load_overload save_overload Compiler JITCodeLibrary set_env rtsys IRProcessing
+    _optimize_functions _function_pass_manager _pass_builder
     _optimize_final_module _finalize_final_module _finalized global_compiler_lock no_cfunc_wrapper CPUTargetOptions
     raw_memcpy get_or_insert_function voidptr_t get_dummy_value
 """.split()  # noqa: SIM905
@@ -72,7 +72,6 @@ CHANGES = {name: (name, rf"\b{name}\b", f"{name}_moved") for name in RENAMED} | 
         r'(__init__\((?:self, )?|_library_class\()(codegen(?:: "CPUCodegen")?|self(?=, name, \*)), (name(?:: str)?)',
         r"\1\3, \2",
     ),
-    "the entries' arguments": ("_cache_file", r"_cache_file\.(load|save)\(key", r"_cache_file.\1(key, None"),
 }
 
 
@@ -110,23 +109,9 @@ for name, module in modules.items():
     assert run_kernels(tmp_path, hiding) == FIRST
 
 
-@pytest.mark.slow
-def test_a_changed_callee_is_noticed_when_numba_ignores_our_cache_files(tmp_path):
-    package = shutil.copytree(ROOT / "src/batchwire", tmp_path / "batchwire", ignore=shutil.ignore_patterns("__py*"))
-    (tmp_path / "kernels.py").write_text(KERNELS)
-
-    def run():
-        script = editing("_cache_file") + "import kernels"
-        return int(python("-c", script, cwd=tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache"))
-
-    assert run() == FIRST
-    (package / "rng.py").write_text((package / "rng.py").read_text().replace("counter + 1", "counter + 2"))
-    assert run() == SECOND
-
-
 def test_a_newer_numba_compiles_routines_itself_and_keeps_the_cache(tmp_path):
     newer = "import numba; numba.__version__ = '1.0.0'; "
-    newer += "from batchwire.native import jit; assert not jit._routine_pipeline()"
+    newer += "from batchwire.native.pipelines import pipelines; assert not any(pipelines())"
     assert run_kernels(tmp_path, newer) == FIRST
     assert len(list(tmp_path.rglob("kernels.draw-*.nbc"))) == 1
 

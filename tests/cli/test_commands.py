@@ -15,7 +15,7 @@ from batchwire import fields as F
 from batchwire.cli import terminal, values
 from tests.helpers import ROOT, numbers, pack, python
 
-COMMANDS = ("pack", "info", "verify", "preview", "bench")
+COMMANDS = ("pack", "info", "verify", "preview", "bench", "compile")
 HOSTILE = "\x1b]0;title\x07\x9b2J\u202e\n"
 
 
@@ -23,7 +23,7 @@ def test_help_and_misuse_import_nothing_heavy():
     script = f"""
 import sys
 from batchwire.cli import main
-assert [main([*command, "--help"]) for command in ([], *zip({COMMANDS}))] == [0] * 6
+assert [main([*command, "--help"]) for command in ([], *zip({COMMANDS}))] == [0] * 7
 assert (main(["--version"]), main(["pack"])) == (0, 2)
 assert not {{"torch", "numpy", "numba", "pyarrow"}} & set(sys.modules)
 """

@@ -160,10 +160,11 @@ def test_an_error_names_its_key_once():
 
 def test_a_loop_that_outlives_the_modules_ends_quietly(tmp_path):
     script = f"""
-import os, batchwire as bw
+import logging, os, batchwire as bw
 from batchwire import threads
 from batchwire.native import pages
 from tests.helpers import numbers, pack
+logging.getLogger("batchwire.compiling").disabled = True
 os.loop = iter(bw.Loader(pack({str(tmp_path)!r}, numbers(10_000)), 10, "quasi", num_workers=2))
 next(os.loop)
 os.modules = threads, pages

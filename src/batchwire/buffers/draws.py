@@ -11,7 +11,7 @@ from batchwire.buffers.ring import Ring
 from batchwire.buffers.ring_tensors import HostTensors, RingTensors
 from batchwire.errors import PlanError
 from batchwire.native.indices import stretch_of
-from batchwire.native.jit import Ints, brief_kernel
+from batchwire.native.jit import Ints, hot_brief_kernel
 from batchwire.rng import below
 
 
@@ -108,7 +108,7 @@ def _by_priority(ring: RingTensors, priorities: Tensor, request: Request) -> Dra
     return chosen, ((lowest / priorities[chosen]) ** request.beta).float()
 
 
-@brief_kernel
+@hot_brief_kernel
 def _draw(counts: Ints, length: int, rng_key: int, call: int, before: Ints, slots: Ints) -> None:
     total = 0
     for env in range(len(counts)):

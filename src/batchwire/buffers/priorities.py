@@ -16,7 +16,7 @@ from batchwire.buffers.arena import Arena
 from batchwire.buffers.tensors import as_index, as_tensor, on_host
 from batchwire.dtypes import has_data
 from batchwire.errors import PlanError, SchemaError
-from batchwire.native.jit import Floats, Ints, brief_kernel, routine
+from batchwire.native.jit import Floats, Ints, hot_brief_kernel, routine
 from batchwire.native.memory import address_of, array_at, prefetch
 from batchwire.rng import uniform
 
@@ -143,7 +143,7 @@ def first_priorities(
     return values
 
 
-@brief_kernel
+@hot_brief_kernel
 def _to_priorities(errors: Doubles, alpha: float, eps: float) -> int:
     """Turns errors into priorities in place. Returns -1, or else the position of a bad one."""
     for i in range(len(errors)):
@@ -190,12 +190,12 @@ def admit(sums: Doubles, lows: Doubles, slot: int, priority: float) -> None:
         node = _refresh_parent(sums, lows, node)
 
 
-@brief_kernel
+@hot_brief_kernel
 def _rebuild(sums: Doubles, lows: Doubles, nodes: Ints) -> None:
     _refresh(sums, lows, nodes, len(nodes))
 
 
-@brief_kernel
+@hot_brief_kernel
 def _update(
     sums: Doubles,
     lows: Doubles,
@@ -230,7 +230,7 @@ def _update(
     return -1
 
 
-@brief_kernel
+@hot_brief_kernel
 def _draw(sums: Doubles, lows: Doubles, rng_key: int, call: int, beta: float, nodes: Ints, weights: Floats) -> None:
     masses, before = np.empty(len(nodes)), np.empty(8)
     for i in range(len(nodes)):

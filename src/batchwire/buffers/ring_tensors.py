@@ -12,7 +12,7 @@ from torch import Tensor
 from batchwire.buffers.columns import Columns, Tensors
 from batchwire.buffers.ring import Ring
 from batchwire.errors import SchemaError
-from batchwire.native.jit import Bytes, Ints, brief_kernel
+from batchwire.native.jit import Bytes, Ints, hot_brief_kernel
 from batchwire.rng import uniforms
 from batchwire.schema import Key
 
@@ -116,7 +116,7 @@ class HostTensors(RingTensors):
         return torch.from_numpy(_steps_to_end(slots.numpy(), self.ring.counts, self.ring.ends))
 
 
-@brief_kernel
+@hot_brief_kernel
 def _steps_to_end(slots: Ints, counts: Ints, ends: Bytes) -> Ints:
     length, found = len(ends) // len(counts), np.empty(len(slots), np.int64)
     for i in range(len(slots)):

@@ -22,7 +22,7 @@ from batchwire.buffers.rows import (
     start_of,
     table_of,
 )
-from batchwire.native.jit import Ints, Record, Records, brief_kernel, intrinsic, kernel, routine
+from batchwire.native.jit import Ints, Record, Records, hot_brief_kernel, intrinsic, kernel, routine
 from batchwire.native.memory import (
     address_of,
     array_at,
@@ -100,7 +100,7 @@ def _set_pending(ring: Record, pending: bool) -> None:
         _keep_order()
 
 
-@brief_kernel
+@hot_brief_kernel
 def append(
     address: int,
     packed: bytes,
@@ -165,7 +165,7 @@ def append(
             _set_pending(ring, False)
 
 
-@brief_kernel
+@hot_brief_kernel
 def overwrite(address: int, sources: Ints, slots: Ints, pools: Records | None) -> None:
     """`sources` has an address, or 0, for each row of the table."""
     ring = array_at(address, 1, RING)[0]
@@ -180,7 +180,7 @@ def overwrite(address: int, sources: Ints, slots: Ints, pools: Records | None) -
             _set_pending(ring, False)
 
 
-@brief_kernel
+@hot_brief_kernel
 def append_in_lockstep(address: int, packed: bytes, mask: int) -> bool:
     """A quicker `append` of one step of every environment, for a private ring whose rows lie step by step.
 

@@ -18,7 +18,7 @@ from batchwire.buffers.stretches import Stretches, follow
 from batchwire.buffers.tensors import spread
 from batchwire.buffers.trajectories import before, stopping_flags
 from batchwire.errors import PlanError
-from batchwire.native.jit import Ints, brief_kernel
+from batchwire.native.jit import Ints, hot_brief_kernel
 
 
 class Sequences(NamedTuple):
@@ -128,7 +128,7 @@ def _discounted(rewards: Tensor, dim: int, gamma: float) -> Tensor:
     return total.reshape(outer + inner).to(rewards.dtype if rewards.is_floating_point() else torch.float32)
 
 
-@brief_kernel
+@hot_brief_kernel
 def _index(slots: Ints, counts: Ints, length: int, index: Ints) -> None:
     for i in range(len(slots)):
         env = np.uint64(slots[i]) // np.uint64(length)  # Without signs, a division is one instruction.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from batchwire.buffers.ring_tensors import HostTensors, RingTensors
-from batchwire.native.jit import Bytes, Ints, brief_kernel
+from batchwire.native.jit import Bytes, Ints, hot_brief_kernel
 
 
 class Stretches(NamedTuple):
@@ -74,7 +74,7 @@ def _last(slots: Tensor) -> Tensor:
     return slots.gather(-1, ((slots >= 0).sum(-1, keepdim=True) - 1).clamp(min=0))[..., 0]
 
 
-@brief_kernel
+@hot_brief_kernel
 def _follow(starts: Ints, counts: Ints, ends: Bytes, index: Ints, firsts: Ints, lasts: Ints, stretches: Ints) -> None:
     """Writes, for each step of each sequence, its index and slot, and the slots of its stretch with their last."""
     length, steps, n_step = len(ends) // len(counts), len(index) // len(starts), stretches.shape[1]

@@ -40,7 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="batchwire", description="Packs, inspects and times datasets.", epilog=_EXIT_CODES)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True, title="commands")
-    for add in (_pack, _info, _verify, _preview, _bench):
+    for add in (_pack, _info, _verify, _preview, _bench, _compile):
         add(commands)
     return parser
 
@@ -145,6 +145,15 @@ recipes:
     _add_workers(command, "the loader's threads")
     _add_progress(command)
     _add_reading(command)
+
+
+def _compile(commands: Any) -> None:
+    purpose = "fill the cache of kernels, as when building a container image"
+    more = """\
+It covers rows of arrays, and JPEGs with the recipes of `batchwire bench`. Other
+kernels compile on first use. The cache serves only the same model of CPU.
+NUMBA_CACHE_DIR picks its folder."""
+    commands.add_parser("compile", help=purpose, description=f"{purpose.capitalize()}.\n\n{more}")
 
 
 def _add_sources(command: argparse.ArgumentParser) -> None:

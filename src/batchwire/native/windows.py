@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire.native.indices import stretch_of
-from batchwire.native.jit import Bytes, Ints, brief_kernel, kernel, routine
+from batchwire.native.jit import Bytes, Ints, hot_brief_kernel, kernel, routine
 from batchwire.native.memory import address_of, copy, prefetch
 from batchwire.native.refs import Refs
 
@@ -13,7 +13,7 @@ _BRIEF_BYTES = 2 << 20
 _VALUES_AHEAD = 32
 
 
-@brief_kernel
+@hot_brief_kernel
 def rows_around(bounds: Ints, rows: Ints, offsets: Ints) -> tuple[Ints, Ints, NDArray[np.bool_]]:
     """The rows at some offsets from each of `rows` in turn, clamped to its episode.
 
@@ -32,7 +32,7 @@ def rows_around(bounds: Ints, rows: Ints, offsets: Ints) -> tuple[Ints, Ints, ND
     return around, addresses, is_pad
 
 
-@brief_kernel
+@hot_brief_kernel
 def rows_kept(starts: Ints, firsts: Ints, rows: Ints) -> Ints:
     """Renumbers rows that come in runs. The run that begins at `starts[e]` is to begin at `firsts[e]`."""
     kept = np.empty(len(rows), np.int64)
@@ -70,7 +70,7 @@ def _stack(values: Ints, count: int, nbytes: int) -> tuple[Ints, Bytes]:
     return addresses, copies
 
 
-@brief_kernel
+@hot_brief_kernel
 def _stack_briefly(values: Ints, count: int, nbytes: int) -> tuple[Ints, Bytes]:
     return _stack(values, count, nbytes)
 
