@@ -140,7 +140,7 @@ class _Reader:
 
     def __init__(self, container: Any) -> None:
         self.container, self.format = container, container.format.name
-        self.stream: Any = next(iter(container.streams.audio), None)
+        self.stream: Any = (container.streams.audio or [None])[0]
         decoder = getattr(self.stream, "codec_context", None)
         if decoder is None or (self.format == "wav" and not decoder.name.startswith("pcm_")):
             raise FormatError("its sound is not PCM, FLAC or MP3. Convert it to one of those")

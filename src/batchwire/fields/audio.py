@@ -147,7 +147,9 @@ class Audio(PaddedField):
 
     def expected_bytes(self, captured: Any, spec: Spec) -> int:
         data = captured.data if isinstance(captured, AudioFile) else captured
-        return data.stat().st_size if isinstance(data, Path) else memoryview(data).nbytes
+        if isinstance(data, Path):
+            return data.stat().st_size
+        return len(data) if isinstance(data, bytes) else int(data.nbytes)
 
 
 def _at_rate(spec: Spec, rate: int) -> Spec:

@@ -97,7 +97,7 @@ class Windows(View):
         by_offsets: dict[Offsets, list[Key]] = {}
         for key in wanted:
             by_offsets.setdefault(self._offsets.get(key, _OWN_ROW), []).append(key)
-        refs = {}
+        refs: dict[Key, Refs] = {}
         for offsets, alike in by_offsets.items():
             refs |= self._read_around(centres, offsets, alike) if offsets else self.inner.read(centres, alike)
         return {key: refs[key] for key in wanted}
