@@ -50,6 +50,8 @@ plugins:
 
 nav:
   - Home: index.md
+  - tutorial.md
+  - choosing.md
   - guarantees.md
   - Moving over:
       - from-dataloader.md
