@@ -1,4 +1,5 @@
 import contextlib
+import multiprocessing
 import os
 import secrets
 from pathlib import Path
@@ -22,6 +23,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def default_start_method():
+    """Importing TorchRL, as some test modules do, changes it for the whole process."""
+    multiprocessing.set_start_method(None, force=True)
 
 
 @pytest.fixture(scope="session")

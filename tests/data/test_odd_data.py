@@ -156,7 +156,7 @@ def test_an_int_and_then_a_float_name_the_field_that_takes_both():
 @pytest.mark.parametrize("image", [PIXELS, chw(PIXELS)], ids=["HWC", "CHW"])
 def test_the_fixes_for_data_without_an_image_key_work(image):
     samples = [{"x": image, "vector": torch.ones(2)}]
-    with pytest.raises(bw.PlanError, match=r"no image key.*fields.Image\(\).*Convert.*keys="):
+    with pytest.raises(bw.PlanError, match=r"no image key.*fields.Image\(\).*keys=.*Convert"):
         bw.Loader(samples, stages=[S.RandomHorizontalFlip(1)])
     stages = [S.RandomHorizontalFlip(1), S.Convert("int64", keys="vector")]
     batch = bw.Loader(bw.open(samples, fields={"x": F.Image()}), stages=stages).peek()

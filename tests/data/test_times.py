@@ -55,7 +55,7 @@ def test_a_columns_unit_is_kept_through_lists_structs_fields_and_packing(tmp_pat
 @pytest.mark.parametrize("value", TIMES, ids=repr)
 @pytest.mark.parametrize("field", [None, F.Array("int64"), F.Ragged("int64")], ids=repr)
 def test_a_time_in_a_sample_is_refused_with_advice(value, field):
-    with pytest.raises(bw.SchemaError, match=r'"when": .* as an integer, in one unit'):
+    with pytest.raises(bw.SchemaError, match=r'"when".*: .* as an integer, in one unit'):
         bw.open([{"when": value}], fields=field and {"when": field})
 
 

@@ -162,12 +162,14 @@ def test_a_loop_that_outlives_the_modules_ends_quietly(tmp_path):
     script = f"""
 import logging, os, batchwire as bw
 from batchwire import threads
+from batchwire.data.sources import anchors
 from batchwire.native import pages
 from tests.helpers import numbers, pack
 logging.getLogger("batchwire.compiling").disabled = True
 os.loop = iter(bw.Loader(pack({str(tmp_path)!r}, numbers(10_000)), 10, "quasi", num_workers=2))
-next(os.loop)
-os.modules = threads, pages
+os.other = iter(bw.Loader(numbers(10_000), 10, num_workers=2))
+next(os.loop), next(os.other)
+os.modules = threads, pages, anchors
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
     assert done.stderr == ""

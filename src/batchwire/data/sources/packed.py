@@ -134,7 +134,7 @@ def _map(path: Path, part: Part, specs: Mapping[Key, Spec], schema: pa.Schema) -
             mapping = file.read_buffer(1).parent if part.bytes else file.read_buffer()
         with pages.sparingly(mapping):
             return _File(mapping, [locate(block, specs) for block in _record_batches(mapping, part, specs, schema)])
-    except (OSError, pa.ArrowException, FormatError) as error:
+    except (OSError, UnicodeError, pa.ArrowException, FormatError) as error:
         raise FormatError(f"{quote(path)} is missing or damaged: {error}") from error
 
 
