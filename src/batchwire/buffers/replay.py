@@ -202,7 +202,7 @@ class ReplayBuffer(SentByValue):
             addresses = ring.finder.addresses(step) if type(ring) is Ring else None
             if addresses and type(ring) is Ring and step.batch_size == batch:
                 real = None if mask is None else on_host(as_mask(mask, batch))
-                ring.append(addresses, 1, 0 if real is None else real.data_ptr())
+                ring.add(addresses, 0 if real is None else real.data_ptr())
             else:
                 self._store(one_step(step, *batch), batch, mask)
 

@@ -73,7 +73,8 @@ class Ring:
         strides = (width, num_envs * width) if by_step else (length * width, width)
         memory = arena.array((slots * width,), np.uint8, bulk=True)
         self.rows = np.ndarray((num_envs, length, width), np.uint8, memory, strides=(*strides, 1))
-        self._may_lockstep = by_step and not pooled and not arena.is_shared
+        self._is_by_step, self._num_envs = by_step, num_envs
+        self._has_extras = bool(pooled or arena.is_shared or arena.writes)
         # Only a shared ring has several writers, and outlives one that is killed.
         self._writers = arena.array((num_envs,), np.int64) if arena.is_shared else None
         self._undo = arena.array((ring_writes.UNDO.itemsize + width,), np.uint8) if arena.is_shared else None
@@ -115,19 +116,24 @@ class Ring:
         """
         mask, last = (0 if flags is None else flags.data_ptr() for flags in (real, cuts))
         given = 0 if priorities is None else priorities.ctypes.data
-        self.append([leaf.data_ptr() for leaf in leaves.values()], steps, mask, last, given, envs)
+        addresses = [leaf.data_ptr() for leaf in leaves.values()]
+        if steps == 1 and cuts is None and priorities is None and envs is None:
+            self.add(addresses, mask)
+        else:
+            self._append(self._pack(*addresses), steps, mask, last, given, envs)
 
-    def append(
-        self, addresses: list[int], steps: int, mask: int, cuts: int = 0, priorities: int = 0, envs: Ints | None = None
-    ) -> None:
-        """This is `store`, but it takes addresses, and 0 for `None`."""
+    def add(self, addresses: list[int], mask: int) -> None:
+        """This is `store` for one step of every environment, but it takes addresses, and 0 for no mask."""
         sources = self._pack(*addresses)
+        if self._has_extras:
+            self._append(sources, 1, mask, 0, 0, None)
+        elif not (self._is_by_step and ring_writes.append_in_lockstep(self._address, sources, mask)):
+            ring_writes.append(self._address, sources, mask, 0, 0, 0, self._num_envs, 0, 1, 1, None)
+
+    def _append(self, sources: bytes, steps: int, mask: int, cuts: int, priorities: int, envs: Ints | None) -> None:
         chosen, count = (0, len(self.counts)) if envs is None else (address_of(envs), len(envs))
         if self.arena.writes:
             self.arena.writes.begin()
-        is_one_step = self._may_lockstep and steps == 1 and not (cuts or priorities or chosen)
-        if is_one_step and ring_writes.append_in_lockstep(self._address, sources, mask):
-            return
         given = (self._address, sources, mask, cuts, priorities, chosen, count)
         if not self.pools:
             ring_writes.append(*given, 0, steps, steps, None)

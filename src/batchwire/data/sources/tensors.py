@@ -25,6 +25,7 @@ from batchwire.native.in_place import Strided
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs, object_refs
 from batchwire.schema import Key, Spec, key_name
+from batchwire.threads import LoopStack
 
 _ROWS_TO_IDENTIFY = 64
 
@@ -75,7 +76,7 @@ class TensorSource(Source):
 
     @contextlib.contextmanager
     def looping(self, scattered: bool) -> Iterator[None]:
-        with contextlib.ExitStack() as loop:
+        with LoopStack() as loop:
             for leaf in self._leaves.values():
                 loop.enter_context(anchored(leaf.untyped_storage()))
             self._open_loops.append(loop)

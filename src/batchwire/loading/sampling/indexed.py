@@ -18,6 +18,7 @@ from batchwire.loading.sampling.readahead import Announcer
 from batchwire.loading.sampling.saved import ROWS_VERSION, saved_place
 from batchwire.loading.sampling.sharding import MOST_RANKS, Schedule, Shard, Sharding
 from batchwire.schema import Key
+from batchwire.threads import LoopStack
 
 _USERS_LOOP = 5  # The stack level of the user's `for`: above a helper here are `begin`, the engine and the loader.
 
@@ -183,7 +184,7 @@ def _once_announced(items: Iterable[WorkItem], announcers: list[Announcer]) -> I
 
 @contextlib.contextmanager
 def _running(announcers: list[Announcer]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
+    with LoopStack() as stack:
         for announcer in announcers:
             stack.enter_context(announcer.running())
         yield
