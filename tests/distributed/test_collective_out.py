@@ -144,3 +144,14 @@ def test_a_call_in_place_makes_no_second_copy(rank, world_size):
         collective(td, out=td)
         assert resident_bytes("VmHWM") - before < 0.25 * td.bytes()
     assert (td == 1.5).all()
+
+
+@on_ranks(2)
+def test_a_large_sum_in_place_is_right_whichever_ranks_call_asynchronously(rank, size):
+    for asynchronous in [(), (0,), (0, 1)]:
+        values = torch.arange(100_000.0) * (rank + 1)
+        result = bw.td_all_reduce(values, "sum", out=values, async_op=rank in asynchronous)
+        other = bw.td_all_reduce(torch.ones(100_000), "sum")
+        assert (result.wait() if rank in asynchronous else result) is values
+        assert torch.equal(values, torch.arange(100_000.0) * 3)
+        assert torch.equal(other, torch.full((100_000,), 2.0))

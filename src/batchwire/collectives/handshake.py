@@ -36,7 +36,7 @@ Rounds: TypeAlias = Generator[Sequence["dist.Work"], None, Any]
 It yields once, when it has issued all that a backend must see in order, and gives the work that it waits for next.
 """
 
-_HEADER = struct.Struct("<16sQQQd??????10x")
+_HEADER = struct.Struct("<16sQQQd???????9x")
 _INVERSE = bytes(range(255, -1, -1))
 _PAYLOAD_BYTES = 64 << 10
 _NOTE_BYTES = 4 << 10
@@ -54,6 +54,7 @@ class _Headers(NamedTuple):
     accelerated: Sequence[bool]
     invalid: Sequence[bool]
     in_place: Sequence[bool]
+    blocks: Sequence[bool]
     lacks_device: Sequence[bool]
     addressed: Sequence[bool]  # whether the rank has a signature for each receiver
 
@@ -104,6 +105,8 @@ class Handshake:
         self.weights: Sequence[float] = (call.weight,) * channel.size
         self.in_place = call.out is not None
         """Whether some rank passed `out=`, as far as this rank has read the headers."""
+        self.all_block = may_block and check and channel.direct
+        """Whether every rank is known to run the whole call in its caller's thread."""
         self.inline = False
         """Whether the tensors travelled in the messages."""
         self._values = [call.values] * channel.size
@@ -203,8 +206,10 @@ class Handshake:
     def _make_header(self, note_start: int) -> bytes:
         call, signature = self.call, self.call.signature
         sizes = len(self._texts[0] if self._texts else signature.text), len(call.values), note_start
-        flags = self.inline, self._accelerated, bool(signature.error), self.in_place, self._lacks_device
-        self._header = _HEADER.pack(signature.digest, *sizes, call.weight, *flags, bool(self._texts))
+        flags = self.inline, self._accelerated, bool(signature.error), self.in_place, self.all_block
+        self._header = _HEADER.pack(
+            signature.digest, *sizes, call.weight, *flags, self._lacks_device, bool(self._texts)
+        )
         return self._header
 
     def _read_headers(self) -> bytes:
@@ -223,6 +228,7 @@ class Handshake:
         if all(headers.invalid):
             return  # each rank raises its own error
         self.inline, self.in_place, self.weights = all(headers.inline), any(headers.in_place), headers.weight
+        self.all_block = all(headers.blocks)
         self.uniform = len(set(headers.digest)) == 1
         if not self.uniform or any(headers.values_bytes):
             self._compare(headers)

@@ -15,7 +15,7 @@ SMALL_BYTES = 64 << 10
 """Under this size, copying a tensor into a shared message costs less than a message of its own."""
 
 MESSAGE_BYTES = 2 << 20
-_WAVES_IN_FLIGHT = 2
+_WAVES_IN_FLIGHT, _STAGED_WAVES_IN_FLIGHT = 32, 2
 
 _Message: TypeAlias = list[torch.Tensor]
 _Staged: TypeAlias = list[tuple[torch.Tensor, _Message]]
@@ -25,8 +25,8 @@ ByPeer: TypeAlias = Mapping[int, Sequence[torch.Tensor]]
 class Transfer:
     """Messages in flight. Both ends of a pair must list tensors of the same dtypes and shapes.
 
-    Wave n holds the nth message of each pair, and few waves are open at once, which bounds the memory for staging.
-    A caller that has bounded its tensors itself turns `cut` off.
+    Wave n holds the nth message of each pair, and few waves that need staging are open at once, which bounds that
+    memory. A caller that has bounded its tensors itself turns `cut` off.
     """
 
     def __init__(self, group: "dist.ProcessGroup | None", tag: int, sends: ByPeer, receives: ByPeer, cut: bool) -> None:
@@ -37,19 +37,31 @@ class Transfer:
         self._sends = {peer: messages[id(tensors)] for peer, tensors in sends.items()}
         self._receives = {peer: _messages(tensors, cut) for peer, tensors in receives.items()}
         self._waves = iter(range(max(map(len, [*self._sends.values(), *self._receives.values()]), default=0)))
-        self._open = collections.deque(map(self._post, itertools.islice(self._waves, _WAVES_IN_FLIGHT)))
+        self._open: collections.deque[tuple[list[dist.Work], _Staged, bool]] = collections.deque()
+        self._staged_waves = 0
+        self._top_up()
+
+    def _top_up(self) -> None:
+        while len(self._open) < _WAVES_IN_FLIGHT and self._staged_waves < _STAGED_WAVES_IN_FLIGHT:
+            wave = next(self._waves, None)
+            if wave is None:
+                return
+            self._open.append(self._post(wave))
+            self._staged_waves += self._open[-1][2]
 
     def wait(self) -> None:
         while self._open:
-            works, staged = self._open.popleft()
+            works, staged, is_staged = self._open.popleft()
             for work in works:
                 work.wait()
             for buffer, message in staged:
                 for tensor, view in zip(message, Bundle.of(message).views(buffer), strict=True):
                     tensor.copy_(view.to(tensor.device))
-            self._open.extend(map(self._post, itertools.islice(self._waves, 1)))
+            self._staged_waves -= is_staged
+            self._top_up()
 
-    def _post(self, wave: int) -> tuple[list["dist.Work"], _Staged]:
+    def _post(self, wave: int) -> tuple[list["dist.Work"], _Staged, bool]:
+        """Returns the wave's work, the buffers to copy out of, and whether any message in it needs staging."""
         assert self._group is not None, "a lone process has no peers, and so no waves"
         works: list[dist.Work] = []
         staged: _Staged = []
@@ -60,14 +72,16 @@ class Transfer:
                 if not in_place:
                     staged.append((buffer, message))
         outgoing: dict[int, torch.Tensor] = {}
+        is_staged = bool(staged)
         for peer, messages in self._sends.items():
             for message in messages[wave : wave + 1]:
                 if id(message) not in outgoing:
                     outgoing[id(message)], in_place = _buffer(message)
                     if not in_place:
+                        is_staged = True
                         Bundle.of(message).write(message, outgoing[id(message)])
                 works.append(self._group.send([outgoing[id(message)]], peer, self._tag))
-        return works, staged
+        return works, staged, is_staged
 
 
 def _messages(tensors: Sequence[torch.Tensor], cut: bool) -> list[_Message]:

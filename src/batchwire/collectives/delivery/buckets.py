@@ -1,6 +1,7 @@
 """Cuts a call's tensors into buckets that travel one after another, which bounds the memory for staging."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -67,14 +68,22 @@ def buckets(leaves: Iterable[tuple[str, torch.Tensor, torch.Tensor]], small: int
     yield from (bucket for bucket, _ in filling.values())
 
 
-def overlapped(steps: Iterable[Rounds]) -> Rounds:
-    """Runs generators that each yield before they wait, so that one's data travels while the last one is finished."""
+def overlapped(steps: Iterable[Rounds], ahead: int = 0) -> Rounds:
+    """Runs generators that each yield before they wait, so that one's data travels while the last one is finished.
+
+    `ahead` more of them are started early.
+    """
+    started: deque[Rounds] = deque()
     running: list[Rounds] = []
     works: Sequence[dist.Work] = ()
     for step in steps:
         works = next(step)
-        running = [step, *_advanced(running)]
+        started.append(step)
+        if len(started) > ahead:
+            running = [started.popleft(), *_advanced(running)]
     yield works
+    for step in started:
+        running = [step, *_advanced(running)]
     while running:
         running = _advanced(running)
 

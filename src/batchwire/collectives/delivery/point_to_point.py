@@ -10,6 +10,7 @@ import torch
 
 from batchwire.collectives import transfer
 from batchwire.collectives.arithmetic import fold, result_structure
+from batchwire.collectives.delivery import native
 from batchwire.collectives.delivery.buckets import Bucket, buckets, overlapped
 from batchwire.collectives.handshake import Handshake, Rounds
 from batchwire.collectives.outputs import allocate
@@ -18,6 +19,7 @@ from batchwire.collectives.shapes import Index
 
 _BROADCAST_BUCKET_BYTES = 1 << 20, 8 << 20
 """As for `buckets`. Each message costs a round trip, and a broadcast stages nothing for a large leaf on the CPU."""
+_BROADCAST_AHEAD = 16
 
 
 def move(handshake: Handshake, plan: Move) -> Rounds:
@@ -25,6 +27,9 @@ def move(handshake: Handshake, plan: Move) -> Rounds:
 
 
 def reduce_whole(handshake: Handshake, target: int | None) -> Rounds:
+    if handshake.channel.size == 2 and target is None and handshake.in_place and handshake.all_block:
+        # gloo's own is quicker in place, and two values have no order. A thread of ours must not issue it.
+        return (yield from native.reduce_whole(handshake, target))
     nodes = result_structure(handshake.structure(handshake.channel.rank)).tensors
     results = allocate(nodes, handshake.call.out)
     leaves = zip((node.op for node in nodes), handshake.call.tensors, results, strict=True)
@@ -62,7 +67,9 @@ def _broadcast(handshake: Handshake, plan: Move) -> Rounds:
     if plan.rank == source:
         copy_all(results, list(handshake.call.tensors))
     leaves = (("", result, result) for result in results)
-    yield from overlapped(_relay(handshake, each, source) for each in buckets(leaves, *_BROADCAST_BUCKET_BYTES))
+    parts = list(buckets(leaves, *_BROADCAST_BUCKET_BYTES))
+    staged = sum(len(each.targets) > 1 or not each.targets[0].is_cpu for each in parts)
+    yield from overlapped((_relay(handshake, each, source) for each in parts), _BROADCAST_AHEAD if staged <= 2 else 0)
     return results
 
 
