@@ -39,6 +39,8 @@ def nest(leaves: Mapping[Key, _Value]) -> dict[str, Any]:
 def to_tensordict(leaves: Leaves, batch_size: Iterable[int], device: torch.device = CPU) -> TensorDict:
     """Makes an unlocked TensorDict of leaves that are on `device` already."""
     size = torch.Size(batch_size)
+    if device == CPU and all(type(leaf) is torch.Tensor and leaf.shape[:1] == size for leaf in leaves.values()):
+        return assemble(nest(leaves), size, device)
 
     def wrapped(leaf: Any) -> Any:
         # Each value is given the device here. TensorDict would take three times as long to do that.

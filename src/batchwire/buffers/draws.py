@@ -30,7 +30,7 @@ Drawn = tuple[Tensor, Tensor | None]
 
 def draw_uniform(ring: Ring, slots: Ints, rng_key: int, call: int) -> None:
     """Fills `slots` with stored ones."""
-    _draw(ring.counts, ring.length, rng_key, call, np.empty(len(ring.counts) + 1, np.int64), slots)
+    _draw(ring.counts, ring.length, rng_key, call, slots)
 
 
 def draw_steps(ring: RingTensors, request: Request) -> Drawn:
@@ -109,8 +109,8 @@ def _by_priority(ring: RingTensors, priorities: Tensor, request: Request) -> Dra
 
 
 @hot_brief_kernel
-def _draw(counts: Ints, length: int, rng_key: int, call: int, before: Ints, slots: Ints) -> None:
-    total = 0
+def _draw(counts: Ints, length: int, rng_key: int, call: int, slots: Ints) -> None:
+    total, before = 0, np.empty(len(counts) + 1, np.int64)
     for env in range(len(counts)):
         before[env] = total
         total += min(counts[env], length)

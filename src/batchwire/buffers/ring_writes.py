@@ -24,6 +24,7 @@ from batchwire.buffers.rows import (
 )
 from batchwire.native.jit import Ints, Record, Records, hot_brief_kernel, intrinsic, kernel, routine
 from batchwire.native.memory import (
+    CACHE_LINE,
     address_of,
     array_at,
     copy,
@@ -39,7 +40,7 @@ UNDO = np.dtype(
 """What a slot held before the write that is pending. The bytes of its row follow."""
 _UNDO_BYTES = UNDO.itemsize
 _ENVS_AHEAD = 8
-_ROWS_AT_ONCE = 64  # So many rows of any width are whole cache lines.
+_ROWS_AT_ONCE = 8  # Few enough that their stores drain while the next ones are put together.
 
 
 @routine
@@ -198,22 +199,33 @@ def append_in_lockstep(address: int, packed: bytes, mask: int) -> bool:
     if apart:
         return False
 
-    position, staged = remainder(count, length), np.empty(_ROWS_AT_ONCE * width, np.uint8)
+    ends, dropped_ends = array_at(ring.ends, envs * length, np.uint8), array_at(ring.dropped_ends, envs, np.uint8)
+    position, memory = remainder(count, length), np.empty(_ROWS_AT_ONCE * width + 3 * CACHE_LINE, np.uint8)
+    staged = array_at((address_of(memory) + CACHE_LINE) & -CACHE_LINE, len(memory) - CACHE_LINE, np.uint8)
+    for env in range(envs):
+        slot = np.uint64(env * length + position)
+        dropped_ends[env], counts[env] = ends[slot], count + 1
+        if ends[slot]:  # Most are 0, and need not be written back to memory.
+            ends[slot] = 0
+    held = position * envs * width % CACHE_LINE  # `staged` starts where a cache line of the ring does.
+    at = position * envs * width - held
+    copy(staged, 0, ring.rows + at, held)
     for first in range(0, envs, _ROWS_AT_ONCE):
         size = min(_ROWS_AT_ONCE, envs - first)
         for leaf in range(len(table)):
-            offset, nbytes = table[leaf, OFFSET], table[leaf, NBYTES]
+            offset, nbytes = held + table[leaf, OFFSET], table[leaf, NBYTES]
             source = sources[table[leaf, PLACE]] + first * nbytes
             for i in range(size):
                 copy_value(staged, i * width + offset, source + i * nbytes, nbytes)
-        store_uncached(bytes_of(ring), (position * envs + first) * width, address_of(staged), size * width)
+        whole, held = (held + size * width) & -CACHE_LINE, (held + size * width) & (CACHE_LINE - 1)
+        store_uncached(bytes_of(ring), at, address_of(staged), whole)
+        if whole:
+            copy(staged, 0, address_of(staged) + whole, CACHE_LINE)
+        at += whole
+    copy(bytes_of(ring), at, address_of(staged), held)
     finish_uncached_stores()
-    keep_until_here(staged)
+    keep_until_here(memory)
 
-    ends, dropped_ends = array_at(ring.ends, envs * length, np.uint8), array_at(ring.dropped_ends, envs, np.uint8)
-    for env in range(envs):
-        slot = np.uint64(env * length + position)
-        dropped_ends[env], ends[slot], counts[env] = ends[slot], 0, count + 1
     for leaf in range(len(table)):
         flags = array_at(sources[table[leaf, PLACE]], envs, np.uint8)
         for env in range(envs if table[leaf, IS_FLAG] else 0):

@@ -12,7 +12,7 @@ _ADDRESSES = ("table", "rows", "ends", "counts", "dropped_ends", "sums", "lows",
 _SIZES = ("num_envs", "length", "width", "env_stride", "step_stride", "leaves", "nodes", "inner_nodes", "writer")
 RING = np.dtype([(name, np.int64) for name in (*_ADDRESSES, *_SIZES)])
 """A ring as a kernel sees it. Passing one address takes a fraction of the time that passing its arrays would."""
-_ROWS_AHEAD = 16
+_ROWS_AHEAD = 32
 
 
 @routine
