@@ -30,8 +30,10 @@ def write_video(path, frames, codec="libx264", options=None, *, fps=10, pix_fmt=
 
 def plain_decode(path):
     """`[T, 3, H, W]`, from the start and upright."""
+    # PyAV keeps its converter. If that had threads, freeing it would hang a child that another thread forks.
     with av.open(path) as container:
         frames = [
-            np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90) for frame in container.decode(video=0)
+            np.rot90(frame.to_ndarray(format="rgb24", threads=1), frame.rotation // 90)
+            for frame in container.decode(video=0)
         ]
     return np.stack(frames).transpose(0, 3, 1, 2)

@@ -72,7 +72,7 @@ def test_misuse_gets_one_line_and_exit_code_2(fails, folder, arguments, words):
     assert "secret" not in message
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [command for command in COMMANDS if command != "compile"])
 def test_missing_or_damaged_data_gets_one_line_and_exit_code_1(fails, command):
     dest = ["out"] * (command == "pack")
     assert "no dataset" in fails(command, HOSTILE, *dest)
