@@ -170,12 +170,17 @@ class Worker:
             for end in theirs:
                 end.close()
 
+    def _exit_code(self, patience: float = 0.2) -> int | None:
+        """Waits a little for the code, since `join` may return before another thread that collects it has noted it."""
+        deadline = time.monotonic() + patience
+        while self._process.exitcode is None and time.monotonic() < deadline:
+            time.sleep(0.002)
+        code: int | None = self._process.exitcode
+        return code
+
     def loss(self) -> tuple[int | None, WorkerLost]:
         """Once a channel has broken, returns the position that the worker was at, if any, and what became of it."""
-        deadline = time.monotonic() + PATIENCE
-        while self._process.exitcode is None and time.monotonic() < deadline:  # Another thread may be collecting it.
-            time.sleep(0.01)
-        code, position = self._process.exitcode or 0, self._position.value
+        code, position = self._exit_code(PATIENCE) or 0, self._position.value
         fate = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
         if code == -9:
             fate += ", which often means that memory ran out. Use fewer processes=, or allow the job more memory"
@@ -201,7 +206,8 @@ def close(workers: list[Worker]) -> None:
         for worker in ours:
             worker._process.kill()
             worker._process.join()
-            with contextlib.suppress(ValueError):  # Another thread is collecting it.
+            worker._exit_code()
+            with contextlib.suppress(ValueError):  # Nobody learns of its end if the program ignores SIGCHLD.
                 worker._process.close()
             for channel in worker.channels:
                 channel.close()

@@ -62,7 +62,8 @@ def fit(folder, checkpoint=None):
         ModelCheckpoint(folder, "epoch{epoch}", save_top_k=-1, auto_insert_metric_name=False),
     ]
     model = Model()
-    trainer(callbacks=[ExactResume(), *([] if checkpoint else saving)]).fit(model, streamed(), ckpt_path=checkpoint)
+    callbacks = [ExactResume(), *([] if checkpoint else saving)]
+    trainer(callbacks=callbacks, default_root_dir=folder).fit(model, streamed(), ckpt_path=checkpoint)
     return [rows for _, rows in model.seen]
 
 
