@@ -7,7 +7,7 @@ from batchwire.errors import BatchwireError, FormatError, MismatchError, PlanErr
 
 if TYPE_CHECKING:
     from batchwire import fields, stages
-    from batchwire.batch import apply, attention_offsets, move
+    from batchwire.batch import apply, move
     from batchwire.buffers.advantage import gae, vtrace
     from batchwire.buffers.hindsight import Hindsight
     from batchwire.buffers.priorities import Prioritized
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from batchwire.data.mixing import mix
     from batchwire.data.opening import open
     from batchwire.data.verification import verify
+    from batchwire.data.views.attention import attention_offsets
     from batchwire.data.writing.writer import write
     from batchwire.loading.loader import Loader
     from batchwire.loading.sampling.stream import stream
@@ -86,7 +87,7 @@ _HOMES = {
     "ReplayBuffer": "buffers.replay",
     "RolloutBuffer": "buffers.rollout",
     "apply": "batch",
-    "attention_offsets": "batch",
+    "attention_offsets": "data.views.attention",
     "gae": "buffers.advantage",
     "micro_batches": "collectives",
     "mix": "data.mixing",
