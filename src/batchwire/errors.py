@@ -5,6 +5,8 @@ about where it happened adds that with `at`.
 """
 
 import json
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Self, TypeVar, cast
 
@@ -117,6 +119,14 @@ def faults_in(part: slice, failure: _Error, attempt: Callable[[slice], _Error | 
             error = attempt(half)
             if error is not None:
                 yield from faults_in(half, error, attempt)
+
+
+def warn_user(message: str) -> None:
+    """Warns at the line of the user's program that called batchwire, however deep the call has gone since."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("batchwire", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def inert(text: str) -> str:

@@ -173,3 +173,10 @@ os.modules = threads, pages, anchors
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
     assert done.stderr == ""
+
+
+@pytest.mark.parametrize("data", [numbers(1), bw.stream(lambda: iter([{"row": 0}]), sharded=False)])
+def test_a_warning_points_at_the_users_loop(data):
+    with pytest.warns(UserWarning, match="size 0") as caught:
+        list(bw.Loader(data, 2, shard=(1, 2)))
+    assert [warning.filename for warning in caught] == [__file__]

@@ -3,13 +3,12 @@
 import contextlib
 import itertools
 import os
-import warnings
 from collections.abc import Generator, Iterable, Iterator
 
 from tensordict import TensorDict
 
 from batchwire.data.source import Source
-from batchwire.errors import BatchwireError, PlanError
+from batchwire.errors import BatchwireError, PlanError, warn_user
 from batchwire.loading.planning.plan import Request, make_plan
 from batchwire.loading.runtime.prefetch import Prefetcher
 from batchwire.loading.runtime.stats import Clock
@@ -20,7 +19,6 @@ from batchwire.processes import Processes
 from batchwire.threads import thread_count
 
 _NONE = Processes()
-_USERS_LOOP = 4  # The stack level of the user's `for`: above a helper here are `loop` and the loader.
 
 
 class Engine:
@@ -63,11 +61,10 @@ class Engine:
     def _advise_processes(self, clock: Clock, python_steps: list[str]) -> None:
         if clock.mostly_waits_for(python_steps):
             self._may_advise = False
-            warnings.warn(
+            warn_user(
                 "This loop mostly waits for your dataset's or PerSample's Python code, which one process cannot run in "
                 f"parallel. Pass the loader processes={max(thread_count(None), 2)}, as you would DataLoader's "
-                "num_workers. processes=0 keeps it as it is, without this warning",
-                stacklevel=_USERS_LOOP,
+                "num_workers. processes=0 keeps it as it is, without this warning"
             )
 
     def peek(self) -> TensorDict:

@@ -11,7 +11,6 @@ import itertools
 import os
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from batchwire.collectives.board import Board, RollCall, polls
-from batchwire.errors import MismatchError
+from batchwire.errors import MismatchError, warn_user
 from batchwire.loading.sampling.cursor import Place
 
 PATIENCE = 5.0
@@ -175,7 +174,7 @@ class Agreement:
         if not max(step, 1) <= tally.lead <= _CATCH_UP_STEPS:
             self._fail(board.post("error", error))
         # To raise now would leave the ranks ahead in their collective, where they could never hear why.
-        warnings.warn(f"{error} Other ranks have gone ahead, so all will raise within a few steps.", stacklevel=2)
+        warn_user(f"{error} Other ranks have gone ahead, so all will raise within a few steps.")
         return True
 
     def _fail(self, error: str) -> NoReturn:
@@ -212,7 +211,7 @@ class Agreement:
         tally = None if alone.call is None else alone.call.tally()
         if tally is not None:
             found = f"rank {self._ranks.rank} has read only its share of an epoch that other ranks have left out"
-            warnings.warn(f"Loader: {tally.difference or found}. {_ADVICE}.", stacklevel=2)
+            warn_user(f"Loader: {tally.difference or found}. {_ADVICE}.")
 
     @contextlib.contextmanager
     def _while_reachable(self) -> Iterator[None]:

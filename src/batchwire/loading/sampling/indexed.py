@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from batchwire.data.source import Source
-from batchwire.errors import FormatError
+from batchwire.errors import FormatError, warn_user
 from batchwire.loading.sampling.agreement import Agreement, agreement_on
 from batchwire.loading.sampling.cursor import Cursor, Place
 from batchwire.loading.sampling.order import Order
@@ -19,8 +18,6 @@ from batchwire.loading.sampling.saved import ROWS_VERSION, saved_place
 from batchwire.loading.sampling.sharding import MOST_RANKS, Schedule, Shard, Sharding
 from batchwire.schema import Key
 from batchwire.threads import LoopStack
-
-_USERS_LOOP = 5  # The stack level of the user's `for`: above a helper here are `begin`, the engine and the loader.
 
 
 class IndexedSampler:
@@ -120,19 +117,16 @@ class IndexedSampler:
         shortage = None if self._has_warned_of_empty_batches else self._shortage(start)
         if shortage:
             self._has_warned_of_empty_batches = True
-            warnings.warn(
-                f"{shortage}, so some batches have size 0. drop_last=True avoids that.", stacklevel=_USERS_LOOP
-            )
+            warn_user(f"{shortage}, so some batches have size 0. drop_last=True avoids that.")
 
     def _warn_of_a_shortened_epoch(self) -> None:
         if self.cursor.is_placed:
             return
         was_resized = self._resumed_global_batch not in (None, self.schedule().step_size)
         if was_resized and self.cursor.place.position < len(self.order):
-            warnings.warn(
+            warn_user(
                 f"Epoch {self.cursor.place.epoch} was resumed at another batch size or world size, and left before its "
-                "end. Lightning's Trainer does that unless it has batchwire's ExactResume callback.",
-                stacklevel=_USERS_LOOP,
+                "end. Lightning's Trainer does that unless it has batchwire's ExactResume callback."
             )
         self._resumed_global_batch = None
 

@@ -7,7 +7,6 @@ import heapq
 import inspect
 import itertools
 import pickle
-import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from batchwire import processes
 from batchwire.data.samples import is_hugging_face
 from batchwire.data.sources.sample_reader import SampleReader, on_cpu
 from batchwire.data.sources.stream import StreamSource
-from batchwire.errors import BatchwireError, PlanError, SchemaError
+from batchwire.errors import BatchwireError, PlanError, SchemaError, warn_user
 from batchwire.fields.encoder import MOST_SAMPLES_AHEAD
 from batchwire.loading.sampling.reading import Drawn, Reading, has_state, read_failure
 from batchwire.loading.sampling.stream import Stream
@@ -88,10 +87,9 @@ class Readers:
                         "Give that one a loader and a stream of its own"
                     )
             if sample is None and not reading.start.taken and not self._stream.sharded:
-                warnings.warn(
+                warn_user(
                     "The stream is empty this time, so it may not start again when it is iterated. It then also lost "
-                    f"the samples that the loader looked at first. {_START_AFRESH}",
-                    stacklevel=1,
+                    f"the samples that the loader looked at first. {_START_AFRESH}"
                 )
         finally:
             if self._passes == this_pass:
@@ -175,9 +173,8 @@ def _warn_of_repeats(drawn: list[Iterator[Drawn]]) -> None:
     firsts = [list(itertools.islice(samples, 1)) for samples in drawn[:2]]
     drawn[:2] = map(itertools.chain, firsts, drawn[:2])
     if len(firsts) == 2 and all(firsts) and pickle.dumps(firsts[0][0].values) == pickle.dumps(firsts[1][0].values):
-        warnings.warn(
+        warn_user(
             "Two worker processes begin the stream with the same sample. With sharded=True it must split itself by "
             "torch.utils.data.get_worker_info() too, or each sample comes once for each process. If it splits only by "
-            "rank, pass processes=1",
-            stacklevel=1,
+            "rank, pass processes=1"
         )

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import itertools
 import sys
-import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import torch
 
 from batchwire.collectives import td_all_reduce
 from batchwire.data.sources.stream import StreamSource
-from batchwire.errors import BatchwireError, FormatError, PlanError
+from batchwire.errors import BatchwireError, FormatError, PlanError, warn_user
 from batchwire.loading.sampling.agreement import Agreement, agreement_on
 from batchwire.loading.sampling.cursor import Cursor, Place
 from batchwire.loading.sampling.protocol import Loop, Work, WorkItem
@@ -25,8 +24,6 @@ from batchwire.loading.sampling.sharding import Schedule, Shard, Sharding
 from batchwire.loading.sampling.stream import Stream
 from batchwire.processes import Processes
 from batchwire.schema import Key
-
-_USERS_LOOP = 5  # The stack level of the user's `for`, from a helper of `ends_before`.
 
 
 class _Step(NamedTuple):
@@ -61,7 +58,7 @@ class StreamSampler:
         self.source = self._readers.source
         for doubt in self.source.reader.doubts:
             if not doubt.is_about_storing:
-                warnings.warn(doubt.message, stacklevel=4)
+                warn_user(doubt.message)
         self._progress = self._before_latest = _Progress(self.cursor.place, [])
         self._agreement: Agreement | None = None
         self._has_warned = False
@@ -134,7 +131,7 @@ class StreamSampler:
     def _warn(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"Loader: {message}.", stacklevel=_USERS_LOOP)
+            warn_user(f"Loader: {message}.")
 
     def _agree_with_ranks(self, start: Place) -> Iterator[None]:
         self._agreement = agreement_on(self.sharding.group(), self._agreement)
