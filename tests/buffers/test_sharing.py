@@ -265,13 +265,13 @@ def kill_actors(compact, kills, rows, monkeypatch):
     warm = bw.ReplayBuffer(2000, ACTORS, priority=priority, compact=compact)  # So that no actor compiles.
     warm.extend(checkable(0, 0)[0], envs=[0], priority=checkable(0, 0)[1])
     warm.update_priority([0], [1.0])
-    recover = type(warm._ring).recover
+    recover = type(warm._holder.ring).recover
 
     def counting(ring):
         undone[int(ring._undo[0])] += 1  # Whether the dead one was in the middle of a row.
         recover(ring)
 
-    monkeypatch.setattr(type(warm._ring), "recover", counting)
+    monkeypatch.setattr(type(warm._holder.ring), "recover", counting)
 
     def start(env):
         actor = FORK.Process(target=act_until_killed, args=(replay, env, finished), daemon=True)

@@ -4,12 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from batchwire.buffers import sampling
 from batchwire.buffers.columns import Tensors
-from batchwire.buffers.device_ring import tensors_of
 from batchwire.buffers.draws import Request
 from batchwire.buffers.replay import ReplayBuffer
-from batchwire.buffers.ring import Ring
 from batchwire.errors import PlanError
 from batchwire.rng import rng_key_of
 
@@ -18,7 +15,7 @@ class SamplesAhead:
     """`ReplayBuffer.sample` in two halves. `draw` changes nothing, and `count` is for a sample that is really used."""
 
     def __init__(self, replay: ReplayBuffer) -> None:
-        if replay._storage_device:
+        if replay._holder.storage_device:
             raise PlanError(
                 "a loader works on the host, but this buffer has a storage_device. Call replay.sample, which does not "
                 "wait for the device, and augment in torch"
@@ -32,39 +29,31 @@ class SamplesAhead:
 
     def wait_for_turn(self) -> None:
         """Waits or raises where `sample` would, for `samples_per_insert` and `min_size`."""
-        replay = self._replay
-        if replay._limit:
-            replay._limit.before_sampling(replay._current_ring, None)
-        if not replay._has_min_size:
-            with replay._lock:
-                replay._filled_ring()
+        holder = self._replay._holder
+        if holder.limit:
+            holder.limit.before_sampling(holder.current_ring, None)
+        if not holder.has_min_size:
+            with holder.lock:
+                holder.filled_ring()
 
     def count(self, size: int) -> None:
         """Waits for the turn of a sample that is about to be used, and counts it against `samples_per_insert`."""
-        replay = self._replay
-        if replay._limit:
+        holder = self._replay._holder
+        if holder.limit:
             self.wait_for_turn()
-            with replay._lock:
-                replay._limit.count(replay._filled_ring(), size)
+            with holder.lock:
+                holder.limit.count(holder.filled_ring(), size)
 
     def draw(
         self, size: int, seed: int, epoch: int, position: int, settled: Callable[[], None] | None = None
     ) -> Tensors:
         """Returns the leaves of a sample. It calls `settled` once no later call on the buffer can change them."""
-        replay = self._replay
-        with replay._lock:
-            ring, settings = replay._ring, replay._settings
-            if not isinstance(ring, Ring) or not ring.stored.any():
+        holder = self._replay._holder
+        with holder.lock:
+            if not holder.ring or not holder.ring.stored.any():
                 raise PlanError("the buffer is empty, so its keys are not known. Add a step before making the loader")
-            rng_key = rng_key_of(seed, epoch, f"replay {settings.seed}")
-            request = Request(size, rng_key, position, settings.priority.beta if settings.priority else 0.0)
+            rng_key = rng_key_of(seed, epoch, f"replay {holder.settings.seed}")
+            request = Request(size, rng_key, position, holder.settings.beta)
             if settled:
                 settled()
-            if replay._is_plain:
-                leaves = sampling.plain_sample(ring, *request)
-            else:
-                options = (None, settings.n_step, settings.gamma, replay._hindsight)
-                leaves = sampling.any_sample(tensors_of(ring), request, *options)
-            if replay._forked:
-                ring.require_unchanged()
-        return leaves
+            return holder.draw(holder.ring, request, None)

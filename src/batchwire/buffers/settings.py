@@ -45,6 +45,11 @@ class Settings:
         return self.capacity // self.num_envs
 
     @property
+    def beta(self) -> float:
+        """The exponent of the importance weights, as it is now."""
+        return self.priority.beta if self.priority else 0.0
+
+    @property
     def reserved(self) -> list[Key]:
         """The keys that the buffer writes itself, which a step therefore may not have."""
         return [INDEX, MASK, END, *([WEIGHT] if self.priority else []), *([STEPS] if self.n_step > 1 else [])]

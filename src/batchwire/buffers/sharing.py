@@ -133,7 +133,7 @@ class SharedState:
             if not self._lock_file:
                 self._lock_file.append(os.open(self._lock_path, os.O_RDWR))
             fcntl.flock(self._lock_file[0], fcntl.LOCK_EX)  # At any depth: a signal's handler may run during a wait.
-            if self._header[_DESCRIPTION] != self._described_at:
+            if self.was_replaced:
                 self._follow()
             if self._header[_HOLDER] not in (0, self._mark) and self._ring:
                 self._ring.recover()

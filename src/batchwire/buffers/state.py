@@ -20,8 +20,6 @@ from batchwire.errors import FormatError
 from batchwire.native.jit import Bytes
 from batchwire.schema import Key, Spec, as_key, key_name
 
-FORMAT, VERSION = "batchwire-replay", 1
-
 
 class Sections(Protocol):
     """The named sections of a save. `read` fills the arrays, one after the other, with a section's bytes."""
@@ -46,35 +44,21 @@ class TensorSections:
             at += array.size
 
 
-def check_version(header: Any) -> None:
-    if not isinstance(header, Mapping) or header.get("format") != FORMAT:
-        raise FormatError("not the state of a replay buffer")
-    if header.get("version") != VERSION:
-        raise FormatError(
-            f"format version {header.get('version')!r} is not one that this release reads ({VERSION}). "
-            "Upgrade batchwire"
-        )
-
-
 def describe(ring: Ring) -> tuple[dict[str, Any], dict[str, list[Bytes]]]:
     """Returns the ring's part of the header, and each section as views of the ring."""
     extents = [pool.extent for pool in ring.pools]
-    header = {**schema_to_json(ring), "counts": ring.counts.tolist()}
-    header["pools"] = [[*pool, extent] for pool, extent in zip(header["pools"], extents, strict=True)]
+    header: dict[str, Any] = {
+        "fields": [[list(key), dtype_name(spec.dtype), list(spec.dims)] for key, spec in ring.columns.specs.items()],
+        "nodes": [[list(key), list(dims)] for key, dims in ring.columns.nodes.items()],
+        "pools": [[list(key), ring.pooled[key], extent] for key, extent in zip(ring.pooled, extents, strict=True)],
+        "counts": ring.counts.tolist(),
+    }
     if ring.dropped_ends.any():
         header["dropped_ends"] = ring.dropped_ends.tolist()
     return header, _sections(ring, extents)
 
 
-def schema_to_json(ring: Ring) -> dict[str, Any]:
-    return {
-        "fields": [[list(key), dtype_name(spec.dtype), list(spec.dims)] for key, spec in ring.columns.specs.items()],
-        "nodes": [[list(key), list(dims)] for key, dims in ring.columns.nodes.items()],
-        "pools": [[list(key), depth] for key, depth in ring.pooled.items()],
-    }
-
-
-def schema_from_json(header: Any) -> tuple[Columns, dict[Key, int]]:
+def _schema_in(header: Any) -> tuple[Columns, dict[Key, int]]:
     """Returns a ring's columns, and the depth of each pooled key."""
 
     def sides(dims: Any) -> tuple[int, ...]:
@@ -101,7 +85,7 @@ def _as_bytes(array: np.ndarray) -> Bytes:
 
 def restore(header: Any, source: Sections, num_envs: int, length: int, tree: bool, arena: Arena) -> Ring:
     """Makes a ring from a save. Kernels check no bounds, so all that they use as an index or a size is checked here."""
-    columns, pooled = schema_from_json(header)
+    columns, pooled = _schema_in(header)
     extents = [integer("a number of frames", extent, 0) for _, _, extent in header["pools"]]
     for number, ((key, depth), extent) in enumerate(zip(pooled.items(), extents, strict=True)):
         spec = columns.specs[key]

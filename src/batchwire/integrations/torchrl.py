@@ -65,19 +65,20 @@ class ReplayBuffer(replay.ReplayBuffer):
 
     @property
     def shared(self) -> bool:
-        return self._shared is not None
+        return self._holder.shared is not None
 
     def share(self) -> Self:
         """Makes the buffer shared, with all that it holds. Call it while no other thread uses the buffer."""
-        if self._storage_device:
+        holder = self._holder
+        if holder.storage_device:
             raise PlanError("a buffer with storage_device= cannot be shared. Keep it on the host, and give device=")
-        if not self._shared:
-            private, saved = dict(vars(self)), self.state_dict()
+        if not holder.shared:
+            private, saved = dict(vars(holder)), self.state_dict()
             try:
-                self._connect(SharedState.create(self._folder))
+                holder.connect(SharedState.create(holder.folder))
                 self.load_state_dict(saved)
             except BaseException:
-                vars(self).update(private)
+                vars(holder).update(private)
                 raise
         return self
 
@@ -95,7 +96,7 @@ class ReplayBuffer(replay.ReplayBuffer):
         `priority_key` get their priorities from it.
         """
         batch = tuple(_require_tensordict(steps).batch_size)
-        chosen = np.arange(self.num_envs) if envs is None else self._settings.environments(envs)
+        chosen = np.arange(self.num_envs) if envs is None else self._holder.settings.environments(envs)
         if not batch or steps.numel() % len(chosen):
             raise SchemaError(
                 f"extend takes steps that {len(chosen)} environments (num_envs) can share equally, with time last, "
@@ -111,19 +112,16 @@ class ReplayBuffer(replay.ReplayBuffer):
         steps, shape = steps.exclude(INDEX, WEIGHT, MASK), (len(chosen), steps.numel() // len(chosen))
         # Only a row that has an environment to itself goes on in the next batch. A worker's does not even then, since
         # TorchRL may drop that batch.
-        if batch[-1] != shape[1] or (self._shared and batch[-1] > 1):
+        if batch[-1] != shape[1] or (self.shared and batch[-1] > 1):
             last = _last_real(real) | _last_real(real.reshape(shape)).reshape(batch)
             steps[END] = last if END not in steps.keys(True) else last | on_host(as_mask(steps[END], batch))
         errors = None if priority is None else as_tensor("priority", priority)
         if errors is not None and errors.shape in (batch, (*batch, 1)):
             errors = errors.reshape(shape)
-        if self._forked:
-            self._warn_or_refuse_in_fork()
-        if self._limit:
-            self._limit.before_adding(self._current_ring)
-        with self._lock:
+        self._holder.before_changing(adds=True)
+        with self._holder.lock:
             before = self._counts()[chosen]
-            self._store_steps(steps.reshape(shape), real.reshape(shape), chosen, errors)
+            self._holder.store_steps(steps.reshape(shape), real.reshape(shape), chosen, errors)
         kept = real.reshape(shape).numpy()
         return torch.from_numpy(((before[:, None] + kept.cumsum(1) - 1) * self.num_envs + chosen[:, None])[kept])
 
@@ -146,7 +144,7 @@ class ReplayBuffer(replay.ReplayBuffer):
         """
         if isinstance(index, str) or (isinstance(index, tuple) and all(isinstance(name, str) for name in index)):
             return self[:][index]
-        with self._lock:
+        with self._holder.lock:
             rows, counts, length = self.transitions(), self._counts(), self.capacity // self.num_envs
             stored = np.minimum(counts, length)
             places = index.cpu().numpy() if isinstance(index, torch.Tensor) else index
@@ -166,9 +164,10 @@ class ReplayBuffer(replay.ReplayBuffer):
 
     def empty(self) -> None:
         """Drops all transitions, for every process. The draws that follow do not repeat the earlier ones."""
-        with self._lock:
-            ring, seed = self._ring, self._settings.seed
-            self._replace_ring(lambda _: None, rng_key_of(seed, ring.tally[DRAWS] if ring else 0, "emptied"))
+        holder = self._holder
+        with holder.lock:
+            draws = holder.ring.tally[DRAWS] if holder.ring else 0
+            holder.replace_ring(lambda _: None, rng_key_of(holder.settings.seed, draws, "emptied"))
 
     def _errors_in(self, data: TensorDict) -> torch.Tensor:
         """Returns one TD error for each step. Of several, such as one for each agent, the largest counts."""
@@ -178,7 +177,7 @@ class ReplayBuffer(replay.ReplayBuffer):
         return errors.detach().abs().unsqueeze(-1).flatten(data.batch_dims).amax(-1)
 
     def _counts(self) -> np.ndarray:
-        ring = self._current_ring()
+        ring = self._holder.current_ring()
         return np.array(ring.counts.tolist() if ring else [0] * self.num_envs)
 
     def __getstate__(self) -> Any:
