@@ -24,7 +24,7 @@ _Outcome: TypeAlias = SimpleQueue[tuple[Any, BaseException | None]]
 PATIENCE = 2.0
 """Seconds that an abandoned loop waits for the tasks under way. After that they finish by themselves."""
 
-_ENDED = "the loop's threads have ended, since the process is exiting"
+ENDED_AT_EXIT = "the loop's threads have ended, since the process is exiting"
 _working: dict[int, "Workers"] = {}
 if hasattr(os, "register_at_fork"):  # A child has none of the threads, and gives their numbers to others.
     os.register_at_fork(after_in_child=_working.clear)
@@ -97,7 +97,7 @@ class Workers:
     def submit(self, function: Callable[..., Result], *arguments: Any) -> Callable[[], Result]:
         """Returns a function, to be called once, that waits for the result."""
         if self._dismissed:
-            raise RuntimeError(_ENDED)
+            raise RuntimeError(ENDED_AT_EXIT)
         outcome: _Outcome = SimpleQueue()
         self._tasks.put((functools.partial(function, *arguments), outcome))
         if len(self._threads) < self._count:
@@ -118,7 +118,7 @@ class Workers:
     def _run(self, function: Callable[[], Any], outcome: _Outcome) -> None:
         try:
             if self._dismissed:
-                raise RuntimeError(_ENDED)
+                raise RuntimeError(ENDED_AT_EXIT)
             outcome.put((function(), None))
         except BaseException as error:
             outcome.put((None, error))

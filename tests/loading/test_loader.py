@@ -160,19 +160,41 @@ def test_an_error_names_its_key_once():
 
 def test_a_loop_that_outlives_the_modules_ends_quietly(tmp_path):
     script = f"""
-import logging, os, batchwire as bw
+import contextlib, logging, os, batchwire as bw
 from batchwire import threads
+from batchwire.loading import engine
 from batchwire.data.sources import anchors
 from batchwire.native import pages
 from tests.helpers import numbers, pack
 logging.getLogger("batchwire.compiling").disabled = True
 os.loop = iter(bw.Loader(pack({str(tmp_path)!r}, numbers(10_000)), 10, "quasi", num_workers=2))
 os.other = iter(bw.Loader(numbers(10_000), 10, num_workers=2))
-next(os.loop), next(os.other)
-os.modules = threads, pages, anchors
+os.stream = iter(bw.Loader(lambda: ((row,) for row in range(10_000)), 10, processes=1))
+next(os.loop), next(os.other), next(os.stream)
+os.modules = contextlib, engine, threads, pages, anchors
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
     assert done.stderr == ""
+
+
+def test_a_loop_that_goes_on_in_an_exit_handler_fails_rather_than_ends_early():
+    script = """
+import atexit
+
+@atexit.register
+def afterwards():
+    print(len(list(bw.Loader(numbers(100), 10, num_workers=2))))
+    try:
+        next(loop)
+    except RuntimeError as error:
+        print(error)
+
+import batchwire as bw
+from tests.helpers import numbers
+loop = iter(bw.Loader(numbers(100), 10, num_workers=0))
+next(loop)
+"""
+    assert python("-c", script).splitlines() == ["10", "the loop's threads have ended, since the process is exiting"]
 
 
 @pytest.mark.parametrize("data", [numbers(1), bw.stream(lambda: iter([{"row": 0}]), sharded=False)])

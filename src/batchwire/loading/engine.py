@@ -1,8 +1,10 @@
 """Makes the batches that a sampler asks for. It knows nothing of `DataLoader`, or of any framework."""
 
+import atexit
 import contextlib
 import itertools
 import os
+import weakref
 from collections.abc import Generator, Iterable, Iterator
 
 from tensordict import TensorDict
@@ -16,9 +18,18 @@ from batchwire.loading.runtime.transfer import Transfer
 from batchwire.loading.sampling.protocol import Sampler, Work, WorkItem
 from batchwire.loading.steps.user import python_span
 from batchwire.processes import Processes
-from batchwire.threads import thread_count
+from batchwire.threads import ENDED_AT_EXIT, thread_count
 
 _NONE = Processes()
+_open_loops: "weakref.WeakSet[Generator[TensorDict, None, None]]" = weakref.WeakSet()
+
+
+@atexit.register
+def _end_open_loops() -> None:
+    """Left to itself, Python would end a loop only after it has cleared the modules that the loop's cleanup needs."""
+    while _open_loops:
+        with contextlib.suppress(KeyError, ValueError):  # It has just been freed, or a daemon thread is running it.
+            _open_loops.pop().close()
 
 
 class Engine:
@@ -41,6 +52,13 @@ class Engine:
 
     def loop(self) -> Generator[TensorDict, None, None]:
         """Yields the batches of the sampler's next loop, which begins at the first `next`."""
+        batches = self._loop()
+        _open_loops.add(batches)
+        yield from batches
+        if batches not in _open_loops:  # An exit handler must not take this for the epoch's end.
+            raise RuntimeError(ENDED_AT_EXIT)
+
+    def _loop(self) -> Generator[TensorDict, None, None]:
         loop, process = self._sampler.begin(self.plan.sources), os.getpid()
         self.clock = clock = Clock()
         batches = self._batches(loop.work, thread_count(self._num_workers), clock)
@@ -87,13 +105,7 @@ class Engine:
 
 def _until_failure(items: Iterable[WorkItem], failures: list[BatchwireError]) -> Iterator[WorkItem]:
     """Items are taken ahead of time, so an error among them must wait for the batches before it."""
-    remaining = iter(items)
-
-    def following() -> WorkItem | None:
-        try:
-            return next(remaining, None)
-        except BatchwireError as failure:
-            failures.append(failure)
-            return None
-
-    return iter(following, None)
+    try:
+        yield from items
+    except BatchwireError as failure:
+        failures.append(failure)

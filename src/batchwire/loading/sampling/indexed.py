@@ -17,7 +17,6 @@ from batchwire.loading.sampling.readahead import Announcer
 from batchwire.loading.sampling.saved import ROWS_VERSION, saved_place
 from batchwire.loading.sampling.sharding import MOST_RANKS, Schedule, Shard, Sharding
 from batchwire.schema import Key
-from batchwire.threads import LoopStack
 
 
 class IndexedSampler:
@@ -178,7 +177,7 @@ def _once_announced(items: Iterable[WorkItem], announcers: list[Announcer]) -> I
 
 @contextlib.contextmanager
 def _running(announcers: list[Announcer]) -> Iterator[None]:
-    with LoopStack() as stack:
+    with contextlib.ExitStack() as stack:
         for announcer in announcers:
             stack.enter_context(announcer.running())
         yield

@@ -39,7 +39,7 @@ class Loop(NamedTuple):
     """One loop of the user's over a sampler."""
 
     work: Work
-    running: AbstractContextManager[None]
+    running: AbstractContextManager[object]
     """It lasts while batches are made, and ends before the workers are waited for, so that it can wake them."""
     deliver: Callable[[WorkItem], None]
     """It moves the sampler's state past an item, and is called just before the user gets that batch."""

@@ -79,7 +79,6 @@ class Announcer:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        exiting = sys.is_finalizing  # The source's modules may be gone by then.
         with self._source.looping(self._is_scattered):
             try:
                 with Workers(1) as self._thread:
@@ -88,8 +87,7 @@ class Announcer:
                     finally:
                         self._ending = True
             finally:
-                if not exiting():
-                    self._release(list(self._held.values()))
+                self._release(list(self._held.values()))
 
     def await_rows(self, item: WorkItem) -> None:
         """Holds an item back until its rows are announced, or workers would read them a page at a time."""

@@ -1,6 +1,5 @@
 """The sampler for a replay buffer, which is an endless stream of its own samples."""
 
-import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -62,7 +61,7 @@ class ReplaySampler:
             if not self.cursor.is_placed:
                 self.cursor.place = Place(start.epoch, item.delivered)
 
-        return Loop(self._work(start, draws, source), _running(thread), deliver)
+        return Loop(self._work(start, draws, source), thread, deliver)
 
     def _work(self, start: Place, draws: "_Draws", source: DrawnSource) -> Work:
         def items() -> Iterator[WorkItem]:
@@ -128,9 +127,3 @@ class _Draws:
             self.reach(count)
             item, result = self._pending.popleft()
             yield item, result()
-
-
-@contextlib.contextmanager
-def _running(thread: Workers) -> Iterator[None]:
-    with thread:
-        yield

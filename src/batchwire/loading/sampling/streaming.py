@@ -114,7 +114,7 @@ class StreamSampler:
                 self.cursor.place, self._before_latest = Place(start.epoch, item.delivered), self._progress
                 self._progress = _Progress(self.cursor.place, step.bookmarks, step.is_last)
 
-        return Loop(work, _closing(items), deliver, ends_before)
+        return Loop(work, contextlib.closing(items), deliver, ends_before)
 
     def _meet(self, group: Any, has_batch: bool, has_next: bool) -> tuple[bool, bool]:
         """Asks the ranks whether the epoch has ended, and whether this step is its last."""
@@ -220,12 +220,6 @@ class StreamSampler:
         bookmarks = _saved_bookmarks(state["bookmarks"], self._readers.count, place.position // shard.world_size)
         self.cursor.resume(place)
         self._progress = self._before_latest = _Progress(place, bookmarks if state["rank"] == shard.rank else [])
-
-
-@contextlib.contextmanager
-def _closing(items: Generator[WorkItem, None, None]) -> Iterator[None]:
-    with contextlib.closing(items):
-        yield
 
 
 def _cut(
