@@ -1,10 +1,7 @@
 """The source for a folder of sound files, with a subfolder for each class or with none."""
 
-import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-
-import numpy as np
 
 from batchwire.codecs.audio_files import SUFFIXES, probe
 from batchwire.data.sources.class_folders import ClassFolders, FileKind
@@ -12,7 +9,7 @@ from batchwire.errors import FormatError, SchemaError
 from batchwire.fields.audio import Audio
 from batchwire.fields.base import Field
 from batchwire.fields.table import layout_of
-from batchwire.native.refs import Refs, array_refs
+from batchwire.native.refs import Refs
 from batchwire.schema import Key, Spec
 
 AUDIO_KEY = ("audio",)
@@ -40,7 +37,7 @@ class AudioFolderSource(ClassFolders):
 
     def _first_spec(self) -> Spec:
         refusals = []
-        for row in itertools.islice(range(len(self)), _FILES_TO_TRY):
+        for row in range(min(len(self), _FILES_TO_TRY)):
             try:
                 with self.naming(row):
                     return self._field.capture(probe(self._readable_path(row)), None)[1]
@@ -48,10 +45,6 @@ class AudioFolderSource(ClassFolders):
                 refusals.append(error)
         raise refusals[0]
 
-    def read(self, rows: np.ndarray, keys: Iterable[Key]) -> dict[Key, Refs]:
-        paths = [self._readable_path(row) for row in rows.tolist()]
-        return {key: self._sounds(paths) if key == AUDIO_KEY else array_refs(self._labels[rows]) for key in keys}
-
-    def _sounds(self, paths: list[Path]) -> Refs:
+    def _file_refs(self, paths: list[Path]) -> Refs:
         spec = self.specs[AUDIO_KEY]
         return layout_of(spec).refs_of_stored([self._field.capture(probe(path), spec)[0] for path in paths])

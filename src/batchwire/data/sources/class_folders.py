@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from batchwire.data.source import Source
 from batchwire.data.sources.folder_hints import METADATA, folder_doubt
 from batchwire.data.views.relabelled import label_numbers
 from batchwire.errors import FormatError, SchemaError
+from batchwire.native.jit import Ints
+from batchwire.native.refs import Refs, array_refs
 from batchwire.schema import Key, Spec, quote
 
 
@@ -37,7 +40,7 @@ class _Entry(NamedTuple):
 
 
 class ClassFolders(Source):
-    """A row for each file of a kind, with a label if they lie in subfolders. A subclass writes `read`.
+    """A row for each file of a kind, with a label if they lie in subfolders. A subclass writes `_file_refs`.
 
     What is known to be unreadable is a row too, so that it fails, or is skipped, as a damaged file does.
     `classes` are the names in the order of their labels, where the default is the subfolders in sorted order.
@@ -88,12 +91,19 @@ class ClassFolders(Source):
     def __len__(self) -> int:
         return len(self._files)
 
+    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
+        paths = [self._readable_path(row) for row in rows.tolist()]
+        return {key: array_refs(self._labels[rows]) if key == LABEL else self._file_refs(paths) for key in keys}
+
+    @abstractmethod
+    def _file_refs(self, paths: list[Path]) -> Refs: ...
+
     def _readable_path(self, row: int) -> Path:
         if row in self._faults:
             raise FormatError(self._faults[row])
         return self._root / self._files[row]
 
-    def known_faults(self) -> np.ndarray:
+    def known_faults(self) -> Ints:
         return np.array(list(self._faults), np.int64)
 
     def identity(self) -> bytes:

@@ -1,7 +1,7 @@
 """A source made of independent columns, and the columns that several formats share."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,7 +65,7 @@ class ColumnSource(Source):
 
     def _require(self, key: Key, rows: Ints) -> None:
         missing = self._columns[key].missing
-        if len(missing) and (missing.take(missing.searchsorted(rows), mode="clip") == rows).any():
+        if len(missing) and is_among(rows, missing).any():
             raise SchemaError(
                 f"{key_name(key)} {self._columns[key].missing_as}. Give it a value with batchwire.open(..., fill=), or "
                 'leave out the key with keys=, or such rows with on_error="skip"'
@@ -115,6 +115,20 @@ def array_spec(dtype: np.dtype[Any], shape: Iterable[int]) -> Spec:
         with contextlib.suppress(TypeError):
             return Spec("array", as_dtype(dtype.newbyteorder("=")), tuple(shape))
     raise SchemaError(f"torch has no dtype for {quote(dtype)}")
+
+
+@contextlib.contextmanager
+def refusing_key(key: Key) -> Iterator[None]:
+    """Makes the refusal of a dtype name its key, and say how to open the other keys."""
+    try:
+        yield
+    except SchemaError as error:
+        raise SchemaError(f"{error}. Leave it out with keys=").at(key=key) from None
+
+
+def is_among(rows: Any, ordered: Ints) -> Any:
+    """Whether a row, or each of several, is one of the `ordered` rows, of which there must be some."""
+    return ordered.take(ordered.searchsorted(rows), mode="clip") == rows
 
 
 def array_column(array: np.ndarray) -> Column:

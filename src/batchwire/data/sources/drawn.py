@@ -38,10 +38,8 @@ class DrawnSource(Source):
 
     def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
         """The rows are all of one sample."""
-        samples, row = (
-            self._samples,
-            int(rows[0]),
-        )  # That dict is replaced and never changed, so any thread may read it.
+        samples = self._samples  # That dict is replaced and never changed, so any thread may read it.
+        row = int(rows[0])
         first = max(first for first in samples if first <= row)
         leaves, places = samples[first], rows - first
         return {key: Strided.of_tensor(leaves[key]).refs(places, leaves[key]) for key in keys}

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,8 +19,7 @@ from batchwire.fields.encoder import Encoder
 from batchwire.fields.image import Image
 from batchwire.fields.mask import Mask
 from batchwire.fields.picture import File
-from batchwire.native.jit import Ints
-from batchwire.native.refs import Refs, StoredImage, array_refs, image_refs
+from batchwire.native.refs import Refs, StoredImage, image_refs
 from batchwire.schema import Key, Size, Spec
 
 _IMAGE_FILES = FileKind(
@@ -76,11 +75,7 @@ class FolderSource(ClassFolders):
         header = image_files.read_header(data)
         return _RGB if header.dtype == torch.uint8 else Spec.of_images(header.channels, header.dtype)
 
-    def read(self, rows: Ints, keys: Iterable[Key]) -> dict[Key, Refs]:
-        paths = [self._readable_path(row) for row in rows.tolist()]
-        return {key: self._images(paths) if key == _IMAGE else array_refs(self._labels[rows]) for key in keys}
-
-    def _images(self, paths: list[Path]) -> Refs:
+    def _file_refs(self, paths: list[Path]) -> Refs:
         try:
             return image_refs([self._image(path.read_bytes()) for path in paths])
         except OSError as error:

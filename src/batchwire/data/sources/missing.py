@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwire.data.sources.columns import Column
+from batchwire.data.sources.columns import Column, is_among
 from batchwire.data.sources.options import Options
 from batchwire.dtypes import dtype_name, holds
 from batchwire.errors import SchemaError
@@ -59,11 +59,8 @@ def filled(key: Key, column: Column, rows: Ints, fill: Any) -> Column:
     except (ValueError, TypeError, OSError) as error:
         raise SchemaError(f"the fill does not fit: {error}").at(key=key) from error
 
-    def is_filled(wanted: Any) -> Any:
-        return rows.take(rows.searchsorted(wanted), mode="clip") == wanted
-
     def refs(wanted: Ints) -> Refs:
-        absent = is_filled(wanted)
+        absent = is_among(wanted, rows)
         if not absent.any():
             return column.refs(wanted)
         fills = layout.refs_of_stored([stored] * int(absent.sum()))
@@ -74,6 +71,6 @@ def filled(key: Key, column: Column, rows: Ints, fill: Any) -> Column:
         return Refs(table, (fills.owner, present.owner))
 
     def file(row: int) -> object:
-        return fill if is_filled(row) or column.file is None else column.file(row)
+        return fill if is_among(row, rows) or column.file is None else column.file(row)
 
     return column._replace(refs=refs, missing=np.setdiff1d(column.missing, rows), file=file if column.file else None)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from batchwire.data.sources.columns import Column, ColumnSource, array_column, object_column
+from batchwire.data.sources.columns import Column, ColumnSource, array_column, object_column, refusing_key
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest, unpacked
 from batchwire.data.sources.options import Options
 from batchwire.data.sources.values import encoded_column
@@ -98,11 +98,8 @@ def _members(path: Path, options: Options) -> dict[Key, Bytes]:
             info = listed[key]
             with archive.open(info) as member:  # This also checks the member's header.
                 if info.compress_type == zipfile.ZIP_STORED:
-                    start = (
-                        info.header_offset
-                        + _ZIP_HEADER.size
-                        + sum(_ZIP_HEADER.unpack_from(data.data, info.header_offset))
-                    )
+                    name_and_extras = sum(_ZIP_HEADER.unpack_from(data.data, info.header_offset))
+                    start = info.header_offset + _ZIP_HEADER.size + name_and_extras
                     members[key] = data[start : start + info.file_size]
                 else:
                     members[key] = unpacked(functools.partial(shutil.copyfileobj, member))
@@ -130,7 +127,5 @@ def numpy_column(key: Key, array: np.ndarray, options: Options) -> Column:
         return encoded_column(key, options.fields[key], value, len(array), options)
     if strings:
         return object_column(TEXT if array.dtype.kind == "U" else BYTES, value)
-    try:
+    with refusing_key(key):
         return array_column(array)
-    except SchemaError as error:
-        raise SchemaError(f"{error}. Leave it out with keys=").at(key=key) from None

@@ -1,15 +1,13 @@
 """The source for a folder of video files, with a subfolder for each class or with none."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-
-import numpy as np
 
 from batchwire.codecs.video import SUFFIXES, VideoFile
 from batchwire.data.sources.class_folders import ClassFolders, FileKind
 from batchwire.fields.base import Field
 from batchwire.fields.video import VIDEO, Video
-from batchwire.native.refs import Refs, array_refs, object_refs
+from batchwire.native.refs import Refs, object_refs
 from batchwire.schema import Key
 
 VIDEO_KEY = ("video",)
@@ -30,7 +28,5 @@ class VideoFolderSource(ClassFolders):
         if len(self) and fields not in ({}, {VIDEO_KEY: Video()}):
             raise TypeError("a folder of videos has fields of its own, so leave out fields=")
 
-    def read(self, rows: np.ndarray, keys: Iterable[Key]) -> dict[Key, Refs]:
-        paths = [self._readable_path(row) for row in rows.tolist()]
-        videos = (VideoFile(path).checked() for path in paths)
-        return {key: object_refs(videos) if key == VIDEO_KEY else array_refs(self._labels[rows]) for key in keys}
+    def _file_refs(self, paths: list[Path]) -> Refs:
+        return object_refs(VideoFile(path).checked() for path in paths)
