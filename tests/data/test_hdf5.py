@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import pickle
 import re
@@ -254,6 +255,32 @@ def test_descriptors_stay_bounded(tmp_path):
     ds = bw.open(tmp_path / "*.h5")
     assert ds["x"].tolist() == list(range(100))
     assert psutil.Process().num_fds() <= before + 64
+
+
+def test_a_file_can_be_written_again_as_soon_as_its_dataset_is_gone(tmp_path):
+    gc.disable()
+    try:
+        for number in range(2):
+            assert bw.open(saved(tmp_path / "a.h5", {"x": [number]}, chunks=True))[0]["x"] == number
+    finally:
+        gc.enable()
+
+
+def test_damaged_metadata_gives_rows_or_an_error_that_names_the_file(tmp_path):
+    """It has no strings of varying length, since HDF5 itself can hang on their heap."""
+    arrays = {f"data/demo_{number}/{name}": array for number in range(2) for name, array in episode(number, 1).items()}
+    whole = np.fromfile(saved(tmp_path / "whole.h5", arrays, compression="gzip"), np.uint8)
+    random, errors = np.random.default_rng(0), []
+    for case in range(150):
+        damaged, path = whole.copy(), tmp_path / f"{case}.h5"
+        damaged[random.choice(np.flatnonzero(whole))] = random.choice([0, 255])
+        damaged.tofile(path)
+        try:
+            bw.open(path)[0]
+        except (FormatError, SchemaError) as error:
+            errors.append((path.name, str(error)))
+    assert 20 < len(errors) < 150
+    assert [message for name, message in errors if name not in message] == []
 
 
 def test_a_missing_h5py_names_the_extra(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from batchwire.data.sources.columns import Column, ColumnSource, array_spec, object_column
+from batchwire.data.sources.columns import Column, ColumnSource, array_spec, object_column, refusing_key
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest
 from batchwire.data.sources.hdf5_files import DAMAGE, Explorer, RowReader, StoredArray, exploring
 from batchwire.data.sources.options import Options
@@ -46,30 +46,55 @@ class Hdf5Source(ColumnSource):
     """Files whose rows follow each other. Episodes are numbered through all of them, before `split` leaves any out."""
 
     def __init__(self, paths: Sequence[Path], options: Options) -> None:
-        self._parts: list[_Part] = []
+        parts: list[_Part] = []
         self._identity, episodes = b"" if options.split is None else quote(options.split).encode(), 0
         for path in paths:
             with naming_file(path, *DAMAGE), exploring(path) as explorer:
-                parts, count = _parts_of(path, explorer, options, episodes)
+                found, count = _parts_of(path, explorer, options, episodes)
                 self._identity += sampled_digest(map_file(path))
-            self._parts, episodes = self._parts + parts, episodes + count
-        first, self._reader = self._parts[0], RowReader()
-        has_episodes = all(part.episode is not None for part in self._parts)
+            parts += found
+            episodes += count
+        first, self._rows = parts[0], _Rows(parts)
+        has_episodes = all(part.episode is not None for part in parts)
         added = [key for key in (EPISODE, FRAME) if has_episodes and key not in first.arrays]
-        self._starts = np.cumsum([0, *(_rows(part, first) for part in self._parts)])
         try:
             keys = options.chosen([*first.arrays, *added])
-            columns = {key: self._index(key) if key in added else self._column(key, options) for key in keys}
+            columns = {key: self._rows.index(key) if key in added else self._rows.column(key, options) for key in keys}
         except SchemaError as error:
             raise error.at(first.place) from error
-        super().__init__(int(self._starts[-1]), columns, (paths, options))
+        super().__init__(len(self._rows), columns, (paths, options))
+
+    def identity(self) -> bytes:
+        return self._identity
+
+    def name(self, row: int) -> str:
+        return self._rows.name(row)
+
+
+class _Rows:
+    """The rows of all parts in turn.
+
+    Columns refer to this and not to their source. That cycle would keep files open, and locked, after the dataset.
+    """
+
+    def __init__(self, parts: Sequence[_Part]) -> None:
+        self._parts, self._reader = parts, RowReader()
+        self._starts = np.cumsum([0, *(_row_count(part, parts[0]) for part in parts)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def name(self, row: int) -> str:
+        part, frame = self._locate(row)
+        return f"sample {row} (row {frame} of {self._parts[min(part, len(self._parts) - 1)].place})"
 
     def _locate(self, rows: Any) -> tuple[Any, Any]:
         """The part that each row is in, and its place there."""
         parts = self._starts.searchsorted(rows, "right") - 1
         return parts, rows - self._starts[parts]
 
-    def _index(self, key: Key) -> Column:
+    def index(self, key: Key) -> Column:
+        """The column of episode numbers, or of each row's place in its episode."""
         episodes = np.array([part.episode for part in self._parts], np.int64)
 
         def refs(rows: np.ndarray) -> Refs:
@@ -78,7 +103,7 @@ class Hdf5Source(ColumnSource):
 
         return Column(_INDEX, refs)
 
-    def _column(self, key: Key, options: Options) -> Column:
+    def column(self, key: Key, options: Options) -> Column:
         arrays, field = [part.arrays[key] for part in self._parts], options.fields.get(key)
         shape, dtype = arrays[0].shape[1:], arrays[0].dtype
         items = _varying_items(dtype)
@@ -89,13 +114,11 @@ class Hdf5Source(ColumnSource):
             field = Ragged()
         value = functools.partial(self._value, arrays, is_text, field)
         if field is not None:
-            return encoded_column(key, field, value, int(self._starts[-1]), options)
+            return encoded_column(key, field, value, len(self), options)
         if is_text:
             return object_column(TEXT, value)
-        try:
+        with refusing_key(key):
             spec = array_spec(dtype, shape)
-        except SchemaError as error:
-            raise SchemaError(f"{error}. Leave it out with keys=").at(key=key) from None
         if all(array.mapped is not None or not array.shape[0] for array in arrays):
             chunks = [pa.array(np.empty(0, np.uint8) if array.mapped is None else array.mapped) for array in arrays]
             return Column(spec, functools.partial(Chunked(chunks, self._starts, 1).even_refs, nbytes=spec.nbytes))
@@ -122,13 +145,6 @@ class Hdf5Source(ColumnSource):
             return parse_text(bytes(value)) if field is None or field.python_type is str else bytes(value)
         takes_numbers = isinstance(field, Array | PaddedField) and not field.takes_dicts
         return value.tobytes() if value.dtype == np.uint8 and value.ndim == 1 and not takes_numbers else value
-
-    def identity(self) -> bytes:
-        return self._identity
-
-    def name(self, row: int) -> str:
-        part, frame = self._locate(row)
-        return f"sample {row} (row {frame} of {self._parts[min(part, len(self._parts) - 1)].place})"
 
 
 def _parts_of(path: Path, explorer: Explorer, options: Options, first_episode: int) -> tuple[list[_Part], int]:
@@ -197,7 +213,7 @@ def _arrays(explorer: Explorer, group: Any, options: Options) -> dict[Key, Store
     return arrays or _arrays(explorer, group, options._replace(keys=None))
 
 
-def _rows(part: _Part, first: _Part) -> int:
+def _row_count(part: _Part, first: _Part) -> int:
     """The number of rows in a part, whose arrays must agree on it, and be like those of the first part."""
     for key in {**first.arrays, **part.arrays}:
         here, there = _outline(part.arrays, key), _outline(first.arrays, key)
