@@ -14,6 +14,7 @@ import batchwire as bw
 from batchwire import fields as F
 from tests.helpers import chw, encoded, pack, photo
 from tests.readers import assert_reads
+from tests.videos import moving_frames, write_video
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -89,9 +90,10 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(text):
         ("a.jsonl", '{"x": 1}\n\n{"x": 2', "line 3"),
         ("a.jsonl", '{"x": 1}\n[2]\n', "line 2: a row must be an object"),
         ("a.jsonl", '{"x": ' + "[" * 5000, "nested"),
+        ("a.jsonl", "".join(f'{{"{row}.jpg": "a cat"}}\n' for row in range(1025)), "over 1,024 keys.*1024.jpg"),
         ("a.xlsx", "PK", "no known format.*DataFrame"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_file_that_cannot_be_read_for_sure_is_refused_with_the_cause(name, text, message):
     with pytest.raises((bw.FormatError, bw.SchemaError), match=f"{name}.*{message}"):
@@ -151,6 +153,30 @@ def test_fields_say_what_the_cells_are():
     assert torch.equal(ds["file"], torch.tensor([[1.0, 2, 3]] * 2))
     with pytest.raises(bw.SchemaError, match=r'"x".*cannot be read as int64'):
         bw.open(path, fields={"x": F.Array("int64")})
+
+
+@pytest.mark.parametrize(("number", "dtype"), [(70000.5, "float16"), (1e50, "float32"), (2, "bool"), (256, "uint8")])
+def test_a_number_that_its_declared_dtype_cannot_hold_is_refused(number, dtype):
+    for path in (saved(f"x\n1\n{number}\n"), lines({"x": [1, None]}, {"x": [0, number]})):
+        with pytest.raises(bw.SchemaError, match=f'"x".*cannot be read as {dtype}'):
+            bw.open(path, fields={"x": F.Array(dtype)})
+
+
+def test_a_declared_float_rounds_integers_as_it_rounds_other_numbers():
+    path = saved("x,y,on\n16777217,-inf,1\n1,NA,0\n")
+    ds = bw.open(path, fields={"x": F.Array("float32"), "y": F.Array("float32"), "on": F.Array("bool")})
+    assert (ds["x"].tolist(), ds["y"][0], ds["on"].tolist()) == ([np.float32(16777217), 1], -np.inf, [True, False])
+
+
+def test_numbers_in_quotes_are_text_unless_they_are_declared():
+    path = lines({"x": "12"}, {"x": "1.1"})
+    assert values(path) == {"x": ["12", "1.1"]}
+    assert values(path, fields={"x": F.Array("float64")}) == {"x": [12, 1.1]}
+
+
+def test_a_null_in_the_only_column_keeps_its_row():
+    pd.DataFrame({"x": [0.5, None, 2]}).to_csv("rows.csv", index=False)
+    assert values("rows.csv", fill={"x": -1}) == {"x": [0.5, -1, 2]}
 
 
 def test_types_that_show_late_in_a_long_file_hold_for_all_of_it():
@@ -228,3 +254,19 @@ def test_metadata_lists_the_rows_of_a_folder_unless_the_subfolders_are_its_only_
     with pytest.warns(UserWarning, match=r"metadata.csv.* is not read.*open that file"):
         assert bw.open("photos").classes == ["a", "b"]
     assert torch.equal(bw.open("photos/metadata.csv", fields={"file_name": F.Image()})[0]["file_name"], images[1])
+
+
+def test_metadata_lists_videos_too(tmp_path):
+    saved("file_name,text\na.mp4,hello\n", "clips/metadata.csv")
+    write_video(tmp_path / "clips/a.mp4", moving_frames(4))
+    (batch,) = bw.Loader("clips", stages=[bw.stages.UniformTemporalSubsample(2)])
+    assert (batch["video"].shape, list(batch["text"])) == ((1, 2, 3, 48, 64), ["hello"])
+
+
+def test_a_fill_that_would_do_nothing_is_refused():
+    with pytest.raises(TypeError, match="fill= takes a value for each key"):
+        bw.open(saved("x,y\n0.5,1\n,2\n"), fill=0)
+    np.save("x.npy", [0.5, np.nan])
+    for data in ("x.npy", {"data": "x.npy"}):
+        with pytest.raises(TypeError, match="fill= is for tables"):
+            bw.open(data, fill={"data": 0})

@@ -31,7 +31,7 @@ from batchwire.data.sources.indexed import IndexedSource
 from batchwire.data.sources.lazy_stacks import uneven_fields
 from batchwire.data.sources.lerobot import LeRobotSource
 from batchwire.data.sources.lerobot_metadata import is_lerobot
-from batchwire.data.sources.metadata import listed_images
+from batchwire.data.sources.metadata import listed_files
 from batchwire.data.sources.npy import NumpySource
 from batchwire.data.sources.options import Options
 from batchwire.data.sources.packed import PackedSource
@@ -88,8 +88,9 @@ def open(
         classes: The class names in the order of their labels, such as another split's `classes`; or `{key: names}`.
             Subfolders, labels that have names and labels that are text are numbered by it. Bare numbers get the names.
         categories: Keys of text to number by the names that occur in them, in sorted order. Those become class names.
-        fill: For a table or tar shards, the value of each key where a row has none. Without it a missing float is NaN,
-            JSON is `None` and a key that is declared `Ragged()` is empty, unless `on_error="skip"` drops such rows.
+        fill: For a table or tar shards, `{key: value}` for the rows that lack a value. Without it, a table's missing
+            float is NaN, JSON is `None` and a key that is declared `Ragged()` is empty, unless `on_error="skip"` drops
+            such rows.
         split: For HDF5, the episodes that robomimic's `mask/<split>` lists, or in a file without episodes, the group of
             that name.
         exif: Whether to turn image files upright, as their EXIF orientation says.
@@ -117,6 +118,8 @@ def open(
         raise TypeError("storage_options=, cache_dir= and cache_limit= are for URLs")
     if names is not None and has_own_keys(data):
         raise TypeError("this data has keys of its own. names= is for map-style datasets of tuples")
+    if not isinstance(fill, Mapping | None):
+        raise TypeError(f'fill= takes a value for each key, as in fill={{"age": -1}}, not {type(fill).__name__}')
     fills = {as_key(key): one.item() if isinstance(one, np.generic) else one for key, one in (fill or {}).items()}
     options = Options(
         None if keys is None else as_keys(keys), declared(fields), exif, fills, on_error == "skip", split=split
@@ -134,11 +137,11 @@ def open_to_load(data: Any, keys: list[Key] | None) -> Dataset:
     If one cannot be read, only the chosen are opened. That is not the first choice, since it is another fingerprint.
     """
     try:
-        return _dataset(data, _Opener(Options(None, {}, exif=True)), loaded=keys)
+        return _dataset(data, _Opener(Options()), loaded=keys)
     except SchemaError:
         if not keys or not has_own_keys(data):
             raise
-    return _dataset(data, _Opener(Options(keys, {}, exif=True)))
+    return _dataset(data, _Opener(Options(keys)))
 
 
 def _dataset(data: Any, opener: "_Opener", loaded: list[Key] | None = None) -> Dataset:
@@ -164,8 +167,7 @@ def open_source(
     categories: Sequence[Key] = (),
 ) -> tuple[Source, list[Doubt]]:
     """Opens as `open` does, but a row known to be unreadable fails only when it is read, and the caller warns."""
-    options = options or Options(None, {}, exif=True)
-    opener = _Opener(options, remote=remote, classes=given_names(classes), categories=categories)
+    opener = _Opener(options or Options(), remote=remote, classes=given_names(classes), categories=categories)
     return opener.whole(data), opener.doubts
 
 
@@ -196,6 +198,8 @@ def _is_several(data: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Opener:
+    """The arguments of one `open`, and the ways to apply them to each kind of data."""
+
     options: Options
     names: list[Key] | None = None
     thread_safe: bool = False
@@ -225,6 +229,7 @@ class _Opener:
             return self._joined(list(map(self.source, items)), titles)
         if _is_arrays(data):
             files = {as_key(key): paths.existing(path) for key, path in data.items()}
+            self._refuse_fill()
             return self._labelled(NumpySource(files, self.options))
         columns = held_columns(data)
         if columns:
@@ -251,6 +256,10 @@ class _Opener:
         if self.options.split is not None:
             raise TypeError("split= is for HDF5 files. Open another dataset's split by its own path, or call ds.split")
 
+    def _refuse_fill(self) -> None:
+        if self.options.fill:
+            raise TypeError("fill= is for tables and tar shards. Other data has no missing values to fill")
+
     def _held(self, columns: dict[Key, Any]) -> Source:
         lengths = {len(column) for column in columns.values()}
         are_tensors = all(isinstance(column, torch.Tensor) for column in columns.values())
@@ -260,13 +269,16 @@ class _Opener:
 
     def _files(self, files: list[Path], base: Path) -> Source:
         formats = {None if path.is_dir() else paths.format_of(path) for path in files}
+        if formats & {"hdf5", "numpy", "tokens"}:
+            self._refuse_fill()
         if formats == {"hdf5"}:
             return self._labelled(Hdf5Source(files, self.options))
         self._refuse_split()
-        if formats in ({"table"}, {"tar"}):
-            shards = (
-                WebDatasetSource(files, self.options) if "tar" in formats else TableSource(files, self.options, base)
-            )
+        if formats == {"table"}:
+            table = TableSource(files, self.options, base)
+            return self._labelled(table, table.doubts)
+        if formats == {"tar"}:
+            shards = WebDatasetSource(files, self.options)
             return self._labelled(shards, shards.doubts)
         if formats == {"tokens"}:  # A pattern may match both files of a pair.
             files = [path for path in files if path.suffix != ".idx" or path.with_suffix(".bin") not in files]
@@ -287,7 +299,7 @@ class _Opener:
         tables = paths.partitioned_tables(folder)
         if tables:
             return self._files(tables, folder)
-        listed = listed_images(folder, self.options)
+        listed = listed_files(folder, self.options)
         if listed is not None:
             labelled = self._labelled(listed, listed.doubts)
             return self._categorised(labelled, [LABEL]) if labelled.specs.get(LABEL) == TEXT else labelled
@@ -343,6 +355,7 @@ class _Opener:
         return self._narrowed(source, source.doubts)
 
     def _as_stored(self, source: Source) -> Source:
+        """As `_narrowed`, for data whose fields are settled."""
         if self.options.fields or not self.options.exif:
             raise TypeError(
                 "this data has fields of its own. Give fields= and exif= where it is first opened, or pack it with "
@@ -352,8 +365,7 @@ class _Opener:
 
     def _narrowed(self, source: Source, doubts: Iterable[Doubt] = ()) -> Source:
         """Applies `keys=` and `classes=` to a source that has all the keys of its data."""
-        if self.options.fill:
-            raise TypeError("fill= is for tables and tar shards. Other data has no missing values to fill")
+        self._refuse_fill()
         chosen = self._chosen(source)
         if self.options.keys is not None:
             labels = label_key(source.specs, names_in(source))
@@ -362,9 +374,10 @@ class _Opener:
 
     def _chosen(self, source: Source) -> Source:
         keys = self.options.keys
-        return source if keys is None else View(source, Options(keys, {}, True).chosen(source.specs))
+        return source if keys is None else View(source, Options(keys).chosen(source.specs))
 
     def _labelled(self, source: Source, doubts: Iterable[Doubt] = ()) -> Source:
+        """Applies `classes=` to a source that has only the chosen keys, and notes its warnings."""
         self.doubts.extend(doubts)
         return source if self.classes is None else Relabelled(source, self.classes, self.options.keys is not None)
 

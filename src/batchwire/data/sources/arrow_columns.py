@@ -64,8 +64,9 @@ class Leaf(NamedTuple):
 
 def leaves(key: Key, leaf: Leaf, options: Options) -> Iterator[tuple[Key, Leaf]]:
     """A struct becomes nested keys, unless it is a file or has a field declared."""
-    is_entered = any(inner[:-1] == key for inner in options.keys or ())
-    has_files = arrow_types.is_file(leaf.chunks[0].type) or (_is_image_list(key, leaf, options) and not is_entered)
+    # `keys=` may ask for the "bytes" or the "path" of a list of images, which is then taken apart like any other.
+    has_images = _is_image_list(key, leaf, options) and all(inner[:-1] != key for inner in options.keys or ())
+    has_files = has_images or arrow_types.is_file(leaf.chunks[0].type)
     whole = key in options.fields or has_files or len(key) == MAX_DEPTH
     parts = [] if whole else [arrow_types.members(chunk) for chunk in leaf.chunks]
     if not parts or not parts[0]:

@@ -1,5 +1,6 @@
 """Parquet and Arrow files as mapped Arrow tables."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -57,9 +58,11 @@ def _has_schema(stream: pa.Buffer) -> bool:
 
 
 def column_names(schema: pa.Schema, options: Options, others: Collection[str] = ()) -> list[str]:
-    keys = [as_key(name) for name in (*schema.names, *range_names(schema), *others)]
-    names = [key[0] for key in options.touched(keys) if key[0] in schema.names]
-    if any(len(schema.get_all_field_indices(name)) > 1 for name in names):
+    """The stored columns that `keys=` needs. It may also name `others`, and an index that pandas does not store."""
+    counts = Counter(schema.names)
+    keys = [as_key(name) for name in (*counts, *range_names(schema), *others)]
+    names = [key[0] for key in options.touched(keys) if key[0] in counts]
+    if any(counts[name] > 1 for name in names):
         raise SchemaError("two of its columns have one name")
     return names
 

@@ -71,7 +71,8 @@ def _rows(lines: Iterable[str], separator: str, is_spaced: bool) -> Iterator[lis
     line, header = 1, None
     try:
         for row in reader:
-            if any(map(str.strip, row)):
+            is_null = row == [""] and header is not None and len(header) == 1  # pandas saves it as two quotes.
+            if is_null or any(map(str.strip, row)):
                 header = header or row
                 if len(row) != len(header):
                     raise FormatError(

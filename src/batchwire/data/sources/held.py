@@ -37,7 +37,7 @@ def is_pandas(data: object, kind: str = "DataFrame") -> bool:
 def held_columns(data: Any, outer: Key = ()) -> dict[Key, Any] | None:
     """The columns of a DataFrame or of nested dicts, or `None` for any other data."""
     if is_pandas(data):
-        frame = data.reset_index([name for name in data.index.names if name is not None and name not in data] or [])
+        frame = data.reset_index([name for name in data.index.names if name is not None and name not in data])
         columns = {(*outer, *map(str, name if type(name) is tuple else [name])): one for name, one in frame.items()}
         if len(columns) < len(frame.columns):
             raise SchemaError("two of the DataFrame's columns have one name")
@@ -59,7 +59,7 @@ class HeldSource(ColumnSource):
 
     def __init__(self, given: Mapping[Key, Any], options: Options, folder: Path) -> None:
         """Paths in the columns count from `folder`."""
-        outer = options.touched({key[:1]: None for key in given})
+        outer = set(options.touched({key[:1]: None for key in given}))
         given = {key: values for key, values in given.items() if key[:1] in outer}
         found: dict[Key, Any] = {}
         for key, values in given.items():

@@ -27,7 +27,14 @@ def read_json(file: IO[str], options: Options, as_json: frozenset[str] = frozens
     kinds: dict[str, pa.DataType] = {}
     mixed: dict[str, Exception] = {}
     while batch := list(itertools.islice(records, _ROWS_AT_ONCE)):
-        for name in dict.fromkeys(itertools.chain(chunks, *batch)):
+        names = dict.fromkeys(itertools.chain(chunks, mixed, *batch))
+        if len(names) > _MOST_MEMBERS:
+            raise FormatError(
+                f"its rows have over {_MOST_MEMBERS:,} keys between them, such as {quote(list(names)[-1])}. If those "
+                "name the samples, save an object for each sample. Or read the file with pandas.read_json, and open "
+                "the DataFrame"
+            )
+        for name in names:
             values = [record.get(name) for record in batch]
             try:
                 is_whole = name in as_json or isinstance(options.field((name,)), Json)

@@ -9,9 +9,9 @@ from batchwire.schema import Key, key_names, keys_under
 
 
 class Options(NamedTuple):
-    keys: list[Key] | None
-    fields: Mapping[Key, Field]
-    exif: bool
+    keys: list[Key] | None = None
+    fields: Mapping[Key, Field] = {}
+    exif: bool = True
     fill: Mapping[Key, Any] = {}
     skips: bool = False
     """Whether unreadable rows are left out. Those with a null are among them, unless `fill` names its key."""
@@ -25,13 +25,19 @@ class Options(NamedTuple):
 
     def chosen(self, found: Collection[Key]) -> list[Key]:
         """The leaves to open, in the order of `keys`. A key stands for all the leaves under it."""
-        chosen = [leaf for key in self.keys or [()] for leaf in keys_under(key, found, "keys=")]
+        chosen = _under(self.keys or [()], found)
         for argument, named in (("fields=", self.fields), ("fill=", self.fill)):
             unknown = [key for key in named if key not in chosen]
             if unknown:
                 raise SchemaError(f"{argument} names {key_names(unknown)}, but the keys are {key_names(chosen)}")
-        return list(dict.fromkeys(chosen))
+        return list(chosen)
 
     def touched(self, outer: Collection[Key]) -> list[Key]:
         """The top-level keys that must be read to find the chosen leaves."""
-        return list(dict.fromkeys(found for key in self.keys or [()] for found in keys_under(key[:1], outer, "keys=")))
+        return list(_under([key[:1] for key in self.keys or [()]], outer))
+
+
+def _under(wanted: list[Key], found: Collection[Key]) -> dict[Key, None]:
+    """The leaves under each wanted key in turn. A leaf is not searched for, since a table may have thousands."""
+    leaves = set(found)
+    return {leaf: None for key in wanted for leaf in ([key] if key in leaves else keys_under(key, found, "keys="))}

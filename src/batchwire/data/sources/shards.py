@@ -1,7 +1,7 @@
 """Makes the tables of several files alike, where they differ only in what their values failed to show."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
@@ -19,24 +19,28 @@ def harmonised(tables: Sequence[pa.Table], are_text: bool) -> list[pa.Table]:
         for field, column in zip(table.schema, table.columns, strict=True):
             if column.null_count < len(column):
                 telling.setdefault(field.name, []).append(pa.schema([field.with_nullable(True)]))
-    common = []
-    for schemas in telling.values():
+    common = {}
+    for name, schemas in telling.items():
         with contextlib.suppress(pa.ArrowException):
-            common += pa.unify_schemas(schemas, promote_options="permissive" if are_text else "default")
+            common[name] = pa.unify_schemas(schemas, promote_options="permissive" if are_text else "default")[0]
     return [_cast(table, common, are_text) for table in tables]
 
 
-def _cast(table: pa.Table, fields: Sequence[pa.Field], are_text: bool) -> pa.Table:
-    for field in fields:
-        index = table.schema.get_field_index(field.name)
-        if index < 0:
-            table = table.append_column(field, pa.nulls(len(table), field.type)) if are_text else table
-        elif table[index].type != field.type and table[index].null_count == len(table):
-            table = table.set_column(index, field, pa.nulls(len(table), field.type))
-        elif table[index].type != field.type and (are_text or _has_null_type(table[index].type)):
+def _cast(table: pa.Table, common: Mapping[str, pa.Field], are_text: bool) -> pa.Table:
+    fields, columns = list(table.schema), table.columns
+    for index, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
+        field = common.get(name)
+        if field is None or field.type == column.type:
+            continue
+        if column.null_count == len(column):
+            fields[index], columns[index] = field, pa.nulls(len(table), field.type)
+        elif are_text or _has_null_type(column.type):
             with contextlib.suppress(pa.ArrowException):
-                table = table.set_column(index, field, table[index].cast(field.type))
-    return table
+                fields[index], columns[index] = field, column.cast(field.type)
+    names = set(table.column_names)
+    lacking = [field for name, field in common.items() if are_text and name not in names]
+    columns += [pa.nulls(len(table), field.type) for field in lacking]
+    return pa.table(columns, schema=pa.schema([*fields, *lacking], table.schema.metadata)) if columns else table
 
 
 def _has_null_type(kind: pa.DataType) -> bool:

@@ -149,7 +149,8 @@ class HeldTable(_LeafSource):
         else:  # It has no index: whatever pandas stored is one of its columns.
             table, features, shown = data.data.table.replace_schema_metadata(), data.features.to_dict(), data.format
             if not shown["output_all_columns"]:
-                table = table.select([name for name in table.column_names if name in shown["columns"]])
+                hidden = set(table.column_names) - set(shown["columns"])
+                table = table.select([name for name in table.column_names if name not in hidden])
         table = table.select(column_names(table.schema, options))
         shard = _shard(table, features, options, {}, ())
         found = _chosen(shard, options)
@@ -205,7 +206,7 @@ def _shard(
         found: dict[Key, Leaf] = {}
         for name, chunks in columns.items():
             feature = features.get(name)
-            metadata = table.field(name).metadata if name in table.column_names else None
+            metadata = table.field(name).metadata if name in stored else None
             whole = Leaf(chunks, feature if isinstance(feature, dict) else {}, metadata)
             found.update(leaves((name,), whole, options))
         return found

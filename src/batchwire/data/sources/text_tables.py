@@ -3,6 +3,7 @@
 import gzip
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from batchwire.data.class_names import Doubt
@@ -39,8 +40,9 @@ def read_text_table(path: Path, options: Options) -> tuple[pa.Table, list[Doubt]
             'to_json(orient="records") does. If it is one row, name the columns with keys='
         )
         doubts.append(Doubt(None, message))
-    for index, field in enumerate(table.schema):
-        table = table.set_column(index, field.name, _as_declared(field.name, table[index], options))
+    names = table.column_names
+    columns = [_as_declared(name, column, options) for name, column in zip(names, table.columns, strict=True)]
+    table = pa.table(columns, names, metadata=table.schema.metadata)
     return table, [doubt._replace(message=f"{quote(path)}: {doubt.message}") for doubt in doubts]
 
 
@@ -49,15 +51,29 @@ def _is_nested(kind: pa.DataType) -> bool:
 
 
 def _as_declared(name: str, column: pa.ChunkedArray, options: Options) -> pa.ChunkedArray:
-    """Numbers in text have no dtype of their own, so they take that of their field."""
+    """Numbers in text have no dtype of their own, so they take that of their field. Only a float may round them."""
     field = options.field((name,))
     if not isinstance(field, Array | PaddedField) or field.dtype is None:
         return column
+    may_round = field.dtype.is_floating_point
     try:
-        return column.cast(_holding(column.type, dtype_name(field.dtype)))
+        cast = column.cast(_holding(column.type, dtype_name(field.dtype)), safe=not may_round)
+        if cast.type != column.type:  # Arrow lets a float overflow, and takes any number for a bool.
+            written, read = _numbers_in(column), _numbers_in(cast)
+            lost = np.isinf(written) != np.isinf(read) if may_round else written != read
+            if lost.any():
+                raise ValueError(f"{written[lost.argmax()]} would become {read[lost.argmax()]}")
     except (pa.ArrowException, ValueError) as error:
         reason = f"its numbers cannot be read as {dtype_name(field.dtype)}: {quote(error)}. Declare another dtype"
         raise SchemaError(reason).at(key=(name,)) from None
+    return cast
+
+
+def _numbers_in(column: pa.ChunkedArray) -> np.ndarray:
+    """The numbers at any depth of lists, without the nulls."""
+    while pa.types.is_list(column.type):
+        column = pa.chunked_array([chunk.flatten() for chunk in column.chunks], column.type.value_type)
+    return np.asarray(column.drop_null())
 
 
 def _holding(kind: pa.DataType, dtype: str) -> pa.DataType:
