@@ -6,6 +6,7 @@ import struct
 import av
 import numpy as np
 import pytest
+import torch
 
 from batchwire.codecs.video import VideoFile
 from batchwire.errors import FormatError
@@ -118,8 +119,21 @@ def test_a_video_is_indexed_like_a_sequence_and_pickles(tmp_path):
     assert np.array_equal(video[::-2], expected[::-2])
     assert video[[]].shape == (0, 3, 48, 64)
     assert np.allclose(video.times, np.arange(6) / 10)
-    with pytest.raises(IndexError, match="frame 6 is outside the video's 6 frames"):
+    with pytest.raises(IndexError, match=r"the video has 6 frames.*index 6"):
         video[[0, 6]]
+
+
+def test_a_mask_picks_the_frames_where_it_is_true(tmp_path):
+    path = write_video(tmp_path / "a.mp4", moving_frames(6))
+    video, expected = VideoFile(path), plain_decode(path)
+    late = video.times > 0.35
+    for mask in late, late.numpy(), late.tolist():
+        assert np.array_equal(video[mask], expected[4:])
+    assert np.array_equal(video[torch.tensor([2])], expected[2:3])
+    assert np.array_equal(video[torch.tensor(2)], expected[2])
+    for other in (0, 1), [True, False], 0.5:
+        with pytest.raises(IndexError):
+            video[other]
 
 
 def test_a_file_that_was_replaced_is_indexed_again(tmp_path):

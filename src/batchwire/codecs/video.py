@@ -7,7 +7,6 @@ after its ref has been copied, or sent to another process. A video that is only 
 import contextlib
 import functools
 import io
-import operator
 import os
 import uuid
 import weakref
@@ -37,7 +36,7 @@ class VideoFile:
     """The value of a `Video` key: a video whose frames are decoded when they are asked for.
 
     `len(video)` counts the frames, `video[3]` is one as a uint8 `[3, H, W]` tensor, and `video[[3, 5]]` or
-    `video[::2]` are several, `[T, 3, H, W]`.
+    `video[::2]` are several, `[T, 3, H, W]`. So is `video[video.times < 2]`.
     """
 
     def __init__(self, content: Path | bytes | memoryview, owner: object = None) -> None:
@@ -94,17 +93,13 @@ class VideoFile:
         return len(self.index.times)
 
     def __getitem__(self, frames: Any) -> torch.Tensor:
-        every = range(len(self))
-        if isinstance(frames, slice):
-            frames = every[frames]
-        if not np.ndim(frames):
-            return self[[frames]][0]
-        numbers = [operator.index(number) for number in frames]
-        outside = [number for number in numbers if not -len(every) <= number < len(every)]
-        if outside:
-            raise IndexError(f"frame {outside[0]} is outside the video's {len(every)} frames")
-        clip = np.empty((len(numbers), 3, *self.index.size), np.uint8)
-        for number, place in sorted((every[number], place) for place, number in enumerate(numbers)):
+        index = frames.numpy(force=True) if isinstance(frames, torch.Tensor) else frames
+        try:
+            numbers = np.arange(len(self))[index]
+        except IndexError as error:
+            raise IndexError(f"the video has {len(self)} frames, and only they can be indexed: {error}") from None
+        clip = np.empty((*numbers.shape, 3, *self.index.size), np.uint8)
+        for number, place in sorted((int(number), place) for place, number in np.ndenumerate(numbers)):
             clip[place] = self.pixels(number).transpose(2, 0, 1)
         return torch.from_numpy(clip)
 
