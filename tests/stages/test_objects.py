@@ -255,6 +255,29 @@ def test_each_view_drops_its_own_labels():
         first_batch(annotated(), S.Views({"a": [], "b": []}), sanitize)
 
 
+def test_a_later_stage_on_the_outer_labels_leaves_those_of_a_view_alone():
+    def add_ten(labels, rng):
+        labels += 10
+
+    views = S.Views({"a": [S.SanitizeBoundingBoxes()]})
+    row = first_batch(annotated(), views, S.Kernel(add_ten, keys=("target", "labels")))[0]
+    assert row["target", "labels"].tolist() == [10, 11, 12, 13]
+    assert row["a", "target", "labels"].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("labels", [["labels"], []])
+def test_the_masks_and_keypoints_of_objects_go_with_their_boxes_whatever_labels_names(labels):
+    sample = scene((20, 20), 3)
+    sample["boxes"][1] = 0
+    sample["others"], sample["corners"] = scene((20, 20), 2)["masks"], sample["points"][0, :3].clone()
+    data = bw.open([sample], fields={"corners": F.Keypoints()})
+    row = first_batch(data, S.SanitizeBoundingBoxes(0.01, 0, labels=labels))[0]
+    for key in "boxes", "masks", "points":
+        assert torch.equal(row[key], sample[key][[0, 2]])
+    for key in "others", "corners":  # These are not one for each box.
+        assert torch.equal(row[key], sample[key])
+
+
 def test_sanitizing_may_apply_to_only_some_samples(scenes):
     stages = [S.CenterCrop(8), S.RandomApply([S.SanitizeBoundingBoxes(100)])]
     batch = bw.Loader(scenes[1], 12, stages=stages, indices=[0] * 12).peek()

@@ -6,7 +6,7 @@ import torch
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.fields import Array, Image, Ragged
+from batchwire.fields import Array, Boxes, Image, Ragged
 from tests.helpers import chw, encoded, pack, photo, rows_of
 
 
@@ -56,6 +56,14 @@ def test_a_declared_image_may_be_returned_as_a_file(captioned):
 
     (batch,) = bw.Loader(captioned, 6, stages=[S.PerSample(fetch, keys="row", fields={"other": Image()})])
     assert torch.equal(batch["other"][4], chw(photo(9, 9, 4)))
+
+
+def test_a_declared_image_cannot_shrink_away_from_its_boxes():
+    data = bw.open([{"image": photo(20, 20), "boxes": [[0, 0, 20, 20]]}], fields={"image": Image(), "boxes": Boxes()})
+    shrink = S.PerSample(lambda sample, rng: sample, keys="image", fields={"image": Image(max_side=10)})
+    with pytest.raises(bw.PlanError, match=r'"boxes" would stay.*Resize\(None, max_size=10\)'):
+        bw.Loader(data, stages=[shrink])
+    assert bw.Loader(data, stages=[shrink], keys="image").peek()["image"].shape == (1, 3, 10, 10)
 
 
 @pytest.mark.parametrize(

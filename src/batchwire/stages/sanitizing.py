@@ -16,10 +16,11 @@ class SanitizeBoundingBoxes(Geometry):
     Args:
         min_size: The least width and height to keep, in pixels.
         min_area: The least area to keep.
-        labels: All the keys that have an item for each box, or `[]` for none. By default they are the `Masks` and
+        labels: The keys that have an item for each box, or `[]` for none. By default they are the `Masks` and
             `Keypoints`, the keys with "label" in their name, "area", "bbox", "categories", "category",
             "category_id", "classes", "cls", "id" and "iscrowd", and the undeclared keys whose length was found to
-            change with the number of boxes.
+            change with the number of boxes. `Masks` and `Keypoints` `[n, K, ...]` need not be named: they lose the
+            same items in every sample that has as many of them as boxes.
         keys: The keys of boxes. By default, all.
 
     >>> SanitizeBoundingBoxes(2, labels=["labels", "scores"])

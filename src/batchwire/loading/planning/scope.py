@@ -77,6 +77,11 @@ class Scope:
         """The keys of torchvision's videos, and of a replay buffer's frames, that are still plain arrays."""
         return [key for key, plan in self.plans.items() if is_video(plan.unconverted)]
 
+    def named_keys(self, placed: Placed[Stage]) -> list[Key]:
+        """The leaves that a stage's `keys=` names, or without that argument all of them."""
+        with about(placed.label):
+            return list(self.plans) if placed.stage.keys is None else expand(placed.stage.keys, self.plans, "keys=")
+
     def targets(self, placed: Placed[Stage], as_images: bool, with_followers: bool = False) -> list[Key]:
         """The keys that a stage applies to: those that its `keys=` names, or else every image.
 
@@ -90,22 +95,14 @@ class Scope:
             self.plans |= {key: PicturePlan.of_array(self.plans[key]) for key in self.videos}
         specs = self.specs
         if named is None:
-            if not any(is_image(spec) for spec in specs.values()):
-                for key in (key for key, spec in specs.items() if spec == VIDEO):
-                    raise placed.refusal("is a whole video. Put RandomClip or UniformTemporalSubsample first", key)
-                raise placed.refusal(
-                    f"there is no image key in {Schema(specs)}. Declare paths, bytes or uint8 arrays as one, with "
-                    "batchwire.open(..., fields={key: fields.Image()}). Floats cannot be one, so drop any ToTensor. "
-                    "Name a clip with keys=. Convert takes any array that is named so"
-                )
+            self._check_has_image(placed)
             keys = [
                 key
                 for key, spec in specs.items()
                 if is_image(spec) or (with_followers and field_of(spec).follows_image)
             ]
         else:
-            with about(placed.label):
-                keys = expand(named, self.plans, "keys=")
+            keys = self.named_keys(placed)
             if as_images:
                 keys = [key for key in keys if with_followers or key in named or not field_of(specs[key]).follows_image]
                 for key in keys:
@@ -124,6 +121,19 @@ class Scope:
             if as_images and key in self.plans and not is_image(self.plans[key].spec):
                 raise placed.refusal(f"{key_name(key)} was no image before PerBatch. Move this stage before that")
         return named
+
+    def _check_has_image(self, placed: Placed[Stage]) -> None:
+        specs = self.specs
+        if any(map(is_image, specs.values())):
+            return
+        for key, spec in specs.items():
+            if spec == VIDEO:
+                raise placed.refusal("is a whole video. Put RandomClip or UniformTemporalSubsample first", key)
+        raise placed.refusal(
+            f"there is no image key in {Schema(specs)}. Declare paths, bytes or uint8 arrays as one, with "
+            "batchwire.open(..., fields={key: fields.Image()}). Floats cannot be one, so drop any ToTensor. "
+            "Name a clip with keys=. Convert takes any array that is named so"
+        )
 
     def _take_for_image(self, key: Key, with_followers: bool) -> None:
         spec = self.plans[key].spec

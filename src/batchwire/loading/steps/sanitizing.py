@@ -1,4 +1,4 @@
-"""The steps of `SanitizeBoundingBoxes`: one judges the boxes, and one for each key drops the items that failed."""
+"""The step of `SanitizeBoundingBoxes`. Each key has one, and that of the boxes decides which items stay."""
 
 import math
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ class Drop:
     source: Spec
     """What it reads: a padded key, or an array whose first side is to vary from here on."""
     result: Spec
+    if_it_fits: bool
+    """Whether a value with another number of items than there are boxes stays whole. If not, it is an error."""
 
     def run(self, chunk: Chunk) -> None:
         layout, refs = layout_of(self.result), chunk.refs[self.key]
@@ -35,13 +37,16 @@ class Drop:
         verdicts = (*self.boxes, self.placed.label)  # No key can lie under one that holds a value.
         if self.key == self.boxes:
             chunk.refs[verdicts] = object_refs(self._judge(chunk))
-        keeps = chunk.refs[verdicts].table
-        for count, keep in zip(refs.table["count"].tolist(), keeps, strict=True):
-            if count != len(keep):
+        keeps = chunk.refs[verdicts].table.tolist()
+        for at, count in enumerate(refs.table["count"].tolist()):
+            if count == len(keeps[at]):
+                continue
+            if not self.if_it_fits:
                 raise SchemaError(
-                    f"it has {count} items, but {key_name(self.boxes)} has {len(keep)} boxes. "
+                    f"it has {count} items, but {key_name(self.boxes)} has {len(keeps[at])} boxes. "
                     "Name just the keys that have an item for each box in labels="
                 )
+            keeps[at] = np.ones(count, bool)
         chunk.refs[self.key] = layout.selected(refs, keeps)
 
     def _judge(self, chunk: Chunk) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ from batchwire.errors import PlanError
 from batchwire.fields.boxes import Boxes
 from batchwire.fields.detections import goes_with_boxes
 from batchwire.fields.json import Json
+from batchwire.fields.padded import FollowingField
 from batchwire.fields.ragged import Ragged
 from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.planning.key_plan import KeyPlan
@@ -22,43 +23,54 @@ from batchwire.stages.sanitizing import SanitizeBoundingBoxes
 def _add_sanitizing(
     stage: SanitizeBoundingBoxes, placed: Placed[SanitizeBoundingBoxes], scope: Scope, planner: Planner
 ) -> None:
-    visible = scope.outer | scope.plans
+    visible, named = scope.outer | scope.plans, scope.named_keys(placed)
     with about(placed.label):
-        named = expand(stage.keys, scope.plans, "keys=") if stage.keys is not None else list(scope.plans)
         labels = expand(stage.labels, visible, "labels=") if stage.labels else []
-    every = [key for key, plan in scope.plans.items() if field_of(plan.spec) is Boxes and key not in labels]
-    chosen = [key for key in named if key in every]
+    all_boxes = [key for key, plan in scope.plans.items() if field_of(plan.spec) is Boxes and key not in labels]
+    chosen = [key for key in named if key in all_boxes]
     if not chosen:
         raise placed.refusal(f"there are no boxes in {Schema(scope.specs)}. Declare them as fields.Boxes()")
     leaders = {key: scope.leader(key, scope.plans) for key in chosen}
     for image in filter(None, dict.fromkeys(leaders.values())):
         with about(placed.label, scope.prefix + image):
             scope.plans[image].transform(replace(placed, leader=scope.prefix + image))
-    owners = {key: key for key in chosen}
+    others = {key: plan.spec for key, plan in visible.items() if key not in (*all_boxes, *labels)}
     if stage.labels is None:
         _refuse_json_labels(visible, chosen, placed)
-        others = {key: plan.spec for key, plan in visible.items() if key not in every and _has_items(plan.spec)}
-        labels = [key for key, spec in others.items() if goes_with_boxes(key, spec)]
-    for key in labels:
-        # A key goes with the nearest boxes. Unless it is named, those may be ones that this stage leaves alone.
-        depth = max(shared_depth(key, boxes) for boxes in (chosen if stage.labels else every))
-        nearest = [boxes for boxes in chosen if shared_depth(key, boxes) >= depth]
-        if len(nearest) > 1:
-            raise placed.refusal(
-                f"could belong to any of {key_names(nearest)}. Name one in keys=; or, for the boxes of Views, put this "
-                "stage in each view",
-                key,
-            )
-        if nearest:
-            owners[key] = nearest[0]
-    for key, boxes in owners.items():
+        unnamed = [key for key, spec in others.items() if _has_items(spec) and goes_with_boxes(key, spec)]
+    else:
+        unnamed = [key for key, spec in others.items() if _is_by_object(spec)]
+    for key in [*chosen, *labels, *unnamed]:
+        # A key that is not named may be nearest to boxes that this stage leaves alone.
+        boxes = key if key in chosen else _nearest(key, all_boxes if key in unnamed else chosen, chosen, placed)
+        if boxes is None:
+            continue
         if key not in scope.plans:  # Each view drops other items, so it needs a key of its own.
             scope.plans[key] = plan = KeyPlan(scope.prefix + key, visible[key].unconverted)
             plan.spec, plan.casts = visible[key].spec, list(visible[key].casts)
-            plan.steps.append(Share(plan.key, visible[key].key, plan.unconverted))
+            planner.steps.append(Share(plan.key, visible[key].key, plan.unconverted))
         plan, leader = scope.plans[key], leaders[boxes]
+        if_it_fits = stage.labels is not None and key in unnamed
         with about(placed.label, plan.key):
-            _drop(plan, scope.prefix + boxes, replace(placed, leader=leader and scope.prefix + leader))
+            _drop(plan, scope.prefix + boxes, replace(placed, leader=leader and scope.prefix + leader), if_it_fits)
+
+
+def _nearest(key: Key, candidates: list[Key], chosen: list[Key], placed: Placed[SanitizeBoundingBoxes]) -> Key | None:
+    """The boxes among `candidates` that are nearest to a key in the tree, if they are among the `chosen` ones."""
+    depth = max(shared_depth(key, boxes) for boxes in candidates)
+    nearest = [boxes for boxes in chosen if shared_depth(key, boxes) == depth]
+    if len(nearest) > 1:
+        raise placed.refusal(
+            f"could belong to any of {key_names(nearest)}. Name one in keys=; or, for the boxes of Views, put this "
+            "stage in each view",
+            key,
+        )
+    return nearest[0] if nearest else None
+
+
+def _is_by_object(spec: Spec) -> bool:
+    """Whether a key is `Masks`, or `Keypoints` of several objects. Points `[K, 2]` are those of one."""
+    return issubclass(field_of(spec), FollowingField) and len(spec.shape) == 3
 
 
 def _refuse_json_labels(plans: dict[Key, KeyPlan], boxes: list[Key], placed: Placed[SanitizeBoundingBoxes]) -> None:
@@ -78,7 +90,7 @@ def _has_items(spec: Spec) -> bool:
     return layout.has_lengths or (layout.is_fixed and bool(spec.shape) and 0 not in spec.shape[1:])
 
 
-def _drop(plan: KeyPlan, boxes: Key, placed: Placed[SanitizeBoundingBoxes]) -> None:
+def _drop(plan: KeyPlan, boxes: Key, placed: Placed[SanitizeBoundingBoxes], if_it_fits: bool) -> None:
     source = plan.unconverted
     if not _has_items(source):
         raise PlanError(f"is {source}, which has no items to drop. Leave it out of labels=")
@@ -88,5 +100,5 @@ def _drop(plan: KeyPlan, boxes: Key, placed: Placed[SanitizeBoundingBoxes]) -> N
         )
     if layout_of(source).is_fixed:
         plan.spec = replace(plan.spec, kind=Ragged.kind, shape=(None, *source.shape[1:]))
-    plan.steps.append(Drop(plan.key, boxes, placed, source, plan.unconverted))
+    plan.steps.append(Drop(plan.key, boxes, placed, source, plan.unconverted, if_it_fits))
     plan.runs_last |= plan.key != boxes

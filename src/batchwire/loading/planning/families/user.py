@@ -3,15 +3,16 @@
 import numpy as np
 
 from batchwire.errors import stage_failure
-from batchwire.fields.table import layout_of
+from batchwire.fields.image import Image
+from batchwire.fields.meaning import lies_on_pixels
+from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.planning.key_plan import KeyPlan
 from batchwire.loading.planning.planner import Planner, add_to_plan
-from batchwire.loading.planning.scope import Scope, about, expand, plan_key
+from batchwire.loading.planning.scope import Scope, about, plan_key
 from batchwire.loading.steps.base import Chunk, Placed, run_steps
 from batchwire.loading.steps.batch import RunPerBatch
 from batchwire.loading.steps.exchange import Argument
 from batchwire.loading.steps.user import Call, RunKernel, RunPerSample
-from batchwire.loading.steps.values import Share
 from batchwire.schema import Key, Spec, clash, key_name
 from batchwire.stages.user import PerBatch, PerSample
 from batchwire.stages.user_kernel import Kernel
@@ -37,10 +38,9 @@ def _add_per_batch(stage: PerBatch, placed: Placed[PerBatch], scope: Scope, plan
 @add_to_plan.register
 def _add_per_sample(stage: PerSample, placed: Placed[PerSample], scope: Scope, planner: Planner) -> None:
     """The function may return any keys, so each that it is given starts a new plan after it."""
-    with about(placed.label):
-        given = list(scope.plans) if stage.keys is None else expand(stage.keys, scope.plans, "keys=")
+    given = scope.named_keys(placed)
     before = {key: scope.plans[key].spec for key in given}
-    if not _stand_apart(given, scope):
+    if not all(_is_in_refs(scope.plans[key]) for key in given):
         planner.steps += scope.settle(placed)
     canvases = {key: scope.canvas(key) if scope.canvas(key) in given else None for key in given}
     arguments = [Argument(key, scope.plans[key].unconverted, scope.plans[key].casts, canvases[key]) for key in given]
@@ -58,12 +58,25 @@ def _add_per_sample(stage: PerSample, placed: Placed[PerSample], scope: Scope, p
         plans[key] = plan_key(scope.prefix + key, spec, decoded=key not in stage.fields)
         plans[key].last_stage = placed.label
     scope.plans = plans
+    _check_nothing_shrinks_alone(placed, scope)
 
 
-def _stand_apart(keys: list[Key], scope: Scope) -> bool:
-    """Whether these keys' values are in a chunk's refs already, and no other key has yet to be made from them."""
-    is_shared = any(isinstance(step, Share) for plan in scope.plans.values() for step in plan.steps)
-    return not is_shared and all(type(scope.plans[key]) is KeyPlan and not scope.plans[key].steps for key in keys)
+def _is_in_refs(plan: KeyPlan) -> bool:
+    """Whether a key's values are ready in a chunk's refs, so that the steps of other keys can wait and still fuse."""
+    return type(plan) is KeyPlan and not plan.steps
+
+
+def _check_nothing_shrinks_alone(placed: Placed[PerSample], scope: Scope) -> None:
+    """A write shrinks an image's objects with it, but a declared result is encoded by itself."""
+    for key, spec in scope.specs.items():
+        image = scope.leader(key, scope.plans) if field_of(spec).follows_image or lies_on_pixels(spec) else None
+        field = placed.stage.fields.get(image or ())
+        if image and isinstance(field, Image) and field.max_side:
+            raise placed.refusal(
+                f"would stay as it is while max_side shrinks {key_name(image)}. Leave max_side out, and add the stage "
+                f"Resize(None, max_size={field.max_side})",
+                key,
+            )
 
 
 def _try_on_first_sample(call: Call, before: dict[Key, Spec], planner: Planner) -> dict[Key, Spec]:
