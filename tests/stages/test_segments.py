@@ -78,6 +78,31 @@ def test_a_function_gets_the_segment(sounds, processes):
         torch.testing.assert_close(batch["audio"], wanted, rtol=0, atol=1e-6)
 
 
+def bands(sample, rng):
+    samples = sample["audio"][:, 0]
+    return {"audio": torch.fft.rfft(samples.unfold(0, 100, 100)).abs()}
+
+
+def test_a_spectrogram_has_neither_the_length_nor_the_rate_of_its_sound(sounds):
+    (batch,) = bw.Loader(sounds, 7, stages=[S.CenterSegment(400), S.PerSample(bands)])
+    assert batch["audio"].shape == (7, 4, 51)
+    assert batch["audio_length"].tolist() == [3] + [4] * 6
+    with pytest.raises(PlanError, match="no sample rate"):
+        bw.Loader(sounds, 7, stages=[S.PerSample(bands), S.CenterSegment(seconds=0.1)])
+
+
+def test_a_function_that_lengthens_a_segment_is_told_to_declare_its_field():
+    def ended(sample, rng):
+        return {"ids": [*sample["ids"].tolist(), 99]}
+
+    def batch(**fields):
+        return bw.Loader(counting([5]), stages=[S.CenterSegment(3), S.PerSample(ended, fields=fields)]).peek()
+
+    with pytest.raises(SchemaError, match=r"4 items, but is padded to a length of 3.*fields="):
+        batch()
+    assert batch(ids=fields.Ragged(length=4))["ids"].tolist() == [[1, 2, 3, 99]]
+
+
 def test_a_kernel_changes_a_copy(sounds):
     def negate(samples, rng):
         samples *= -1

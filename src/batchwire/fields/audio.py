@@ -1,5 +1,6 @@
 """The `Audio` field, for sound in WAV, FLAC and MP3 files or in arrays."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -16,6 +17,7 @@ from batchwire.errors import FormatError, SchemaError, quote
 from batchwire.fields.layouts.sound import Sound, SoundLayout, check_files
 from batchwire.fields.numbers import with_dtype
 from batchwire.fields.padded import PaddedField
+from batchwire.fields.ragged import Ragged
 from batchwire.schema import Key, Spec
 
 
@@ -78,9 +80,11 @@ class Audio(PaddedField):
         return _at_rate(spec, rate) if spec and type(rate) is int and rate in RATES else None
 
     @classmethod
-    def spec_of_array(cls, array: np.ndarray, dtype: torch.dtype) -> Spec | None:
-        """What a function makes of sound, such as a spectrogram, is ragged too, whatever its items are."""
-        return Spec(cls.kind, dtype, (None, *array.shape[1:])) if array.ndim else None
+    def changed_spec(cls, before: Spec, found: Spec) -> Spec:
+        """Items of more numbers than it had channels, as in a spectrogram, lose the sound's rate and length."""
+        if math.prod(found.dims) > math.prod(before.dims):
+            return replace(found, kind=Ragged.kind, pad_value=before.pad_value)
+        return super().changed_spec(before, found)
 
     def capture(self, value: object, spec: Spec | None) -> tuple[Sound, Spec]:
         if isinstance(value, Mapping) and "array" not in value and ("bytes" in value or "path" in value):

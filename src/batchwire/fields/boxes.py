@@ -11,7 +11,7 @@ from batchwire.dtypes import DTypeLike, carrier
 from batchwire.errors import SchemaError
 from batchwire.fields.layouts.ragged import RaggedLayout
 from batchwire.fields.meaning import CORNER_BOXES, torchvision_type
-from batchwire.fields.padded import FollowingField, check_pad_value
+from batchwire.fields.padded import FollowingField
 from batchwire.native.refs import Refs
 from batchwire.pixels import boxes
 from batchwire.pixels.moves import Move
@@ -81,8 +81,6 @@ class Boxes(FollowingField):
             raise SchemaError(f"boxes are real numbers of shape [n, 4], not {list(array.shape)}")
         _check_corners(array.reshape(-1, 4))
         self._check_length(len(array))
-        if spec is None:
-            check_pad_value(self.pad_value, dtype)
         return self._exact(array, dtype).tobytes(), spec or self._spec(dtype, (4,))
 
 

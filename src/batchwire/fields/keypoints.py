@@ -13,7 +13,7 @@ from batchwire.fields.base import Marks, are_sides
 from batchwire.fields.layouts.fixed import MAX_ELEMENTS
 from batchwire.fields.layouts.ragged import RaggedLayout
 from batchwire.fields.meaning import meaning_of
-from batchwire.fields.padded import FollowingField, check_pad_value
+from batchwire.fields.padded import FollowingField
 from batchwire.native.refs import Refs
 from batchwire.pixels import keypoints
 from batchwire.pixels.moves import Move
@@ -117,7 +117,6 @@ class Keypoints(FollowingField):
                     f"keypoints are [n, 2] or [n, K, 2], or with visibility [n, 3] or [n, K, 3], not "
                     f"{list(points.shape)}. Reshape them, as a flat list of COCO's to [-1, 17, 3]"
                 )
-            check_pad_value(self.pad_value, dtype)
             spec = self._with_pairs(self._spec(dtype, points.shape[1:]))
         if len(points) and points.shape[1:] != spec.dims:
             raise SchemaError(f"found the shape {list(points.shape)} where the field is {spec}. Only n may vary")

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -60,7 +61,18 @@ class PaddedField(Field):
         """A value that was changed may have been padded or cut, so it keeps only what an array would."""
         return former if is_untouched and is_plain_tensor(value) else Array.kept_spec(former, value, False)
 
+    @classmethod
+    def spec_of_array(cls, array: np.ndarray, dtype: torch.dtype) -> Spec | None:
+        return Spec(cls.kind, dtype, (None, *array.shape[1:])) if array.ndim else None
+
+    @classmethod
+    def changed_spec(cls, before: Spec, found: Spec) -> Spec:
+        """The spec of a key for which a `PerSample` function returns values like `found`. It keeps its padding."""
+        return replace(before, dtype=found.dtype, shape=found.shape)
+
     def _spec(self, dtype: torch.dtype, item_shape: tuple[Any, ...]) -> Spec:
+        """The spec that a key's first value settles."""
+        check_pad_value(self.pad_value, dtype)
         return Spec(self.kind, dtype, (None, *item_shape), pad_to=self.length, pad_value=self.pad_value)
 
     def _check_length(self, count: int) -> None:

@@ -13,7 +13,7 @@ from batchwire.errors import SchemaError
 from batchwire.fields.array import as_shape, cast_advice
 from batchwire.fields.layouts.fixed import MAX_ELEMENTS
 from batchwire.fields.numbers import with_dtype
-from batchwire.fields.padded import PaddedField, check_pad_value
+from batchwire.fields.padded import PaddedField
 from batchwire.schema import Spec
 
 
@@ -59,10 +59,6 @@ class Ragged(PaddedField):
     def of_spec(cls, spec: Spec) -> Self:
         return cls(spec.dtype, spec.dims, length=spec.pad_to, pad_value=spec.pad_value)
 
-    @classmethod
-    def spec_of_array(cls, array: np.ndarray, dtype: torch.dtype) -> Spec | None:
-        return Spec(cls.kind, dtype, (None, *array.shape[1:])) if array.ndim else None
-
     def capture(self, value: object, spec: Spec | None) -> tuple[bytes, Spec]:
         array, dtype = with_dtype(value, self.dtype if spec is None else spec.dtype)
         if not array.ndim:
@@ -81,5 +77,4 @@ class Ragged(PaddedField):
         dtype, shape = self.dtype or dtype, array.shape[1:] if self.shape is None else self.shape
         if not 0 < math.prod(shape) <= MAX_ELEMENTS:
             raise SchemaError(f"an item must have from 1 to {MAX_ELEMENTS} elements, not the shape {list(shape)}")
-        check_pad_value(self.pad_value, dtype)
         return self._spec(dtype, shape)

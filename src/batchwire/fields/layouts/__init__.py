@@ -1,1 +1,1 @@
-"""The four ways in which a key's values lie in memory: fixed, ragged, encoded and object."""
+"""The ways in which a key's values lie in memory: fixed, ragged, sound, runs, encoded and object."""

@@ -32,6 +32,8 @@ class Layout(ABC):
     """Whether each value is pixels, with a height and a width of its own."""
     is_clip: bool = False
     """Whether each value is several pictures of one size, along its first side, which share their draws."""
+    decodes_when_copied: ClassVar[bool] = False
+    """Whether a ref may stand for part of a file, which only `copied` turns into numbers."""
     is_tensor: ClassVar[bool] = True
     """Whether a batch holds the values in a tensor. If not, the spec's dtype and shape are unused."""
 

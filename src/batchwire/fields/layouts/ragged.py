@@ -1,13 +1,14 @@
 """The ragged layout: a value is any number of items of one dtype and shape. A ref is a `RAGGED_REF`."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from batchwire.dtypes import to_numpy, to_torch
+from batchwire.dtypes import carrier, to_numpy, to_torch
 from batchwire.fields.layouts.base import PaddedLayout, buffer_address, whole
 from batchwire.fields.layouts.fixed import FixedLayout, tensor_from
 from batchwire.fields.layouts.spans import ANY_LENGTH, offsets_of, spans
@@ -52,6 +53,22 @@ class RaggedLayout(PaddedLayout):
         table = refs.table.copy()
         table["address"], buffer = copy_of(table["address"].copy(), table["count"] * self.spec.nbytes)
         return Refs(table, buffer)
+
+    def narrowed(self, refs: Refs, starts: Ints, counts: Ints) -> Refs:
+        """The refs of `counts[i]` items of each value, from item `starts[i]` on. No value is touched."""
+        table = refs.table.copy()
+        table["address"] += starts * self.spec.nbytes
+        table["count"] = counts
+        return Refs(table, refs.owner)
+
+    def converted(self, refs: Refs, convert: Callable[[torch.Tensor], torch.Tensor]) -> Refs:
+        """The refs of new values. `convert` is given the items of all rows in one tensor, and may change the dtype."""
+        table, joined = self.copied(refs)
+        assert isinstance(joined, np.ndarray)
+        items = convert(to_torch(joined.view(carrier(self.spec.dtype)).reshape(-1, *self.spec.dims), self.spec.dtype))
+        array, firsts = to_numpy(items.contiguous()), np.cumsum(table["count"]) - table["count"]
+        table["address"] = address_of(array) + firsts * (math.prod(self.spec.dims) * array.itemsize)
+        return Refs(table, array)
 
     def value(self, refs: Refs, at: int = 0) -> torch.Tensor:
         address, count = refs.table[at].item()

@@ -1,7 +1,7 @@
 """The sound layout: ragged values that stay in their files until a step needs their samples."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ import torch
 
 from batchwire.codecs import audio
 from batchwire.codecs.audio_files import CHANNELS, RATES, AudioFile, pieces
-from batchwire.dtypes import to_torch
+from batchwire.dtypes import to_numpy, to_torch
 from batchwire.errors import FormatError
 from batchwire.fields.layouts.ragged import RaggedLayout
 from batchwire.fields.layouts.spans import ANY_LENGTH, bytes_column, locate_bytes, offsets_of, spans
@@ -35,6 +35,7 @@ class SoundLayout(RaggedLayout):
     """
 
     ref_dtype = _REF
+    decodes_when_copied = True
 
     @property
     def rate(self) -> int:
@@ -92,6 +93,16 @@ class SoundLayout(RaggedLayout):
         table = self.refs_of_stored(arrays).table
         table["address"] = list(map(address_of, arrays))
         return Refs(table, None)
+
+    def narrowed(self, refs: Refs, starts: np.ndarray, counts: np.ndarray) -> Refs:
+        table = refs.table.copy()
+        table["start"] += starts
+        table["count"] = counts
+        return Refs(table, refs.owner)
+
+    def converted(self, refs: Refs, convert: Callable[[torch.Tensor], torch.Tensor]) -> Refs:
+        samples = convert(to_torch(np.concatenate(list(map(self._samples, refs.table))), self.spec.dtype))
+        return self.refs_of_values(np.split(to_numpy(samples), np.cumsum(refs.table["count"])[:-1]))
 
     def value(self, refs: Refs, at: int = 0) -> Any:
         """A whole file's bytes, or else samples beside their rate, so that a write at another rate converts them."""

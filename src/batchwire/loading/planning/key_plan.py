@@ -4,13 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from batchwire.errors import PlanError
-from batchwire.fields.layouts.sound import SoundLayout
 from batchwire.fields.padded import FollowingField
 from batchwire.fields.table import field_of, layout_of
 from batchwire.loading.steps.base import Cast, Placed, Step
 from batchwire.loading.steps.pictures import Follow
-from batchwire.loading.steps.segments import DecodeSound
-from batchwire.loading.steps.values import Copy
+from batchwire.loading.steps.values import Copy, Decode
 from batchwire.schema import Key, Spec, quote
 from batchwire.stages.conversion import Conversion
 
@@ -63,10 +61,12 @@ class KeyPlan:
 
     def finish(self, on_cpu: bool, planar: bool) -> tuple[list[Step], Spec, list[Cast]]:
         """The remaining steps for the threads, what they yield, and the conversions that are left to torch."""
-        if isinstance(layout_of(self.spec), SoundLayout):
-            self.steps.append(DecodeSound(self.key, self.unconverted))
-        copies = [Copy(self.key, self.unconverted)] if layout_of(self.spec).is_fixed else []
-        return [*self.settle(), *copies], self.unconverted, self.casts
+        layout, steps = layout_of(self.spec), self.settle()
+        if layout.decodes_when_copied:
+            steps.append(Decode(self.key, self.unconverted))
+        if layout.is_fixed:
+            steps.append(Copy(self.key, self.unconverted))
+        return steps, self.unconverted, self.casts
 
     def _check_unconverted(self) -> None:
         if self.casts:

@@ -16,6 +16,7 @@ from batchwire.fields.base import Field
 from batchwire.fields.image import Image
 from batchwire.fields.mask import Mask
 from batchwire.fields.meaning import COORDINATES, TORCHVISION_TYPES, common_meaning, family_of, meaning_of
+from batchwire.fields.padded import PaddedField
 from batchwire.fields.table import FIELDS, field_of, layout_of
 from batchwire.loading.steps.base import Cast, misfit
 from batchwire.native.refs import Refs
@@ -166,8 +167,8 @@ def spec_of(key: Key, value: object, kind: Kind | None, before: Spec | None, int
         return Spec(field.kind, torch.uint8, ())
     array, spec = _as_array(key, value, field, interleaved, before)
     layout, meaning = layout_of(spec), None if kind == Array.kind else meaning_of(value)
-    if layout.has_lengths and before and field_of(before) is field:  # It keeps its padding.
-        spec = replace(before, dtype=spec.dtype, shape=spec.shape) if len(array) else before
+    if before and field_of(before) is field and issubclass(field, PaddedField):
+        spec = field.changed_spec(before, spec) if len(array) else before
     if meaning is None and kind is None and before and (field_of(before), before.shape) == (field, spec.shape):
         meaning = before.meaning
     return replace(spec, meaning=None if layout.has_size or meaning == field.implied_meaning else meaning)
@@ -180,13 +181,13 @@ def _undeclared_field(value: object, before: Spec | None) -> type[Field]:
     if before:
         former = field_of(before)
         is_flattened = layout_of(before).has_size and getattr(value, "ndim", None) in (0, 1)
-        is_reshaped = former.was_array and not _holds(former, value)
+        is_reshaped = former.was_array and not _can_hold(former, value)
         if former.python_type is object or not (former.python_type or by_type or is_flattened or is_reshaped):
             return former
     return by_type or (Image if isinstance(value, PIL.Image.Image) else Array)
 
 
-def _holds(field: type[Field], value: object) -> bool:
+def _can_hold(field: type[Field], value: object) -> bool:
     if not isinstance(value, torch.Tensor | np.ndarray):
         return isinstance(value, list)
     return field.spec_of_array(np.broadcast_to(0, value.shape), as_dtype(value.dtype)) is not None

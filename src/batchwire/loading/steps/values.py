@@ -26,6 +26,13 @@ def private_copy(refs: Refs, spec: Spec) -> Refs:
     return layout.copied(refs)
 
 
+def converted(values: torch.Tensor, casts: Sequence[Cast]) -> torch.Tensor:
+    """The values after each of the conversions in turn."""
+    for cast in casts:
+        values = cast.affine(values)
+    return values
+
+
 @dataclass(frozen=True)
 class Read:
     """Finds the values of a chunk's rows in the source."""
@@ -67,6 +74,38 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Decode:
+    """Decodes what the stages have left of a sound. As a step, that is timed, and its errors name their sample."""
+
+    key: Key
+    result: Spec
+
+    def run(self, chunk: Chunk) -> None:
+        chunk.refs[self.key] = private_copy(chunk.refs[self.key], self.result)
+
+    def __str__(self) -> str:
+        return f"{key_name(self.key)}: decode"
+
+
+@dataclass(frozen=True)
+class ConvertItems:
+    """Runs the conversions of a ragged key before the batch is padded, so that the padding keeps its value."""
+
+    key: Key
+    stored: Spec
+    casts: Sequence[Cast]
+    result: Spec
+
+    def run(self, chunk: Chunk) -> None:
+        layout = layout_of(self.stored)
+        assert isinstance(layout, RaggedLayout)
+        chunk.refs[self.key] = layout.converted(chunk.refs[self.key], lambda items: converted(items, self.casts))
+
+    def __str__(self) -> str:
+        return f"{key_name(self.key)}: {' + '.join(cast.name for cast in self.casts)}"
+
+
+@dataclass(frozen=True)
 class Share:
     """Gives a view's key the value of another. Whatever changes a value copies it first."""
 
@@ -92,7 +131,10 @@ class Count:
     def run(self, chunk: Chunk) -> None:
         counts = chunk.refs[self.key].table["count"].copy()
         if self.most is not None and counts.max() > self.most:
-            raise SchemaError(f"it has {counts.max()} items, but is padded to a length of {self.most}")
+            raise SchemaError(
+                f"it has {counts.max()} items, but is padded to a length of {self.most}. If a PerSample made it "
+                "longer, declare it anew in that stage's fields="
+            )
         chunk.refs[length_key(self.key)] = array_refs(counts)
 
     def __str__(self) -> str:
@@ -128,9 +170,7 @@ class OneHot:
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        labels = layout_of(self.stored).gather(chunk.refs[self.key])
-        for cast in self.casts:
-            labels = cast.affine(labels)
+        labels = converted(layout_of(self.stored).gather(chunk.refs[self.key]), self.casts)
         chunk.refs[self.key] = array_refs(one_hot(labels, self.result.dims[0]).numpy())
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ from batchwire.loading.planning.planner import Planner, add_to_plan
 from batchwire.loading.planning.scope import Scope, about
 from batchwire.loading.steps.base import Placed
 from batchwire.loading.steps.batch import LateConversion
-from batchwire.loading.steps.items import ConvertItems
+from batchwire.loading.steps.values import ConvertItems
 from batchwire.schema import Key, is_under, key_name
 from batchwire.stages.conversion import Conversion, Normalize
 
@@ -32,15 +32,17 @@ def _vectors(stage: Normalize, placed: Placed[Conversion], scope: Scope) -> list
     """The keys that the stage names, if they are numbers and no images."""
     named = [key for key in scope.plans if any(is_under(key, outer) for outer in stage.keys or ())]
     vectors = [key for key in named if stage.sees_vector(scope.plans[key].unconverted)]
-    for other in (key for key in named if vectors and key not in vectors):
+    others = [key for key in named if key not in vectors]
+    if vectors and others:
         raise placed.refusal(
-            f"is {scope.plans[other].spec}, but {key_name(vectors[0])} is a vector. Name only one of them in keys=",
-            other,
+            f"is {scope.plans[others[0]].spec}, but {key_name(vectors[0])} is a vector. Name only one of them in keys=",
+            others[0],
         )
     return vectors
 
 
 def _converted_unpadded(ragged: KeyPlan) -> KeyPlan:
+    """A plan that runs a ragged key's conversions now, as a step, where they would else run on the padded batch."""
     result = KeyPlan(ragged.key, ragged.spec)
     result.steps = [*ragged.settle(), ConvertItems(ragged.key, ragged.unconverted, ragged.casts, ragged.spec)]
     result.last_stage, result.runs_last = ragged.last_stage, ragged.runs_last
