@@ -5,6 +5,7 @@ from typing import Any
 
 
 def advice(extra: str) -> str:
+    """The sentence that tells a user how to install an extra."""
     return f'Install the {extra} extra: pip install ".[{extra}]" in a clone of batchwire'
 
 

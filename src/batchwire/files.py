@@ -37,6 +37,8 @@ def sync_folder(folder: Path) -> None:
 
 @dataclass
 class Held:
+    """A file whose lock this process holds."""
+
     path: Path
     descriptor: int
     exclusive: bool = False

@@ -108,8 +108,8 @@ class Spec:
     """What one key holds in one sample. `None` in the shape is a side that varies.
 
     An image's shape is `(channels, height, width)`, after the number of frames if it is a clip, and a mask's
-    `(height, width)`. A ragged value's starts with
-    `None`, and that of boxes is `(None, 4)`. Text, bytes and JSON are Python values, whose dtype and shape are unused.
+    `(height, width)`. A ragged value's starts with `None`, and that of boxes is `(None, 4)`. Text, bytes, JSON and
+    videos are Python values, whose dtype and shape are unused.
     """
 
     kind: Kind

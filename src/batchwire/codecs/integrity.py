@@ -17,7 +17,7 @@ _SIZE_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE, _SEQUENTIAL = (0xC2, 0xCA), (0xC0, 0xC1, 0xC9)
 _ALL_COEFFICIENTS = bytes([0, 63, 0])
 _FILLER = b"\x5a\xc3" * 32
-# Stray bytes, and sound files of kinds that Pillow decodes but simplejpeg does not.
+# Stray bytes, and intact files of kinds that Pillow decodes but simplejpeg does not.
 _HARMLESS = re.compile("extraneous bytes before marker|subsampling|Unsupported color conversion|lossless")
 _INFLATED_AT_ONCE = 1 << 14  # These can become a thousand times as many.
 
@@ -91,9 +91,9 @@ def _wants_more(bare: bytes) -> bool:
 def png_loss(data: memoryview, thorough: bool) -> str | None:
     """Why part of the PNG's picture is lost, or None. Pillow looks at neither of the checksums of its pixels.
 
-    The chunks' checksums are enough if they are right, unless `thorough`. The one of the inflated bytes decides.
+    If the chunks' checksums are right, that is enough, unless `thorough`. Otherwise zlib's own checksum decides.
     """
-    chunks, at, sound = list[memoryview](), 8, True
+    chunks, at, checksums_fit = list[memoryview](), 8, True
     while at + 8 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, at)
         end = at + 8 + length
@@ -101,9 +101,9 @@ def png_loss(data: memoryview, thorough: bool) -> str | None:
             break
         if kind == b"IDAT":
             chunks.append(data[at + 8 : end])
-            sound &= zlib.crc32(data[at + 4 : end]).to_bytes(4) == data[end : end + 4]
+            checksums_fit &= zlib.crc32(data[at + 4 : end]).to_bytes(4) == data[end : end + 4]
         at = end + 4
-    if sound and at + 8 <= len(data) and not thorough:
+    if checksums_fit and at + 8 <= len(data) and not thorough:
         return None
     inflater = zlib.decompressobj()
     try:

@@ -43,10 +43,10 @@ def completed(sample: Sample, fields: Fields) -> Sample:
     return sample
 
 
-def is_open(first: Sample, fields: Fields) -> bool:
+def needs_later_samples(first: Sample, fields: Fields) -> bool:
     """Whether later samples may tell more of the objects' keys than the first does."""
     for group in (key[:-1] for key in first if len(key) > 1 and key[-1] == _IMAGE_ID):
-        if sum(is_under(key, group) for key in first) == 1:
+        if sum(is_under(key, group) for key in first) == 1:  # It is CocoDetection's target for no objects.
             return True
     if any(isinstance(field, FollowingField) and key not in first for key, field in fields.items()):
         return True
@@ -54,7 +54,7 @@ def is_open(first: Sample, fields: Fields) -> bool:
     return any(has_no_dtype or _matching([first], key, fields) for key in _anchors(first, fields))
 
 
-def shown_fields(model: Sample, other: Sample, fields: Fields) -> dict[Key, Field] | None:
+def per_object_fields(model: Sample, other: Sample, fields: Fields) -> dict[Key, Field] | None:
     """Fields for the undeclared keys whose length changes with the number of objects from one sample to another.
 
     It is `None` if `model` has no objects, or as many as `other`.
@@ -76,7 +76,7 @@ def _has_usual_name(key: Key) -> bool:
 
 
 def _anchors(sample: Sample, fields: Fields) -> list[Key]:
-    """The keys that count objects. A mask `[1, H, W]` may be one object's if it has torchvision's name for that."""
+    """The keys whose length is the number of objects. A mask `[1, H, W]` counts if "masks" is its key."""
     found = {key: fields.get(key) or inferred_field(value) for key, value in sample.items()}
     return [
         key

@@ -189,7 +189,7 @@ def settled_encoder(
 
     `later` samples are read only as far as is needed to learn which keys have an item for each object.
     """
-    encoder = _encoder_of_objects(first, later, fields) if detections.is_open(first, fields) else None
+    encoder = _encoder_of_objects(first, later, fields) if detections.needs_later_samples(first, fields) else None
     encoder = encoder or SampleEncoder(first, fields)
     encoder.capture(first)
     return encoder
@@ -198,14 +198,14 @@ def settled_encoder(
 def _encoder_of_objects(
     first: Mapping[Key, object], later: Iterable[Mapping[Key, object]], fields: Mapping[Key, Field]
 ) -> SampleEncoder | None:
-    """An encoder that a sample with objects has settled, once another has shown a different number of them."""
+    """Looks for two samples with different numbers of objects, and settles an encoder on one that has some."""
     for sample in itertools.islice(later, MOST_SAMPLES_AHEAD):
         other, model = (sample, first) if detections.has_objects(first, fields) else (first, sample)
-        shown = detections.shown_fields(model, other, fields)
-        if shown is not None:
+        found = detections.per_object_fields(model, other, fields)
+        if found is not None:
             with contextlib.suppress(SchemaError, FormatError):  # A faulty sample is refused in its turn.
-                encoder = SampleEncoder(model, {**shown, **fields})
-                for ragged in (encoder.encoders[key] for key, field in shown.items() if field.takes_meaning):
+                encoder = SampleEncoder(model, {**found, **fields})
+                for ragged in (encoder.encoders[key] for key, field in found.items() if field.takes_meaning):
                     ragged.meaning = ragged.meaning or PER_OBJECT
                 encoder.capture(model)
                 return encoder

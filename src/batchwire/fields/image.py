@@ -100,8 +100,8 @@ class Image(Field):
     @classmethod
     def spec_of_entry(cls, entry: Mapping[str, Any]) -> Spec | None:
         dtype, shape = as_dtype(entry["dtype"]), tuple(entry["shape"])
-        is_sound = dtype in IMAGE_DTYPES and len(shape) == 3 and are_sides(shape[:1], 1, MAX_CHANNELS)
-        return with_sizes(Spec(cls.kind, dtype, shape), entry, is_sound)
+        is_valid = dtype in IMAGE_DTYPES and len(shape) == 3 and are_sides(shape[:1], 1, MAX_CHANNELS)
+        return with_sizes(Spec(cls.kind, dtype, shape), entry, is_valid)
 
     @classmethod
     def spec_of_array(cls, array: np.ndarray, dtype: torch.dtype) -> Spec | None:

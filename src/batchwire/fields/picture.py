@@ -53,9 +53,9 @@ def picture_bytes(captured: Captured, spec: Spec, keeps_jpegs: bool) -> int:
     return len(captured.data)
 
 
-def with_sizes(spec: Spec, entry: Mapping[str, Any], is_sound: bool) -> Spec | None:
-    """A picture's spec with the size or the extent in its manifest's entry. `None` if the entry is not sound."""
+def with_sizes(spec: Spec, entry: Mapping[str, Any], is_valid: bool) -> Spec | None:
+    """A picture's spec with the size or the extent in its manifest's entry. `None` if those or the rest are invalid."""
     sizes = [(height, width) for height, width in entry.get("extent", [spec.shape[-2:]])]
-    if not (is_sound and sizes and all(are_sides(size, 1, MAX_PIXELS) for size in sizes)):
+    if not (is_valid and sizes and all(are_sides(size, 1, MAX_PIXELS) for size in sizes)):
         return None
     return spec.sized(None).covering(sizes)

@@ -25,10 +25,8 @@ class Affine:
     shift: tuple[float, ...] = (0.0,)
 
     def then(self, other: "Affine") -> "Affine":
-        scale, shift = (
-            np.multiply(self.scale, other.scale),
-            np.multiply(self.shift, other.scale) + other.shift,
-        )
+        """The one conversion that equals this one and then `other`."""
+        scale, shift = np.multiply(self.scale, other.scale), np.multiply(self.shift, other.scale) + other.shift
         return Affine(other.dtype, tuple(scale.tolist()), tuple(shift.tolist()))
 
     def __call__(self, batch: torch.Tensor) -> torch.Tensor:
@@ -56,15 +54,16 @@ class Standardized(Affine):
 
     mean: np.ndarray
     std: np.ndarray
-    _placed: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = field(default_factory=dict)
+    _tensors: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = field(default_factory=dict)
 
     def __call__(self, batch: torch.Tensor) -> torch.Tensor:
-        place = torch.float64 if 8 in (batch.itemsize, self.dtype.itemsize) else torch.float32, batch.device
-        if place not in self._placed:
+        working, device = torch.float64 if 8 in (batch.itemsize, self.dtype.itemsize) else torch.float32, batch.device
+        if (working, device) not in self._tensors:  # They are kept, since making one on an accelerator waits for it.
             with torch.inference_mode(False):
-                self._placed[place] = [torch.tensor(x, dtype=place[0], device=place[1]) for x in (self.mean, self.std)]
-        mean, std = self._placed[place]
-        return ((batch.to(place[0]) - mean) / std).to(self.dtype)
+                tensors = [torch.tensor(array, dtype=working, device=device) for array in (self.mean, self.std)]
+            self._tensors[working, device] = tensors
+        mean, std = self._tensors[working, device]
+        return ((batch.to(working) - mean) / std).to(self.dtype)
 
 
 class Conversion(Stage):
@@ -123,9 +122,7 @@ class Normalize(Conversion):
             raise self._check.refusal("std", "other than 0", std)
         if not self._result.is_floating_point:
             raise self._check.refusal("dtype", "a floating dtype", dtype)
-        if on not in ("auto", "host"):
-            raise self._check.refusal("on", '"auto" or "host"', on)
-        self.on_host = on == "host"
+        self.on_host = self._check.choice("on", on, ("auto", "host")) == "host"
 
     def _array(self, name: str, value: Any) -> np.ndarray:
         nested = value.tolist() if hasattr(value, "tolist") else value

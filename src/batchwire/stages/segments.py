@@ -1,6 +1,7 @@
 """The stages that keep a segment of a sound, or of any other ragged value."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +17,8 @@ from batchwire.stages.base import Keys, Stage
 _LENGTH_BITS = 26
 
 
-class Segmenting(Stage):
-    """The family of stages that keep so many items in a row. A subclass says where those start."""
+class Segmenting(Stage, ABC):
+    """The family of stages that keep a fixed number of consecutive items. A subclass says where those start."""
 
     kinds = (Audio.kind, Ragged.kind)
     """The kinds that it can cut. Without `keys=`, it cuts the keys of the first of these that a sample has."""
@@ -43,9 +44,9 @@ class Segmenting(Stage):
             raise PlanError(f"would have {length:,} samples. Give seconds= for at least 1, and under 2**{_LENGTH_BITS}")
         return replace(spec, pad_to=length)
 
+    @abstractmethod
     def starts(self, spare: np.ndarray, rng_key: int, positions: np.ndarray) -> np.ndarray:
         """For each sample, the first item to keep: from 0 up to and including its number of `spare` items."""
-        raise NotImplementedError
 
 
 class RandomSegment(Segmenting):

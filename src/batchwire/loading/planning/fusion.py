@@ -42,8 +42,8 @@ def by_channel(affine: Affine, channels: int) -> tuple[Floats, Floats]:
 
 def converting_finish(padding: Fill, hole: Fill, casts: Sequence[Cast], channels: int, planar: bool) -> Finish:
     """For uint8 pixels that are converted as they are written."""
-    fills = (converted_pixel(fill, casts, channels) for fill in (padding, hole))
-    return Finish(*by_channel(compose(casts), channels), next(fills), next(fills), planar)
+    fills = converted_pixel(padding, casts, channels), converted_pixel(hole, casts, channels)
+    return Finish(*by_channel(compose(casts), channels), *fills, planar)
 
 
 def converted_pixel(fill: Fill, casts: Sequence[Cast], channels: int) -> np.ndarray:
@@ -55,8 +55,8 @@ def converted_pixel(fill: Fill, casts: Sequence[Cast], channels: int) -> np.ndar
 
 def plain_finish(padding: Fill, hole: Fill, spec: Spec, planar: bool, as_bits: bool) -> Finish:
     """For pixels that keep their dtype."""
-    fills = (pixel_of(fill.colour, spec, as_bits) for fill in (padding, hole))
-    return Finish(*by_channel(_UNCHANGED, spec.channels), next(fills), next(fills), planar)
+    fills = pixel_of(padding.colour, spec, as_bits), pixel_of(hole.colour, spec, as_bits)
+    return Finish(*by_channel(_UNCHANGED, spec.channels), *fills, planar)
 
 
 def pixel_of(colour: tuple[float, ...], spec: Spec, as_bits: bool) -> np.ndarray:

@@ -55,11 +55,16 @@ class _Pass:
             return False
         if stage.erases and self.hole:
             return False
-        return not (padding and self.padding and padding[:2] != self.padding[:2])
+        if padding and self.padding:  # A pass has one colour of padding.
+            return (padding.colour, padding.casts_before) == (self.padding.colour, self.padding.casts_before)
+        return True
 
 
 class PicturePlan(KeyPlan):
-    """Conversions commute with geometry, to within rounding, so they run after it whatever their place."""
+    """Gathers geometric stages into an *open pass*, and closes that with a step when a stage cannot join it.
+
+    Conversions commute with geometry, to within rounding, so they run after it whatever their place.
+    """
 
     def __init__(self, key: Key, stored: Spec, decoded: bool = False) -> None:
         super().__init__(key, stored if layout_of(stored).has_size else as_image(stored))

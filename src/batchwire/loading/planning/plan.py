@@ -109,9 +109,7 @@ def make_plan(source: Source, request: Request) -> Plan:
     for plan in [*leaders_first(plan for key, plan in plans.items() if key not in lengths), *lengths.values()]:
         last_steps, staged[plan.key], casts = plan.finish(on_cpu=request.device.type == "cpu", planar=not channels_last)
         steps += last_steps
-        # Narrowing comes before the transfer: fewer bytes cross, and not every device has float64.
-        narrows = bool(casts) and casts[0].affine.dtype.itemsize < staged[plan.key].dtype.itemsize
-        early = max((count for count, cast in enumerate(casts, 1) if cast.on_host), default=int(narrows))
+        early = _count_before_transfer(casts, staged[plan.key])
         for number, cast in enumerate(casts):
             result, title = replace(plan.spec, dtype=cast.affine.dtype), f"{key_name(plan.key)}: {cast.name}"
             (before if number < early else after).append(TorchCast(plan.key, cast, result, title))
@@ -124,6 +122,15 @@ def make_plan(source: Source, request: Request) -> Plan:
     schema = Schema(specs)
     staged = {key: staged[key] for key in plans}
     return Plan(schema, steps, staged, before, after, planner.batch_steps, request.device, channels_last, read.specs)
+
+
+def _count_before_transfer(casts: Sequence[Cast], staged: Spec) -> int:
+    """How many of a key's conversions, from the first, torch runs on the host.
+
+    One to a narrower dtype does even unasked: fewer bytes cross the bus, and not every device has float64.
+    """
+    narrows = bool(casts) and casts[0].affine.dtype.itemsize < staged.dtype.itemsize
+    return max((count for count, cast in enumerate(casts, 1) if cast.on_host), default=int(narrows))
 
 
 def _without_copies(read: Read, steps: list[Step]) -> list[Step]:
@@ -139,8 +146,8 @@ def _plan_keys(
 ) -> tuple[Planner, Scope]:
     """Adds the stages to new key plans.
 
-    Programs rely on a video staying an array where their stages can do without it. So it becomes a clip only if the
-    stages are refused otherwise, and then for all of them.
+    A `tv_tensors.Video` beside an image stayed a plain array in the first release, and programs rely on that. So the
+    stages are first tried with it as an array. Only if they are refused does it become a clip, for all of them.
     """
     scope = Scope({key: plan_key(key, spec) for key, spec in specs.items()})
     scope.takes_videos = takes_videos
@@ -158,6 +165,7 @@ def _plan_keys(
 
 
 def _batchable(plan: KeyPlan) -> Spec:
+    """The spec of a picture after the stages, if it has one size."""
     if not plan.spec.varies:
         return plan.spec
     extent = plan.spec.extent
@@ -173,9 +181,8 @@ def _length_plans(plans: Mapping[Key, KeyPlan]) -> dict[Key, KeyPlan]:
     def add(new_key: Key, step: Count | Measure, content: str) -> None:
         other = clash(new_key, plans)
         if other:
-            raise PlanError(f"is needed for the {content} of {key_name(step.key)}. Leave it out with keys=").at(
-                key=other
-            )
+            reason = f"is needed for the {content} of {key_name(step.key)}. Leave it out with keys="
+            raise PlanError(reason).at(key=other)
         lengths[new_key] = KeyPlan(new_key, step.result)
         lengths[new_key].steps.append(step)
 

@@ -36,7 +36,7 @@ class Chunk:
     refs: dict[Key, Refs] = field(default_factory=dict)
     """Where each key's value is so far. Ragged keys and Python values are taken from here at the end."""
     sizes: dict[tuple[str, Key], Ints] = field(default_factory=dict)
-    """By a stage's label, the sizes at which it met an image that masks or boxes follow."""
+    """By a stage's label and a key, the sizes or lengths that the stage found there, for the steps of other keys."""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """The time that each step has taken, and under `DECODING` that of decoding. A chunk's parts share it."""
     touched: list[int] = field(default_factory=list)
@@ -58,7 +58,11 @@ class Chunk:
 
 
 class Step(Protocol):
-    """One piece of the work on a chunk. Its `str` names it in the plan and in errors."""
+    """One piece of the work on a chunk. Its `str` names it in the plan and in errors.
+
+    A step that leaves refs for later steps has the `key` of those, and their spec as its `result`. A worker process
+    goes by that to send them on. Only `Read` and `RunPerSample` leave several keys.
+    """
 
     @property
     def result(self) -> object:

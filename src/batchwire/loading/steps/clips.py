@@ -12,24 +12,21 @@ from batchwire.schema import Key, Spec, key_name
 from batchwire.stages.clips import FrameChoice
 
 
-def _chosen(placed: Placed[FrameChoice], chunk: Chunk, video: Key) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers that the stage chooses, `[n, T]`, and that of each video's last frame, `[n, 1]`."""
-    lengths = np.array([len(video) for video in chunk.refs[video].table], np.int64)
-    draws = uniforms(placed.rng_key(chunk.seed, chunk.epoch), chunk.positions, 1)[:, 0]
-    return placed.stage.numbers(lengths, draws), lengths[:, None] - 1
-
-
 @dataclass(frozen=True)
 class PickFrames:
-    """Replaces each video by a clip."""
+    """Replaces each video by a clip, and notes how many of the clip's frames lie inside the video."""
 
     key: Key
     placed: Placed[FrameChoice]
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        numbers, last = _chosen(self.placed, chunk, self.key)
-        chunk.refs[self.key] = frame_refs(chunk.refs[self.key].table.tolist(), np.minimum(numbers, last))
+        stage, videos = self.placed.stage, chunk.refs[self.key].table.tolist()
+        lengths = np.array([len(video) for video in videos], np.int64)
+        draws = uniforms(self.placed.rng_key(chunk.seed, chunk.epoch), chunk.positions, 1)[:, 0]
+        numbers, last = stage.numbers(lengths, draws), lengths[:, None] - 1
+        chunk.refs[self.key] = frame_refs(videos, np.minimum(numbers, last))
+        chunk.sizes[self.placed.label, self.key] = (numbers <= last).sum(1)
 
     def __str__(self) -> str:
         return f"{key_name(self.key)}: {self.placed.stage.name}"
@@ -37,16 +34,15 @@ class PickFrames:
 
 @dataclass(frozen=True)
 class MarkPads:
-    """Says which of a clip's frames will lie past the end of its video."""
+    """Says which of a clip's frames only repeat the last, from what the stage with this label noted."""
 
     key: Key
-    video: Key
-    placed: Placed[FrameChoice]
+    clip: Key
+    label: str
     result: Spec
 
     def run(self, chunk: Chunk) -> None:
-        numbers, last = _chosen(self.placed, chunk, self.video)
-        chunk.refs[self.key] = array_refs(numbers > last)
+        chunk.refs[self.key] = array_refs(np.arange(self.result.dims[0]) >= chunk.sizes[self.label, self.clip][:, None])
 
     def __str__(self) -> str:
-        return f"{key_name(self.video)}: count frames"
+        return f"{key_name(self.clip)}: mark pads"

@@ -9,7 +9,7 @@ import torch
 from batchwire.data.views.token_keys import LABELS, POSITIONS, TOKENS
 from batchwire.dtypes import dtype_name, holds
 from batchwire.loading.planning.planner import Planner, add_to_plan
-from batchwire.loading.planning.scope import Scope, about, expand
+from batchwire.loading.planning.scope import Scope
 from batchwire.loading.steps.base import Placed
 from batchwire.loading.steps.sequences import Repad
 from batchwire.native.segments import NO_LOSS
@@ -23,8 +23,9 @@ def _add_padding(stage: PadSequences, placed: Placed[PadSequences], scope: Scope
     if not scope.knows_keys:
         raise placed.refusal("it needs the lengths that the loader gives. Move it before PerBatch")
     specs = _sequences(placed, scope)
-    for step in planner.batch_steps:
-        for key in step.values.keys() & specs if isinstance(step, Repad) else ():
+    padded_before = {key for step in planner.batch_steps if isinstance(step, Repad) for key in step.values}
+    for key in specs:
+        if key in padded_before:
             raise placed.refusal("is padded by an earlier stage. Give each its own keys=", key)
     masks = _masks(placed, specs, scope.plans)
     step = Repad(stage, _values(placed, specs, masks), {name: key for name, key in masks.items() if name not in specs})
@@ -33,11 +34,10 @@ def _add_padding(stage: PadSequences, placed: Placed[PadSequences], scope: Scope
 
 
 def _sequences(placed: Placed[PadSequences], scope: Scope) -> dict[Key, Spec]:
-    specs, named = scope.specs, placed.stage.keys
-    with about(placed.label):
-        keys = list(specs) if named is None else expand(named, specs, "keys=")
-    for key in (key for key in named or () if key in specs and not is_sequence(specs[key])):
-        raise placed.refusal(f"is {specs[key]}, not a ragged sequence. Leave it out of keys=", key)
+    specs, keys = scope.specs, scope.named_keys(placed)
+    for key in placed.stage.keys or ():
+        if key in specs and not is_sequence(specs[key]):
+            raise placed.refusal(f"is {specs[key]}, not a ragged sequence. Leave it out of keys=", key)
     sequences = {key: specs[key] for key in keys if is_sequence(specs[key])}
     if not sequences:
         raise placed.refusal(f"there is no ragged key in {Schema(specs)}. Leave it out, or declare fields.Ragged()")
@@ -68,8 +68,11 @@ def _values(placed: Placed[PadSequences], specs: Mapping[Key, Spec], masks: Coll
 
 
 def _check_known(placed: Placed[PadSequences], argument: str, keys: Collection[Key], padded: Collection[Key]) -> None:
-    for key in (key for key in keys if key not in padded):
-        raise placed.refusal(f"{argument}= names {key_name(key)}, but the keys that it pads are {key_names(padded)}")
+    unknown = [key for key in keys if key not in padded]
+    if unknown:
+        raise placed.refusal(
+            f"{argument}= names {key_names(unknown)}, but the keys that it pads are {key_names(padded)}"
+        )
 
 
 def _amended(placed: Placed[PadSequences], step: Repad, specs: dict[Key, Spec]) -> dict[Key, Spec]:
