@@ -146,7 +146,7 @@ def _difference_in_structures(calls: dict[int, Signature], free_sizes: FreeSizes
             return f"{name} is {found}. {free_sizes.advice or 'Every rank must have the same keys.'}"
         advice = _advice_for(list(nodes.values()), free_sizes)
         if advice:
-            found = _contrast({rank: _describe(node) for rank, node in nodes.items()})
+            found = _contrast({rank: describe(node) for rank, node in nodes.items()})
             return f"{name} is {found}. {free_sizes.advice or advice}"
         if len({node.op for node in nodes.values()}) > 1:
             found = _contrast({rank: f'"{node.op}"' for rank, node in nodes.items()})
@@ -171,7 +171,8 @@ def _advice_for(nodes: list[Node], free_sizes: FreeSizes) -> str:
     return "Make it the same on every rank."
 
 
-def _describe(node: Node) -> str:
+def describe(node: Node) -> str:
+    """Spells a node's kind, dtype and shape for an error message."""
     if node.kind == "tensor":
         return f"{dtype_name(node.dtype)} {list(node.shape)}"
     if node.kind == "jagged":

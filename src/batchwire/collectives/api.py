@@ -47,7 +47,7 @@ def td_all_gather(
         sync_grads: Keep the result in the graph. Backward sums over ranks, so every rank must run it.
         group: A process group, 1-D `DeviceMesh` or Fabric. By default all ranks, or this process alone.
         async_op: Return a handle whose `wait()` gives the result. Leave the input's data alone until then.
-        check: `False` is your word that every rank makes the same call with the same schema and sizes.
+        check: `False` skips the comparison of the ranks' calls, which must then have the same schema and sizes.
 
     Returns:
         A new TensorDict. At W ranks and `dim=0`, batch size `[*B]` becomes `[W, *B]`, or `[sum of B0, ...]`.

@@ -175,6 +175,8 @@ def _exchange(
     group: "dist.ProcessGroup | None",
     arguments: Arguments,
 ) -> Any:
+    """Sends each row to the global rank in `dst`, and returns the rows that this rank gets."""
+
     def prepare(channel: Channel) -> Call:
         count = shapes.length(tree.flatten(td, jagged=True).structure, _ROWS)
         if count != len(dst):

@@ -100,6 +100,13 @@ class Channel:
         # Asking for the current device would start CUDA, which a call on the CPU backend may never need.
         return bool((self._facts.has_cpu and not module.is_initialized()) or module.current_device() == 0)
 
+    def missing_device(self, who: str) -> str:
+        """The error message for ranks that `lacks_device` is true of."""
+        return (
+            f"{who} would use {self.accelerator}:0, but LOCAL_RANK names another device. "
+            f"Call torch.{self.accelerator}.set_device(local_rank) first, or pass device_id= to init_process_group."
+        )
+
     def all_gather(self, rows: torch.Tensor, local: torch.Tensor) -> "dist.Work":
         """Starts to gather each rank's `local` into the flat `rows`."""
         gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before the rename
@@ -154,6 +161,7 @@ class Gathering:
 
 
 def _learn(group: "dist.ProcessGroup") -> _Facts:
+    """Asks torch about a group, at the first call on it."""
     ranks = dist.get_process_group_ranks(group)
     facts = _FACTS[group] = _Facts(ranks, dist.get_rank(group), dist.get_backend_config(group))
     return facts

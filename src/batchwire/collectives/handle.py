@@ -89,7 +89,7 @@ def run(operation: str, prepare: Callable[[Channel], Call], channel: Channel, as
         # The other ranks are on their way to this call. Raising now would leave them waiting in it.
         signature = Signature(operation, (), None, f"{type(error).__name__}: {error}")
         call = Call(signature, functools.partial(_fail, error))
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):  # It is quicker than `no_grad`.
         handshake = Handshake(channel, call, check, may_block=not async_op)
         if not async_op:
             return _finish(_rounds(handshake))
@@ -113,10 +113,12 @@ def _rounds(handshake: Handshake) -> Rounds:
 
 
 def _fail(error: Exception, handshake: Handshake) -> Rounds:
+    """The rounds of an invalid call. They run only if all ranks' calls are invalid; otherwise the handshake raises."""
     raise error
 
 
 def _finish(rounds: Rounds) -> Any:
+    """Runs the rounds to their end, and returns their result."""
     try:
         while True:
             next(rounds)

@@ -50,13 +50,13 @@ class _Headers(NamedTuple):
     values_bytes: Sequence[int]
     note_start: Sequence[int]  # 0 if the note did not fit
     weight: Sequence[float]
-    inline: Sequence[bool]
-    accelerated: Sequence[bool]
-    invalid: Sequence[bool]
-    in_place: Sequence[bool]
-    blocks: Sequence[bool]
-    lacks_device: Sequence[bool]
-    addressed: Sequence[bool]  # whether the rank has a signature for each receiver
+    inline: Sequence[bool]  # whether the rank's tensors are in its message
+    accelerated: Sequence[bool]  # whether it has tensors on the group's accelerator
+    invalid: Sequence[bool]  # whether it has an error to report, in the place of a call
+    in_place: Sequence[bool]  # whether it passed out=
+    blocks: Sequence[bool]  # whether it runs the whole call in its caller's thread
+    lacks_device: Sequence[bool]  # as in `Channel.lacks_device`
+    addressed: Sequence[bool]  # whether it has a signature for each receiver
 
 
 class Call(NamedTuple):
@@ -138,6 +138,7 @@ class Handshake:
         return structure
 
     def values(self, rank: int) -> list[np.ndarray]:
+        """Returns a rank's leaves that are not tensors, still encoded."""
         return load(self._values[rank])
 
     def common_value(self, node: Node, arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -157,6 +158,7 @@ class Handshake:
             self._messages = None
 
     def transfer(self, sends: ByPeer, receives: ByPeer, *, cut: bool = True) -> Transfer:
+        """Starts sends and receives under this call's tag."""
         return Transfer(self.channel.group, self._tag, sends, receives, cut)
 
     def _send(self, structure: Structure | None, may_block: bool) -> None:
@@ -239,13 +241,11 @@ class Handshake:
 
     def _require_devices(self, lacking: list[int]) -> None:
         if self.device != CPU:
-            kind, (ranks,) = self.device.type, ranks_by((rank, "") for rank in lacking).values()
-            raise MismatchError(
-                f"{self.call.signature.operation}: {ranks} would use {kind}:0, but LOCAL_RANK names another device. "
-                f"Call torch.{kind}.set_device(local_rank) first, or pass device_id= to init_process_group."
-            )
+            (ranks,) = ranks_by((rank, "") for rank in lacking).values()
+            raise MismatchError(f"{self.call.signature.operation}: {self.channel.missing_device(ranks)}")
 
     def _compare(self, headers: _Headers) -> None:
+        """Reads the ranks' values and structures from their notes, and raises if the calls do not agree."""
         local, notes = self.call.signature, self._notes(headers)
         self._values = [note[length:] for note, length in zip(notes, headers.signature_bytes, strict=True)]
         if not self.uniform:

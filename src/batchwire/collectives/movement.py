@@ -83,7 +83,7 @@ def _arguments(route: Route, ranks: tuple[int, ...], differentiable: bool) -> Ar
     arguments = [("pad_value", pad_value), ("pad_side", pad_side), ("sync_grads", "on" if differentiable else "off")]
     axis = route.split or route.join
     if axis:
-        arguments += [("mode", f'"{axis.mode}"'), ("dim", str(axis.dim))]
+        arguments += axis.spelled()
     for name, root in (("src", route.source), ("dst", route.target)):
         if root is not None:
             arguments.append((name, str(ranks[root])))
@@ -91,6 +91,7 @@ def _arguments(route: Route, ranks: tuple[int, ...], differentiable: bool) -> Ar
 
 
 def _rounds(route: Route, handshake: Handshake) -> Rounds:
+    """Moves the tensors, joins the other leaves in the same way, and builds this rank's result."""
     move = Move(route, handshake)
     tensors = yield from delivery_for(handshake).move(handshake, move)
     arrays = []

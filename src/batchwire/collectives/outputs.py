@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from batchwire.collectives import tree
+from batchwire.collectives.agreement import describe
 from batchwire.collectives.allocation import empty
 from batchwire.collectives.bundle import is_plain
 from batchwire.collectives.structure import CACHE_SIZE, Node, Path, Structure, path_name
-from batchwire.dtypes import dtype_name
 from batchwire.errors import SchemaError
 
 
@@ -34,8 +34,9 @@ class Output:
                     f"{path_name(node.path)} is not a tensor, and out does not let it be replaced; "
                     "send it in a call without out"
                 )
-        _require_tied_inputs(structure, self._tensors, inputs)
         shared = _sharing_memory(self._tensors, inputs)
+        if shared:
+            _require_tied_inputs(structure, self._tensors, inputs)
         self.places = [
             tensor.detach() if is_plain(tensor) and index not in shared else None
             for index, tensor in enumerate(self._tensors)
@@ -62,7 +63,7 @@ def allocate(nodes: Sequence[Node], out: Output | None) -> list[torch.Tensor]:
 
 @functools.lru_cache(CACHE_SIZE)
 def _require_fit(out: Structure, expected: Structure) -> None:
-    found, wanted = ({node.path: _describe(node) for node in s.tensors + s.values} for s in (out, expected))
+    found, wanted = ({node.path: describe(node) for node in s.tensors + s.values} for s in (out, expected))
     for path in {**wanted, **found}:
         if found.get(path) != wanted.get(path):
             raise SchemaError(
@@ -71,18 +72,12 @@ def _require_fit(out: Structure, expected: Structure) -> None:
             )
 
 
-def _describe(node: Node) -> str:
-    if node.kind == "tensor":
-        return f"{dtype_name(node.dtype)} {list(node.shape)}"
-    return f"a non-tensor leaf of batch size {list(node.shape)}" if node.shaped else "a plain value"
-
-
 def _require_writable(out: Any, path: Path, tensor: torch.Tensor) -> None:
     parent = _find(out, path[:-1])
     # A locked lazy stack keeps the copy that it made, so only its attribute gives it away.
     if path and (hasattr(parent, "stack_dim") or _find(parent, path[-1:]).data_ptr() != tensor.data_ptr()):
         problem = "a copy that a lazy stack or view makes"
-    elif tensor.numel() and any(
+    elif not tensor.is_contiguous() and any(
         size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     ):
         problem = "an expanded tensor"
@@ -105,12 +100,13 @@ def _require_tied_inputs(structure: Structure, outs: Sequence[torch.Tensor], inp
 
 def _sharing_memory(outs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> set[int]:
     """Returns the numbers of the tensors of `out` that may overlap another one, or an input other than themselves."""
-    others = [source for target, source in zip(outs, inputs, strict=False) if _memory(source) != _memory(target)]
+    pairs = zip(outs, inputs, strict=False)
+    others = [source for target, source in pairs if source is not target and _memory(source) != _memory(target)]
     spans = collections.defaultdict(list)
     for index, tensor in enumerate([*outs, *others]):
         if tensor.numel():
-            last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-            spans[tensor.device].append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize, index))
+            start = tensor.data_ptr()
+            spans[tensor.device].append((start, start + _bytes_spanned(tensor), index))
     shared = set()
     for on_device in spans.values():
         reach, furthest = 0, 0
@@ -122,12 +118,21 @@ def _sharing_memory(outs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
     return shared
 
 
+def _bytes_spanned(tensor: torch.Tensor) -> int:
+    """Returns the distance from a tensor's first byte to the end of its last element."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
 def _memory(tensor: torch.Tensor) -> tuple[object, ...]:
     """Returns a key that is equal for tensors that are the same view of the same memory."""
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, is_plain(tensor)
 
 
 def _find(container: Any, path: Path) -> Any:
+    """Returns what is at a path in an input."""
     for key in path:
         if isinstance(container, Mapping):
             container = container.get(key)

@@ -56,7 +56,7 @@ def _planned(
         arguments.append(("dst", str(ranks[target])))
     if split:
         shapes.split(structure, split, len(ranks), rank)  # a bad dim is this rank's error, which the others hear of
-        arguments += [("mode", f'"{split.mode}"'), ("dim", str(split.dim))]
+        arguments += split.spelled()
     signature = signature_of(operation, tuple(arguments), structure)
     return Call(
         signature, functools.partial(_rounds, target, split), needs_metadata=weighted, differentiable=differentiable
@@ -73,6 +73,7 @@ def _weight(weight: SupportsFloat, structure: Structure) -> float:
 
 
 def _rounds(target: int | None, split: Axis | None, handshake: Handshake) -> Rounds:
+    """Checks that the ranks' other leaves are equal, combines their tensors, and builds this rank's result."""
     rank, size, delivery = handshake.channel.rank, handshake.channel.size, delivery_for(handshake)
     structure = whole = handshake.structure(rank)
     arrays = []

@@ -165,11 +165,7 @@ def _peer(channel: Channel, name: str, global_rank: int) -> int:
 def _wire_device(channel: Channel, named: Collection[torch.device]) -> torch.device:
     """Returns the device for messages. It is the accelerator if the group has one, so both ends use one backend."""
     if channel.lacks_device(named):
-        kind = channel.accelerator
-        raise MismatchError(
-            f"this rank would use {kind}:0, but LOCAL_RANK names another device. "
-            f"Call torch.{kind}.set_device(local_rank) first, or pass device_id= to init_process_group."
-        )
+        raise MismatchError(channel.missing_device("this rank"))
     return channel.device(True, named)
 
 
@@ -183,6 +179,7 @@ def _by_size(structure: Structure) -> tuple[list[Node], list[Node], Bundle]:
 
 
 def _outgoing(structure: Structure, tensors: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """Returns the bytes to send: one buffer with all the small tensors, and then each large one."""
     small, large, bundle = _by_size(structure)
     by_path = dict(zip(structure.tensor_paths, tensors, strict=True))
     shared = torch.zeros(bundle.nbytes, dtype=torch.uint8, device=device)
@@ -203,6 +200,7 @@ def _placed(sent: Structure, target: torch.device | None, wire: torch.device) ->
 def _post(
     start: Callable[..., Any], channel: Channel, peer: int | None, tag: int, buffers: list[torch.Tensor]
 ) -> list["dist.Work"]:
+    """Starts a send or a receive for each buffer that is not empty. A `peer` of `None` is any rank."""
     rank = None if peer is None else channel.ranks[peer]
     return [start(buffer, rank, channel.group, tag if channel.tagged else 0) for buffer in buffers if len(buffer)]
 

@@ -30,6 +30,10 @@ class Axis(NamedTuple):
             raise ValueError(f'mode must be "stack" or "cat", not {mode!r}')
         return cls(mode, operator.index(dim))
 
+    def spelled(self) -> list[tuple[str, str]]:
+        """Both arguments by name, as an error shows them."""
+        return [("mode", f'"{self.mode}"'), ("dim", str(self.dim))]
+
     def position(self, node: Node, *, adding: bool = False) -> int:
         """Counts `dim` from the front of the node's shape. `adding` makes room for a new dimension."""
         if node.kind == "part":
@@ -46,6 +50,7 @@ class Axis(NamedTuple):
         return dim
 
     def stacks(self, node: Node) -> bool:
+        """Whether the ranks have a dimension of their own in this node."""
         return self.mode == "stack" and node.kind != "part"
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +14,20 @@ from tensordict.utils import is_non_tensor
 
 from batchwire.batch import assemble
 from batchwire.collectives.jagged import Offsets, known_offsets, put_together, take_apart
-from batchwire.collectives.structure import LENGTHS, VALUES, Kind, Node, Path, Structure, path_name, structure_of
+from batchwire.collectives.structure import (
+    CACHE_SIZE,
+    LENGTHS,
+    VALUES,
+    Kind,
+    Node,
+    Path,
+    Structure,
+    path_name,
+    structure_of,
+)
 from batchwire.errors import SchemaError
+
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
 class Flat(NamedTuple):
@@ -32,16 +45,25 @@ def flatten(value: object, *, note_grads: bool = False, jagged: bool = False) ->
     """
     walk = _Walk(note_grads, jagged)
     walk.visit(value, (), None)
-    structure = structure_of(tuple(walk.nodes))
+    structure, leaves = _checked_structure(tuple(walk.nodes)), walk.leaves
     if structure.nodes[()].kind == "constant":
         raise TypeError(
             "the input must be a TensorDict, a tensorclass, a tensor, or a list, tuple, dict or dataclass "
             f"of them, not {type(value).__name__}"
         )
-    leaves = walk.leaves
     return Flat(
         structure, [leaves[path] for path in structure.tensor_paths], [leaves[n.path] for n in structure.values]
     )
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _checked_structure(nodes: tuple[tuple[Any, ...], ...]) -> Structure:
+    """Refuses what the nodes alone give away. A repeated call then has fewer questions to ask of each tensor."""
+    structure = structure_of(nodes)
+    for node in structure.tensors:
+        if node.dtype in _QUANTIZED or (node.device and node.device.type == "meta"):
+            raise SchemaError(f"{path_name(node.path)} is a meta or quantized tensor; pass a plain one")
+    return structure
 
 
 def offsets_in(value: object) -> list[torch.Tensor]:
@@ -75,6 +97,8 @@ def build(
 
 
 class _Walk:
+    """Visits an input from its root, and collects a node for each container and leaf, and each leaf by its path."""
+
     def __init__(self, note_grads: bool, jagged: bool) -> None:
         self.note_grads, self.jagged = note_grads, jagged
         self.offsets: list[torch.Tensor] = []
@@ -88,8 +112,6 @@ class _Walk:
                     self._visit_jagged(value, path, batch_dims)
                     return
                 _require_dense(value, path)
-            if value.is_meta or value.is_quantized:
-                raise SchemaError(f"{path_name(path)} is a meta or quantized tensor; pass a plain one")
             # A bare tuple of a node's fields: this line runs for each leaf of each call.
             grad = self.note_grads and value.requires_grad
             self.nodes.append((path, "tensor", value.shape, batch_dims, value.dtype, value.device, grad))
@@ -128,8 +150,9 @@ class _Walk:
             self.leaves[*path, key] = part
 
     def _visit_tensordict(self, td: Any, path: Path, batch_dims: int | None) -> None:
-        dims = td.batch_dims if batch_dims is None else batch_dims
-        node = Node(path, "tensordict", td.batch_size, dims, device=td.device, names=tuple(td.names))
+        batch_size = td.batch_size
+        dims = len(batch_size) if batch_dims is None else batch_dims
+        node = Node(path, "tensordict", batch_size, dims, device=td.device, names=tuple(td.names))
         plain = type(td) is TensorDict  # isinstance is slow for abstract classes
         if not plain and not isinstance(td, TensorDictBase):
             node = node._replace(kind="tensorclass", type=type(td))
@@ -174,6 +197,7 @@ def _stacked_items(stack: LazyStackedTensorDict, path: Path) -> list[tuple[str, 
 
 
 def _container(node: Node, children: dict[Any, Any], offsets: Offsets) -> Any:
+    """Builds what a node stands for from its children."""
     if node.kind == "jagged":
         return put_together(node.shape, children[VALUES], children[LENGTHS], offsets)
     if node.shaped:
@@ -197,6 +221,7 @@ def _container(node: Node, children: dict[Any, Any], offsets: Offsets) -> Any:
 
 
 def _class_of(node: Node) -> Any:
+    """Returns a container's class. Another rank names it, and it is looked up only in modules that are imported."""
     if not isinstance(node.type, str):
         return node.type
     module, _, name = node.type.partition(":")

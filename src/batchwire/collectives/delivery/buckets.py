@@ -35,28 +35,31 @@ class Bucket(NamedTuple):
         return torch.empty(self.length, dtype=dtype, device=device)
 
     def pack(self, buffer: torch.Tensor) -> torch.Tensor:
-        # torch skips the copy of a tensor to itself, so this is free for a call in place.
-        for part, source in zip(self.parts(buffer), self.sources, strict=True):
-            part.copy_(source.to(buffer.device))
+        """Copies the sources into a buffer, and returns it. torch skips a copy onto the very same memory."""
+        if buffer is not self.sources[0]:
+            for part, source in zip(self.parts(buffer), self.sources, strict=True):
+                part.copy_(source.to(buffer.device))
         return buffer
 
     def unpack(self, buffer: torch.Tensor) -> None:
+        """Copies a buffer into the targets."""
         if buffer is not self.targets[0]:
             for part, target in zip(self.parts(buffer), self.targets, strict=True):
                 target.copy_(part.to(target.device))
 
 
 def buckets(leaves: Iterable[tuple[str, torch.Tensor, torch.Tensor]], small: int, limit: int) -> Iterator[Bucket]:
-    """Takes each leaf's op, input and plain result, and yields buckets of at most `limit` bytes of input.
+    """Takes each leaf's op, input and contiguous result, and yields buckets of at most `limit` bytes of input.
 
     Leaves under `small` bytes share buckets. The cuts depend on ops, dtypes and sizes alone, so all ranks cut alike.
     """
     filling: dict[tuple[str, torch.dtype], tuple[Bucket, int]] = {}
     for op, source, target in leaves:
         if source.nbytes >= small:
-            flat, places, step = source.reshape(-1), target.view(-1), limit // source.itemsize
-            for start in range(0, len(flat), step):
-                yield Bucket(op, [flat[start : start + step]], [places[start : start + step]])
+            parts = _cut(source.reshape(-1), limit)
+            places = parts if target is source else _cut(target.view(-1), limit // source.itemsize * target.itemsize)
+            for part, place in zip(parts, places, strict=True):
+                yield Bucket(op, [part], [place])
         elif source.nbytes:
             bucket, used = filling.get((op, source.dtype)) or (Bucket(op, [], []), 0)
             if used + source.nbytes > limit:
@@ -66,6 +69,10 @@ def buckets(leaves: Iterable[tuple[str, torch.Tensor, torch.Tensor]], small: int
             bucket.targets.append(target.view(-1))
             filling[op, source.dtype] = bucket, used + source.nbytes
     yield from (bucket for bucket, _ in filling.values())
+
+
+def _cut(flat: torch.Tensor, limit: int) -> Sequence[torch.Tensor]:
+    return [flat] if flat.nbytes <= limit else flat.split(limit // flat.itemsize)
 
 
 def overlapped(steps: Iterable[Rounds], ahead: int = 0) -> Rounds:

@@ -18,8 +18,10 @@ from batchwire.collectives.routes import Move, copy_all
 from batchwire.collectives.shapes import Index
 
 _BROADCAST_BUCKET_BYTES = 1 << 20, 8 << 20
-"""As for `buckets`. Each message costs a round trip, and a broadcast stages nothing for a large leaf on the CPU."""
+"""The `small` and `limit` of `buckets`. They are high, since each message costs a round trip."""
+
 _BROADCAST_AHEAD = 16
+"""How many more buckets are under way at once, if hardly any of them needs staging memory."""
 
 
 def move(handshake: Handshake, plan: Move) -> Rounds:
@@ -77,6 +79,7 @@ def _relay(handshake: Handshake, bucket: Bucket, source: int) -> Rounds:
     """Passes a bucket down a binary tree, so that no rank sends more than two copies."""
     size, first = handshake.channel.size, bucket.targets[0]
     place, buffer = (handshake.channel.rank - source) % size, bucket.staging(first.dtype, first.device)
+    children = [(source + child) % size for child in (2 * place + 1, 2 * place + 2) if child < size]
     if place == 0:
         bucket.pack(buffer)
     else:
@@ -84,7 +87,8 @@ def _relay(handshake: Handshake, bucket: Bucket, source: int) -> Rounds:
         yield ()
         messages.wait()
         bucket.unpack(buffer)
-    children = [(source + child) % size for child in (2 * place + 1, 2 * place + 2) if child < size]
+        if not children:
+            return
     messages = handshake.transfer(dict.fromkeys(children, (buffer,)), {}, cut=False)
     yield ()
     messages.wait()
