@@ -164,6 +164,13 @@ def test_an_operation_that_is_changed_between_epochs_takes_effect(files):
         loader.indices = [1, 2]
 
 
+def test_set_stages_is_refused_since_it_would_drop_the_pipelines():
+    loader = Loader(TensorDict({"y": torch.arange(4)}, [4]), 2, pipelines={"y": [T.Squeeze()]})
+    with pytest.raises(bw.PlanError, match="Set an operation's attribute"):
+        loader.set_stages([])
+    assert loader.peek()["y"].tolist() == [0, 1]
+
+
 def test_the_loader_follows_a_model_but_spares_class_numbers(files):
     assert (
         next(PIPELINES["training"](files["training"])).to(torch.nn.Linear(1, 1)).peek()["image"].dtype == torch.float32

@@ -3,9 +3,9 @@
 import enum
 import functools
 import secrets
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, cast
+from typing import Any, Literal, NoReturn, cast
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from batchwire.loading.frameworks import Method, forwarded, is_rebuild
 from batchwire.loading.loader import Loader as NativeLoader
 from batchwire.loading.loader import next_epoch_of, replan, request_of
 from batchwire.schema import KeyLike, as_key
+from batchwire.stages.base import Stage
 
 _FIXED = ("fname", "seed", "indices", "distributed")
 
@@ -158,6 +159,7 @@ class Loader(NativeLoader):
         return cast(_Data, self.dataset)
 
     def _adopt(self, translation: Translation) -> None:
+        """Keeps the first translation, and sets the attributes of FFCV's loader that cannot change."""
         self._translation, arguments = translation, self._data.arguments
         given, length = arguments["indices"], len(self._data)
         rows = np.arange(length) if given is None else as_rows(given, length)
@@ -170,6 +172,7 @@ class Loader(NativeLoader):
         super().__setattr__(name, value)
 
     def _follow_operations(self) -> None:
+        """Plans again if an operation's attribute has been set since the last plan."""
         if self._data.arguments["recompile"] or self._translation.is_stale():
             self._retranslate()
 
@@ -190,6 +193,14 @@ class Loader(NativeLoader):
         self._follow_operations()
         return super().peek()
 
+    @forwarded
+    def set_stages(self, stages: Iterable[Stage]) -> NoReturn:
+        """Is refused, since the stages would replace every pipeline, and with it the batch's shapes."""
+        raise PlanError(
+            "FFCV's Loader makes its stages from its pipelines. Set an operation's attribute between epochs, as in "
+            "decoder.output_size = (192, 192), or use batchwire.Loader"
+        )
+
     @property
     def next_epoch(self) -> int:
         """The epoch of the next loop. Setting it is `set_epoch`."""
@@ -204,9 +215,8 @@ class Loader(NativeLoader):
         """Returns a new loader of the rows for which `condition(value)` holds, after the value's pipeline."""
         key, arguments = as_key(field_name), self._data.arguments
         only = dict.fromkeys(self._data.fields) | {key: self._data.pipelines.get(key, [])}
-        once: dict[str, Any] = {"order": OrderOption.SEQUENTIAL, "distributed": False, "drop_last": False}
-        once["pipelines"] = only
-        batches = Loader(**arguments | once)
+        each_once: dict[str, Any] = {"order": OrderOption.SEQUENTIAL, "distributed": False, "drop_last": False}
+        batches = Loader(**arguments | each_once | {"pipelines": only})
         kept = [bool(condition(value)) for batch in batches for value in batch[key]]
         filtered = Loader(**arguments | {"indices": self.indices[np.array(kept, bool)]})
         request = request_of(self)
