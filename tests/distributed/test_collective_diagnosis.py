@@ -70,6 +70,7 @@ def test_invalid_arguments_on_one_rank_stop_every_rank(rank, world_size):
         ('return_counts needs mode="cat"', bw.td_all_gather, td(), {"return_counts": True}),
         ("one length per rank", bw.td_all_gather, [td(1), td(2)], {"mode": "cat", "return_counts": True}),
         ('"y" is sparse', bw.td_all_gather, td(y=torch.eye(2).to_sparse()), {}),
+        ('"y" is a meta or quantized', bw.td_all_gather, td(y=torch.ones(2).view(torch.qint32)), {}),
         ('"y" is a meta', bw.td_all_gather, td(y=torch.ones(2, device="meta")), {}),
         ('"y" is an UnbatchedTensor', bw.td_all_gather, td(y=UnbatchedTensor(torch.ones(5))), {}),
         ("input[1] cannot be pickled", bw.td_all_gather, [td(), lambda: 0], {}),

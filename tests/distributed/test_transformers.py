@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import shutil
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from accelerate.state import AcceleratorState
 import batchwire as bw
 from batchwire.integrations.transformers import Trainer
 from tests.distributed.frameworks import launched
+from tests.released.pins import pinned_file
 
 PAD = 3
 SIZES = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -83,6 +85,16 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
 
 def test_a_resumed_run_on_two_ranks_ends_with_the_weights_of_an_unbroken_one(ranks, tmp_path):
     ranks.run(2, resume_at, str(tmp_path), (3, 4))  # An epoch has three steps.
+
+
+def test_a_checkpoint_with_the_loader_state_of_version_1_resumes_and_a_newer_one_is_refused(tmp_path):
+    unbroken, file = trained(tmp_path, max_steps=3), tmp_path / "checkpoint-2" / "loader_state_0.pt"
+    frozen = pinned_file("transformers-loader-state-1.pt", lambda path: shutil.copy(file, path))
+    torch.save(torch.load(frozen) | {"version": 99}, file)
+    with pytest.raises(bw.FormatError, match=r"version 99.*Upgrade"):
+        trained(tmp_path, 2, max_steps=3)
+    shutil.copy(frozen, file)
+    assert torch.equal(trained(tmp_path, 2, max_steps=3), unbroken)
 
 
 def test_a_resume_that_would_miscount_is_refused_and_the_fix_works(tmp_path):

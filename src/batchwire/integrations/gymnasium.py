@@ -64,7 +64,7 @@ class Stepper:
 
     @property
     def observation(self) -> Any:
-        """What the next action should answer: a new tensor or TensorDict of `[num_envs]`, on the steps' device."""
+        """The observations to choose the next actions from: a new tensor or TensorDict of `[num_envs]`, on the steps' device."""
         tree = nest({key: leaf.clone() for key, leaf in self._started().items()})["observation"]
         return tree if isinstance(tree, torch.Tensor) else TensorDict(tree, [self.envs.num_envs], device=self._device)
 
@@ -121,6 +121,7 @@ class Stepper:
         return self._current
 
     def _put_final_observations(self, reached: _Tensors, done: torch.Tensor) -> None:
+        """Where an episode has ended, replaces the observation of the reset with the last one of the episode."""
         finals: Any = None if isinstance(self.info, list) else self.info.get("final_obs")
         if isinstance(finals, torch.Tensor | Mapping):  # One batch, which needs no look at `done` from the host.
             for key, leaf in self._like(finals, reached).items():
@@ -137,6 +138,7 @@ class Stepper:
                 reached[key][env] = leaf
 
     def _like(self, final: Any, reached: _Tensors) -> _Tensors:
+        """Returns the leaves of a final observation in the dtypes of `reached`, whose shapes they must have."""
         leaves = self._copies(final, _OBSERVATION)
         for key, leaf in reached.items():
             if key not in leaves or leaves[key].shape != leaf.shape:

@@ -44,14 +44,19 @@ class ExactResume(lightning.Callback):
                 loader.load_state_dict(state)
                 if state["position"] and not mid_epoch:  # Trainer had left that epoch, as with limit_train_batches.
                     loader.set_epoch(state["epoch"] + 1)
+        self._correct_progress(trainer, loaders, mid_epoch)
 
+    @staticmethod
+    def _correct_progress(trainer: lightning.Trainer, loaders: list[Any], mid_epoch: bool) -> None:
+        """Brings Trainer's own place in the epoch in line with that of the loader."""
+        progress = trainer.fit_loop.epoch_loop.batch_progress
         if sized_len(trainer.fit_loop._combined_loader) is None:  # Trainer has fetched ahead, from before the state.
             iter(trainer.fit_loop._data_fetcher or ())
         elif len(loaders) == 1 and isinstance(loaders[0], Loader) and trainer.fit_loop.restarting:
             loader, taken = loaders[0], trainer.num_training_batches
             if mid_epoch and isinstance(loader.dataset, Stream):
                 return
-            if mid_epoch:
+            if mid_epoch:  # Trainer ends the epoch at `len(loader)`, so count back from there.
                 taken = len(loader) - sum(1 for _ in loader.batch_sampler or ())
             if progress.current.ready:
                 progress.current.increment_by(int(taken) - progress.current.ready)

@@ -20,7 +20,7 @@ from batchwire.stages.sequences import PadSequences
 
 
 class Filler(dict[str, Any]):
-    """Another rank's inputs, for a step in which this rank has no rows. It runs the model, and its results are void."""
+    """Another rank's inputs, for a step in which this rank has no rows. The model's results on them are not used."""
 
     def without_loss(self) -> dict[str, Any]:
         return {**self, **{key: torch.tensor([NO_LOSS]) for key in ("labels", "shift_labels") if key in self}}
@@ -54,7 +54,7 @@ class Batches:
         return len(self.loader)
 
     def resume(self, state: Any, saved_steps: int | None) -> None:
-        """`saved_steps` is the length that a mixture's epoch had when the state was saved."""
+        """Loads the loader's state. `saved_steps` is the length that a mixture's epoch had when that was saved."""
         self.loader.load_state_dict(state)
         if saved_steps not in (None, len(self)):
             self._state_to_align = state
@@ -77,10 +77,11 @@ class Batches:
         self.loader.set_epoch(epoch + self._epochs_ahead)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        batches = ((batch, False) for batch in self.loader)
         if self.looks_ahead:
             pairs = itertools.pairwise(itertools.chain(self.loader, [None]))
             batches = ((batch, following is None) for batch, following in pairs)
+        else:
+            batches = ((batch, False) for batch in self.loader)
         for batch, self.end_of_dataloader in batches:
             self.rows = len(batch)
             counts = td_all_gather(torch.tensor(self.rows, device="cpu"))
@@ -114,9 +115,10 @@ class Batches:
 
     def gather(self, values: Any) -> Any:
         """Joins the ranks' results of one step, in the order of their rows."""
-        ranks_a_replica = self._trainer.args.world_size // self.loader.sampler.num_replicas
-        counts = self.rows > 0 and self._trainer.args.process_index % max(ranks_a_replica, 1) == 0
-        rows = recursively_apply(lambda tensor: torch.atleast_1d(tensor)[: None if counts else 0], values)
+        # The ranks of one replica of the model have the same rows, so only the first of them gives its results.
+        ranks_per_replica = self._trainer.args.world_size // self.loader.sampler.num_replicas
+        gives = self.rows > 0 and self._trainer.args.process_index % max(ranks_per_replica, 1) == 0
+        rows = recursively_apply(lambda tensor: torch.atleast_1d(tensor)[: None if gives else 0], values)
         return td_all_gather(rows, mode="cat")
 
 

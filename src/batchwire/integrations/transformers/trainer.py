@@ -12,9 +12,12 @@ import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from batchwire.collectives import td_all_gather
-from batchwire.errors import MismatchError, PlanError, quote
+from batchwire.errors import FormatError, MismatchError, PlanError, quote
 from batchwire.integrations.transformers.batches import Batches, Filler
 from batchwire.loading.loader import Loader
+
+_VERSION = 1
+"""Of the file that each rank adds to a checkpoint."""
 
 _START_ANEW = "To start the epoch anew, set ignore_data_skip=True"
 
@@ -23,7 +26,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     """A `Trainer` whose `train_dataset` and `eval_dataset`, and the argument of `predict`, may each be a `Loader`.
 
     The loader sets the batch size, the order and the seed, and each checkpoint holds its state. Any other dataset is
-    treated as by transformers' own `Trainer`, whose arguments these are.
+    treated as by transformers' own `Trainer`. The arguments and methods are that class's, and change as it does.
     """
 
     _checkpoint: str | None = None
@@ -67,10 +70,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super().save_model(output_dir, _internal_call)
         if _internal_call and output_dir and self.is_in_train and isinstance(self.train_dataset, Loader):
             Path(output_dir).mkdir(parents=True, exist_ok=True)
-            saved: dict[str, Any] = {"sizes": self._sizes(), "loader": self.train_dataset.state_dict()}
-            if "sources" in saved["loader"]:  # Under other weights, a mixture's epoch may have another length.
+            state = self.train_dataset.state_dict()
+            saved = {"version": _VERSION, "sizes": self._sizes(), "loader": state}
+            if "sources" in state:  # Under other weights, a mixture's epoch may have another length.
                 saved["steps"] = len(self.train_dataset)
-            torch.save(saved, Path(output_dir, f"loader_state_{self.args.process_index}.pt"))
+            torch.save(saved, self._state_file(Path(output_dir)))
+
+    def _state_file(self, checkpoint: Path) -> Path:
+        return checkpoint / f"loader_state_{self.args.process_index}.pt"
 
     def _sizes(self) -> dict[str, int]:
         """What `Trainer` counts its epochs by."""
@@ -81,11 +88,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         }
 
     def _saved(self, checkpoint: Path) -> Any:
-        file = checkpoint / f"loader_state_{self.args.process_index}.pt"
+        """Returns what `save_model` wrote for this rank, or raises if this run cannot go on from it."""
+        file = self._state_file(checkpoint)
         saved = torch.load(file, "cpu", weights_only=True) if file.exists() else None
         # A rank that the saved run lacked has no file. All ranks must raise, or the others would wait for it.
         if not td_all_gather(torch.tensor(saved is not None, device="cpu")).all() or saved is None:
             raise MismatchError(f"{quote(checkpoint)} was not saved with a Loader on as many ranks. {_START_ANEW}")
+        if saved.get("version") != _VERSION:
+            found = f"{quote(file)} is of version {saved.get('version')!r}, and this release reads version {_VERSION}"
+            raise FormatError(f"{found}. Upgrade batchwire. {_START_ANEW}")
         for name, size in self._sizes().items():
             if saved["sizes"][name] != size:
                 found = f"the {name} is {size}, but {saved['sizes'][name]} in {quote(checkpoint)}"
@@ -93,11 +104,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return saved
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        """Takes the batches of one step, and counts their labels without those of fillers."""
         samples = list(itertools.islice(epoch_iterator, num_batches))
         counted = (inputs.without_loss() if isinstance(inputs, Filler) else inputs for inputs in samples)
         return samples, super().get_batch_samples(counted, num_batches, device)[1]
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """A filler goes forward and backward, as DDP needs of every rank, but with a loss of zero."""
         if not isinstance(inputs, Filler):
             return super().training_step(model, inputs, num_items_in_batch)
         compute_loss = self.compute_loss  # On the instance, since a subclass's own need not call ours.
@@ -127,6 +140,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def _replaced(holder: object, **attributes: object) -> Iterator[None]:
+    """Sets attributes for the length of a `with` block."""
     with contextlib.ExitStack() as stack:
         for name, value in attributes.items():
             stack.callback(setattr, holder, name, getattr(holder, name))
