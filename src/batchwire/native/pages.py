@@ -1,11 +1,8 @@
 """Advice to the system about the pages of mapped files. Without `madvise`, as on Windows, none is given."""
 
 import contextlib
-import ctypes
-import functools
 import mmap
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +10,7 @@ from numba import types
 
 from batchwire.native.jit import Ints, kernel
 from batchwire.native.memory import array_at
+from batchwire.paging import advise
 
 _CAN_ADVISE = hasattr(mmap, "MADV_WILLNEED")
 # Linux ignores what one call asks beyond a limit of the device. Large calls are cheaper; small ones fill any gaps.
@@ -57,18 +55,10 @@ def release(mappings: Sequence[pa.Buffer]) -> None:
 def sparingly(mapping: pa.Buffer) -> Iterator[None]:
     """Within this, touching a page reads no others. The headers of a file then cost pages, not megabytes."""
     if _CAN_ADVISE:
-        _libc_madvise()(mapping.address, mapping.size, mmap.MADV_RANDOM)
+        advise(mapping.address, mapping.size, mmap.MADV_RANDOM)  # Not a kernel: opening must not wait for numba.
     yield
     if _CAN_ADVISE:
-        _libc_madvise()(mapping.address, mapping.size, mmap.MADV_NORMAL)
-
-
-@functools.cache
-def _libc_madvise() -> Any:
-    """The C function itself, so that opening a dataset does not wait for the compiler."""
-    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-        ("madvise", ctypes.CDLL(None))
-    )
+        advise(mapping.address, mapping.size, mmap.MADV_NORMAL)
 
 
 def _buffers(column: pa.Array, width: int = 1, offsets: int = 0) -> Iterator[tuple[int, int, int, int]]:
