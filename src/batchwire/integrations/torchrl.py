@@ -58,13 +58,14 @@ class ReplayBuffer(replay.ReplayBuffer):
 
     @property
     def storage(self) -> SimpleNamespace:
-        """What TorchRL asks of a storage. Its trainers move each sample to this `device`, so it is the samples'."""
+        """For TorchRL alone. Its trainers move each sample to the storage's `device`, so that is the samples' one."""
         return SimpleNamespace(device=self._device or CPU, max_size=self.capacity, ndim=1)
 
     _storage = storage  # Without it, a multi-process collector would add made-up steps to fix the schema.
 
     @property
     def shared(self) -> bool:
+        """For TorchRL's multi-process collectors, which call `share` if this is false."""
         return self._holder.shared is not None
 
     def share(self) -> Self:
@@ -90,7 +91,7 @@ class ReplayBuffer(replay.ReplayBuffer):
     def extend(  # type: ignore[override]
         self, steps: Any, mask: Any = None, *, envs: Any = None, priority: Any = None
     ) -> torch.Tensor:
-        """Adds steps of batch size `[..., T]`, and returns the `"index"` of each one that is real, flat.
+        """Adds steps of batch size `[..., T]`, and returns the `"index"` of each unmasked one, in one dimension.
 
         The rows are dealt out in order among the buffer's environments, which are one by default. Steps that have
         `priority_key` get their priorities from it.
@@ -110,8 +111,8 @@ class ReplayBuffer(replay.ReplayBuffer):
         for flags in (mask, steps.get(MASK, None)):
             real = real if flags is None else real & on_host(as_mask(flags, batch))
         steps, shape = steps.exclude(INDEX, WEIGHT, MASK), (len(chosen), steps.numel() // len(chosen))
-        # Only a row that has an environment to itself goes on in the next batch. A worker's does not even then, since
-        # TorchRL may drop that batch.
+        # A row's trajectory goes on in the next batch only if the row has an environment to itself. In a shared buffer
+        # it ends even then, since TorchRL's workers may drop a batch.
         if batch[-1] != shape[1] or (self.shared and batch[-1] > 1):
             last = _last_real(real) | _last_real(real.reshape(shape)).reshape(batch)
             steps[END] = last if END not in steps.keys(True) else last | on_host(as_mask(steps[END], batch))
@@ -138,9 +139,9 @@ class ReplayBuffer(replay.ReplayBuffer):
             yield self.sample()
 
     def __getitem__(self, index: Any) -> Any:
-        """Returns one-step transitions by their places, or one key of them all, as in TorchRL.
+        """Returns stored one-step transitions by an index, a slice or a mask, or one key of them all, as in TorchRL.
 
-        A sample's `"index"` gives its place too.
+        The `"index"` of a sample serves as an index too.
         """
         if isinstance(index, str) or (isinstance(index, tuple) and all(isinstance(name, str) for name in index)):
             return self[:][index]
@@ -177,6 +178,7 @@ class ReplayBuffer(replay.ReplayBuffer):
         return errors.detach().abs().unsqueeze(-1).flatten(data.batch_dims).amax(-1)
 
     def _counts(self) -> np.ndarray:
+        """Returns the number of steps that each environment has ever added."""
         ring = self._holder.current_ring()
         return np.array(ring.counts.tolist() if ring else [0] * self.num_envs)
 
