@@ -64,7 +64,7 @@ class Stepper:
 
     @property
     def observation(self) -> Any:
-        """The observations to choose the next actions from: a new tensor or TensorDict of `[num_envs]`, on the steps' device."""
+        """What to choose the next actions from: a new tensor or TensorDict of `[num_envs]`, on the steps' device."""
         tree = nest({key: leaf.clone() for key, leaf in self._started().items()})["observation"]
         return tree if isinstance(tree, torch.Tensor) else TensorDict(tree, [self.envs.num_envs], device=self._device)
 
