@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+import shutil
 
 import numpy as np
 import PIL.Image
@@ -11,6 +13,8 @@ import torch
 import batchwire as bw
 from batchwire import stages as S
 from batchwire.codecs import jpeg_index
+from batchwire.data.store.manifest import INDEXED_VERSION
+from batchwire.fields.table import FIELDS
 from tests.helpers import ROOT, chw, rows_of
 
 FROZEN = ROOT / "tests" / "frozen"
@@ -89,6 +93,31 @@ def test_a_dataset_of_format_2_is_cropped_with_the_indexes_that_it_stores(monkey
         whole = chw(PIL.Image.open(io.BytesIO(data)))
         assert torch.equal(crop, whole[:, round((whole.shape[1] - 20) / 2) :, 38:][:, :20, :20])
     assert set(built) <= {files[2]}
+
+
+def test_a_dataset_of_format_1_keeps_the_class_names_of_each_key():
+    ds = bw.open(FROZEN / "class-names")
+    assert (ds.classes, ds["label"].tolist(), ds["colour"].tolist()) == (["cat", "dog"], [1, 0, 1], [2, 0, 1])
+    assert bw.open(ds, keys="colour").classes == ["red", "green", "blue"]
+
+
+def test_an_append_to_a_dataset_of_the_first_release_encodes_its_images_as_that_did(tmp_path):
+    folder = shutil.copytree(FROZEN / "image-settings", tmp_path / "ds")
+    ds = bw.write(folder, [{"image": ramp(1)}], mode="append", progress=False)
+    assert (len(ds), ds[0]["image"].shape) == (3, (3, 10, 18))
+    torch.testing.assert_close(ds[2]["image"], ds[1]["image"], rtol=0, atol=2)
+
+
+def test_every_version_kind_and_member_of_the_format_is_in_a_frozen_dataset_that_is_intact():
+    manifests = {path.parent: json.loads(path.read_text()) for path in FROZEN.rglob("manifest.json")}
+    fields = [field for manifest in manifests.values() for field in manifest["fields"]]
+    assert {manifest["version"] for manifest in manifests.values()} == set(range(1, INDEXED_VERSION + 1))
+    assert {field["kind"] for field in fields} == set(FIELDS)
+    table = (ROOT / "docs" / "format.md").read_text().partition("| In a field |")[2].partition("\n\n")[0]
+    documented = {name for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in cell.split(", ")}
+    assert {f"`{member}`" for field in fields for member in field} == documented
+    for folder in manifests:
+        bw.verify(folder, progress=False)
 
 
 def frozen_loader(**order):

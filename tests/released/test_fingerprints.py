@@ -140,6 +140,10 @@ def hugging_face():
     return datasets.Dataset(table())
 
 
+def episodes():
+    return bw.open(TensorDict({"x": torch.arange(12), "episode_index": torch.arange(12) // 5}, [12]))
+
+
 def every_field():
     return bw.open(FROZEN / "dataset-1-fields")
 
@@ -181,6 +185,12 @@ SOURCES = {
     "Subset of Subset": lambda: Subset(Subset(bw.open(file("array.npy")), [5, 4, 3, 2]), [3, 0, 1]),
     "ConcatDataset of ours": lambda: ConcatDataset([bw.open(file("images"))] * 2),
     "Subset of ConcatDataset": lambda: Subset(ConcatDataset([bw.open(numbers(4))] * 2), [7, 0, 5, 2]),
+    "selected": lambda: bw.open(numbers(9)).select([7, 0, 5, 5]),
+    "split": lambda: bw.open(numbers(20)).split([0.5, 0.5], seed=1)[1],
+    "renamed": lambda: bw.open(PACKED).rename({"next": "after"}),
+    "combined": lambda: bw.open(PACKED).combine({"x": ["label", "half"]}, "float32"),
+    "windows": lambda: episodes().windows({"x": [-1, 0, 2]}, drop_last=1),
+    "numbered by classes": lambda: bw.open(file("images"), classes=["owl", "dog", "cat"]),
     "list of Subsets": lambda: [Subset(bw.open(numbers(9)), [7, 0, 5]), Subset(bw.open(numbers(9)), [1, 2])],
 }
 
