@@ -20,6 +20,8 @@ def test_classes_come_from_other_data_or_from_a_text_file(cli, fails, folder):
         assert (packed[:]["label"].tolist(), packed.classes[label]) == ([label] * 3, "dog")
     Path("gap.txt").write_text("cat\n\ndog\n")
     assert "line 2" in fails("info", "val", "--classes", "gap.txt", code=2)
+    Path("wide.txt").write_text("cat\ndog\n", encoding="utf-16")
+    assert "not UTF-8" in fails("info", "val", "--classes", "wide.txt", code=2)
     assert "no class names" in fails("info", "val", "--classes", "val/dog", code=2)
 
 

@@ -94,6 +94,11 @@ def test_sizes_have_gnu_units():
     assert list(map(terminal.in_units, (1, 1023, 1024, 3 << 29))) == ["1 byte", "1,023 bytes", "1.0 KiB", "1.5 GiB"]
 
 
+def test_an_argument_that_has_no_flag_is_shown_as_python(fails):
+    Path("tokens.bin").write_bytes(bytes(40))
+    assert 'batchwire.open(..., fields={"input_ids": fields.Ragged("uint16")}) in Python' in fails("info", "tokens.bin")
+
+
 def test_flags_replace_python_arguments_but_not_in_a_name():
     assert terminal.one_line('"keys=\\"/keys=" is bad. Use keys=') == '"keys=\\"/keys=" is bad. Use --key'
 

@@ -7,8 +7,9 @@ from batchwire.cli import values
 from batchwire.errors import inert
 
 _SOURCES = """\
-A SOURCE is a packed dataset's folder or URL; a folder of images; a .npy, .npz,
-Parquet, Arrow, WebDataset .tar or FFCV .beton file; or a glob of those. Several
+A SOURCE is a packed dataset's folder or URL; a folder of images, videos or sound
+files; a LeRobot dataset; a .npy, .npz, HDF5, CSV, JSON Lines, Parquet, Arrow,
+WebDataset .tar, FFCV .beton or Megatron .bin file; or a glob of those. Several
 are read as one. x=a.npy y=b.npy gives each .npy file a key."""
 
 _EXIT_CODES = """\
@@ -173,7 +174,7 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("reading").add_argument
     text = "read only this key, such as image or cameras/front; may be repeated"
     add("--key", dest="keys", action="append", type=values.key, metavar="KEY", help=text)
-    text = f"read a key of a table, .npy or .tar as one of {', '.join(values.KINDS)}; may be repeated"
+    text = f"read a key of a table, .npy, HDF5 or .tar as one of {', '.join(values.KINDS)}; may be repeated"
     add("--field", dest="fields", action="append", type=values.field, metavar="KEY=KIND", help=text)
     text = "resample audio to this rate: each --field KEY=audio, or else the key audio"
     add("--sample-rate", type=values.whole(1000, 768_000), metavar="HZ", help=text)

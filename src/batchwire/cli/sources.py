@@ -58,6 +58,8 @@ def _classes(path: str, remote: tuple[Any, Any, Any]) -> ClassesLike:
     """The lines of a text file, or the class names of other data."""
     if path.lower().endswith(".txt"):
         lines = local_file("--classes", path).read_text("utf-8-sig", "surrogateescape").rstrip("\n").split("\n")
+        if "\0" in "".join(lines):  # As in the UTF-16 that PowerShell writes.
+            raise UsageError(f"--classes: {quote(path)} is not UTF-8 text. Save it as UTF-8")
         if not all(lines):
             raise UsageError(f"--classes: line {lines.index('') + 1} of {quote(path)} is empty. Give one name a line")
         return lines

@@ -32,10 +32,13 @@ _FLAGS = {
     "classes=": "--classes",
     "keys=": "--key",
     "fields=": "--field",
+    "split=": "--split",
     "device=": "--device ",
 }
+_QUOTED = r'"(?:\\.|[^"\\])*"'
+_WITHOUT_FLAG = rf'(?P<python>(?:fields|classes)=\{{(?:{_QUOTED}|[^"}}])*\}})'
 # The last choice passes over a user's text, which messages put in quotes.
-_ARGUMENT = re.compile("|".join([*map(re.escape, _FLAGS), r'"(?:\\.|[^"\\])*"']))
+_ARGUMENT = re.compile("|".join([_WITHOUT_FLAG, *map(re.escape, _FLAGS), _QUOTED]))
 _DECLARATION = re.compile(r'fields=\{"([^"\\]*)": fields\.(\w+)\(\)\}, or fields\.(\w+)\(\)')
 
 
@@ -51,7 +54,13 @@ def one_line(message: object) -> str:
     lines = [*said.split("\n"), *getattr(message, "__notes__", ())]
     text = " ".join(filter(None, (line.strip(" ") for line in lines)))
     text = _DECLARATION.sub(_as_field_flags, text)
-    return inert(_ARGUMENT.sub(lambda found: _FLAGS.get(found[0], found[0]), text))
+    return inert(_ARGUMENT.sub(_as_flag, text))
+
+
+def _as_flag(found: re.Match[str]) -> str:
+    if found["python"]:
+        return f"batchwire.open(..., {found[0]}) in Python, since no flag does that"
+    return _FLAGS.get(found[0], found[0])
 
 
 def _as_field_flags(found: re.Match[str]) -> str:

@@ -9,11 +9,11 @@ from batchwire.errors import FormatError
 
 def run(arguments: Namespace) -> int:
     sources.check_storage_options(arguments, arguments.datasets)
-    sound = [_is_sound(path, arguments) for path in arguments.datasets]
-    return 0 if all(sound) else FAILED
+    intact = [_is_intact(path, arguments) for path in arguments.datasets]
+    return 0 if all(intact) else FAILED
 
 
-def _is_sound(path: str, arguments: Namespace) -> bool:
+def _is_intact(path: str, arguments: Namespace) -> bool:
     options = sources.storage_options_for(path, arguments)
     try:
         with sources.reaching([path]):
