@@ -230,3 +230,13 @@ def test_a_stored_image_is_refused_as_an_array_by_its_kind(tmp_path):
     images = bw.open([{"image": np.zeros((6, 8, 3), np.uint8)}], fields={"image": bw.fields.Image()})
     with pytest.raises(bw.SchemaError, match='"image": it is an image in the data'):
         bw.write(tmp_path / "arrays", images, {"image": bw.fields.Array()}, progress=False)
+
+
+def test_a_write_returns_its_own_rows_after_the_working_directory_has_changed(tmp_path, monkeypatch):
+    def samples():
+        monkeypatch.chdir("elsewhere")
+        yield {"row": 1}
+
+    monkeypatch.chdir(tmp_path)
+    bw.write("elsewhere/ds", [{"row": 2}], progress=False)
+    assert column(bw.write("ds", samples(), progress=False)) == [1]

@@ -9,6 +9,7 @@ from batchwire.collectives.groups import GroupLike
 from batchwire.data import opening
 from batchwire.data.dataset import Dataset
 from batchwire.data.destination import destination_of
+from batchwire.data.remote.location import is_url
 from batchwire.data.store.parts import PART_BYTES
 from batchwire.data.store.transaction import Mode
 from batchwire.data.views.relabelled import ClassesLike
@@ -63,7 +64,7 @@ def write(
         part_size: The bytes of values after which a new file is begun.
         group: A process group, 1-D `DeviceMesh` or Fabric, all of whose ranks make this call with the same samples.
             Each packs a share. By default this process writes alone.
-        sharded: With `group`, that each rank gives samples of its own. They are stored in the order of the ranks.
+        sharded: With `group`, whether each rank gives samples of its own. They are stored in the order of the ranks.
         storage_options: For a URL, the arguments of its fsspec file system.
         num_workers: Threads that encode. By default this rank's share of the cores; 0 encodes in the calling thread.
         progress: Whether to show a progress bar on standard error.
@@ -91,7 +92,8 @@ def write(
         if feed.indexed and not sharded:
             feed.select(team.rank, team.size, order)
         job.run(destination, mode, feed, given, None if feed.indexed else order)
-    return opening.open(path, storage_options=storage_options)
+    # The folder's name is absolute, and so outlasts a change of the working directory while the samples were made.
+    return opening.open(path if is_url(path) else destination.name, storage_options=storage_options)
 
 
 def _check(mode: str, shuffle: object, part_size: int, sharded: bool, group: GroupLike) -> None:
