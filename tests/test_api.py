@@ -36,10 +36,12 @@ def exported():
 def described():
     first_names = {}
     for name, value in exported():
-        if first_names.setdefault(value, name) == name:
-            yield from describe_value(name, value, with_members=not name.startswith(CONSTRUCTORS_ONLY))
-        else:
+        if first_names.setdefault(value, name) != name:
             yield f"{name}: is {first_names[value]}"
+        elif value is bw.Dataset:  # Its constructor is private.
+            yield from describe_members(name, value)
+        else:
+            yield from describe_value(name, value, with_members=not name.startswith(CONSTRUCTORS_ONLY))
     public = {value.__name__ for value in first_names} | {"AllocationQuery", "Operation", "State"}
     for package in FFCV_PACKAGES:
         yield from describe_paths(importlib.import_module(package), public)

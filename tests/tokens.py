@@ -23,6 +23,14 @@ def corpus(lists, dtype="int32", **others):
     return bw.open(pa.table({"input_ids": column, **others}))
 
 
+def numbered_corpus(lengths):
+    """A dataset with the keys "input_ids" and "row". Its tokens count through 1 to 50, as a tiny vocabulary needs."""
+    offsets = np.cumsum([0, *lengths])
+    tokens = pa.LargeListArray.from_arrays(offsets, 1 + np.arange(offsets[-1]) % 50)
+    table = pa.table({"input_ids": tokens, "row": np.arange(len(offsets) - 1)})
+    return bw.open(table, fields={"input_ids": bw.fields.Ragged()})
+
+
 def segments(row, key="input_ids"):
     """A packed row's values, cut where its positions restart."""
     starts = np.flatnonzero(row["position_ids"].numpy() == 0)

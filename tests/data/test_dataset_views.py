@@ -189,11 +189,23 @@ def test_the_statistics_of_images_are_what_normalize_takes(mixed):
         (lambda ds: ds.rename({"jpg": "meta"}), 'would both be at "meta"'),
         (lambda ds: ds.stats(("meta", "owner")), "only real numbers"),
         (lambda ds: ds["meta"], "Name one of them"),
+        (lambda ds: ds.rename(["jpg"]), "a dict of old and new names"),
+        (lambda ds: ds.combine(["row"]), "vectors must be a dict"),
+        (lambda ds: ds.windows({"row": [0]}), '"episode_index".*pass episode=None'),
+        (lambda ds: bw.Dataset([{"x": 1}]), "Call batchwire.open"),
+        (lambda ds: type("Mine", (bw.Dataset,), {}), "Mine cannot derive from batchwire.Dataset"),
     ],
 )
 def test_bad_arguments_are_named(mixed, call, message):
     with pytest.raises((ValueError, IndexError, TypeError), match=message):
         call(mixed)
+
+
+def test_instance_masks_have_no_statistics():
+    samples = [{"image": photo(8, width), "masks": np.ones((2, 8, width), bool)} for width in (8, 9)]
+    ds = bw.open(samples, fields={"image": bw.fields.Image(), "masks": bw.fields.Masks()})
+    with pytest.raises(bw.SchemaError, match=r'"masks".*differ in shape'):
+        ds.stats("masks")
 
 
 def test_a_scan_names_the_sample_that_cannot_be_read():

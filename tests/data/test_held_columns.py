@@ -102,6 +102,8 @@ def test_columns_combine_into_a_vector(tmp_path):
     for vector, message in [({"label": ["a"]}, "key already"), ({"x": []}, "no keys"), ({"x": ["d"]}, '"d"')]:
         with pytest.raises(bw.SchemaError, match=message):
             ds.combine(vector)
+    with pytest.raises(bw.SchemaError, match='"x" has complex numbers, which float64 cannot hold'):
+        bw.open({"z": torch.tensor([1j])}).combine({"x": ["z"]}, "float64")
     with pytest.raises(bw.SchemaError, match=r'unlike "t".*categories='):
         bw.open({"t": ["b", "a"]}).combine({"x": ["t"]})
     assert bw.open({"t": ["b", "a"]}, categories="t").combine({"x": ["t"]})["x"].tolist() == [[1], [0]]

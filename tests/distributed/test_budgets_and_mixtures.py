@@ -16,15 +16,15 @@ from tests.distributed.frameworks import accelerated, launched, linear, start
 from tests.distributed.spmd import on_ranks
 from tests.distributed.test_trainer import trainer
 from tests.distributed.test_transformers import trainer_of, writer
-from tests.documents import documents
 from tests.helpers import flat, rows_of
+from tests.tokens import numbered_corpus
 
 FIRST, SECOND = range(17), range(17, 24)
 KINDS = ["budget", "mixture", "both"]
 
 
 def loader_of(kind, weights=(2, 1), **options):
-    data = documents([2 + row * 5 % 7 for row in range(24)])
+    data = numbered_corpus([2 + row * 5 % 7 for row in range(24)])
     if kind != "budget":
         data = bw.mix([data.select(FIRST), data.select(SECOND)], weights)
     sizes = {"batch_size": 3} if kind == "mixture" else {"max_tokens": 16}

@@ -12,7 +12,7 @@ import torch
 
 import batchwire as bw
 from batchwire import stages as S
-from tests.documents import documents
+from tests.tokens import numbered_corpus
 
 SIZES = {"web": 53, "code": 19, "maths": 4}
 WEIGHTS = {"web": 0.5, "code": 0.3, "maths": 0.2}
@@ -202,7 +202,7 @@ def test_windows_of_episodes_mix():
 
 @pytest.mark.parametrize("source_key", [None, "source"])
 def test_packed_sequences_mix(source_key):
-    sources = [documents([3, 5, 2] * 4).pack_sequences(8), documents([7, 1, 4]).pack_sequences(8)]
+    sources = [numbered_corpus([3, 5, 2] * 4).pack_sequences(8), numbered_corpus([7, 1, 4]).pack_sequences(8)]
     mixed = bw.mix([bw.open(source, keys=["input_ids", "labels"]) for source in sources], [2, 1], source_key=source_key)
     (batch,) = bw.Loader(mixed, 64, True, return_index=True)
     assert torch.equal(batch["labels"], mixed[batch["index"]]["labels"])
@@ -248,6 +248,8 @@ ROWS = {"row": torch.arange(3)}
         ({"a": ROWS, "b": ROWS}, {"a": 1}, 'source "b" has no weight'),
         ({"a": ROWS}, {"a": 1, "c": 1}, 'a weight for "c", but the sources are "a"'),
         ({"a": ROWS, "b": ROWS}, [1], 'a number for each of the sources "a", "b"'),
+        ({"a": ROWS, "b": ROWS}, {0.3, 0.7}, "a dict or a list"),
+        ([ROWS, ROWS], {0: 1, 1: 1}, 'a weight for the int 0, but the sources are "0", "1"'),
         ({"a": ROWS, "b": ROWS}, [0, 0], "are all 0"),
         ({"a": ROWS, "b": ROWS}, [1, 1e-30], 'source "b" is too small'),
         ({"a": ROWS, "b": {"row": torch.arange(0)}}, [1, 1], 'source "b" has no rows'),
@@ -260,6 +262,12 @@ ROWS = {"row": torch.arange(3)}
 def test_a_bad_mixture_is_refused_by_name(datasets, weights, message):
     with pytest.raises(bw.BatchwireError, match=message):
         bw.mix(datasets, weights, source_key="source")
+
+
+def test_a_window_that_is_too_small_for_a_source_is_quoted_as_it_was_given():
+    mixed = bw.mix({"a": {"x": torch.zeros(100, 64)}, "b": {"x": torch.ones(100, 64)}}, [1, 1])
+    with pytest.raises(bw.PlanError, match=r'window_bytes=900 leaves each of 2 sources 450 bytes.*source "a"'):
+        bw.Loader(mixed, 2, "quasi", window_bytes=900)
 
 
 def test_tokens_of_two_dtypes_mix_once_they_are_packed_or_cast_as_the_error_says(tmp_path):

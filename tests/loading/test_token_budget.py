@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import batchwire as bw
 from batchwire import stages as S
-from tests.documents import documents
+from tests.tokens import numbered_corpus
 
 
 def ranks_of(data, world, state=None, **options):
@@ -44,7 +44,7 @@ def test_every_sample_comes_once_within_the_budget_across_ranks_and_resumes(
     lengths, max_tokens, cap, multiple, shuffle, legs
 ):
     options = {"max_tokens": max_tokens, "batch_size": cap, "shuffle": shuffle}
-    data, steps, state = documents(lengths), [], None
+    data, steps, state = numbered_corpus(lengths), [], None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for world, count in [*legs, (3, None)]:
@@ -65,7 +65,7 @@ def test_every_sample_comes_once_within_the_budget_across_ranks_and_resumes(
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("world", [2, 3, 4, 7])
 def test_no_rank_goes_without_rows_and_a_resume_from_any_step_gives_the_same_batches(world):
-    data = documents([60, 55, 50, 64, 40] * 5 + [20] * 15)  # Most batches have one row, so the last steps borrow.
+    data = numbered_corpus([60, 55, 50, 64, 40] * 5 + [20] * 15)  # Most batches have one row, so the last steps borrow.
     for seed in range(4):
         loaders, whole, states = ranks_of(data, world, max_tokens=64, shuffle=True, seed=seed), [], []
         for step in zip(*loaders, strict=True):
@@ -81,7 +81,7 @@ def test_no_rank_goes_without_rows_and_a_resume_from_any_step_gives_the_same_bat
 def test_batches_of_web_like_documents_have_under_5_percent_padding_and_change_each_epoch():
     lengths = np.random.default_rng(0).lognormal(5.77, 0.9, 40_000).astype(int).clip(1, 2048)
     assert 420 < lengths.mean() < 480
-    loader = bw.Loader(documents(lengths), max_tokens=16_384, shuffle=True, stages=[S.PadSequences(multiple=8)])
+    loader = bw.Loader(numbered_corpus(lengths), max_tokens=16_384, shuffle=True, stages=[S.PadSequences(multiple=8)])
     epochs = [[(frozenset(b["row"].tolist()), b["input_ids"].numel()) for b in loader] for _ in range(2)]
     for epoch in epochs:
         padded = sum(tokens for _, tokens in epoch)
@@ -92,7 +92,7 @@ def test_batches_of_web_like_documents_have_under_5_percent_padding_and_change_e
 
 
 def test_drop_last_leaves_out_only_a_step_that_lacks_a_batch_for_some_rank():
-    loaders = ranks_of(documents([10] * 14), 3, max_tokens=20, drop_last=True)
+    loaders = ranks_of(numbered_corpus([10] * 14), 3, max_tokens=20, drop_last=True)
     for _ in range(2):
         assert rows_in(zip(*loaders, strict=True)) == [[[0, 1], [2, 3], [4, 5]], [[6, 7], [8, 9], [10, 11]]]
 
@@ -110,7 +110,7 @@ def test_the_budget_holds_for_every_loaded_key_and_follows_indices():
 def test_each_sample_has_draws_of_its_own_at_any_world_size():
     def draws(world):
         stage = S.PerSample(lambda sample, rng: {**sample, "draw": rng.integers(2**62)})
-        loaders = ranks_of(documents(range(1, 30)), world, max_tokens=64, shuffle=True, stages=[stage])
+        loaders = ranks_of(numbered_corpus(range(1, 30)), world, max_tokens=64, shuffle=True, stages=[stage])
         return {int(row["row"]): int(row["draw"]) for batch in itertools.chain(*loaders) for row in batch}
 
     assert draws(1) == draws(3)
@@ -119,7 +119,7 @@ def test_each_sample_has_draws_of_its_own_at_any_world_size():
 
 def corpora(weights):
     rng = np.random.default_rng(0)
-    sources = {"short": documents(rng.integers(1, 12, 150)), "long": documents(rng.integers(20, 64, 23))}
+    sources = {"short": numbered_corpus(rng.integers(1, 12, 150)), "long": numbered_corpus(rng.integers(20, 64, 23))}
     return bw.mix(sources, weights, source_key="source")
 
 
@@ -139,7 +139,7 @@ def test_a_budgeted_mixture_gives_whole_passes_through_epochs_resumes_and_new_we
 
 
 def test_a_source_can_be_added_to_a_budgeted_mixture_at_a_resume():
-    sources = {"old": documents(range(1, 21)), "new": documents([5] * 9)}
+    sources = {"old": numbered_corpus(range(1, 21)), "new": numbered_corpus([5] * 9)}
     before = bw.Loader(bw.mix({"old": sources["old"]}, [1]), max_tokens=40, shuffle=True)
     rows = next(iter(before))["row"].tolist()
     mixed = bw.mix(sources, [1, 1], source_key="source")
@@ -174,7 +174,7 @@ def test_a_budgeted_mixture_holds_its_shares_of_the_rows_and_has_as_many_steps_i
 )
 def test_what_a_budget_cannot_do_is_refused_by_name(options, message):
     with pytest.raises(bw.PlanError, match=message):
-        bw.Loader(documents([3, 30, 31]), **options)
+        bw.Loader(numbered_corpus([3, 30, 31]), **options)
 
 
 def test_a_stream_is_refused_and_a_mixture_names_the_source_of_a_row_that_is_too_long():
@@ -191,11 +191,11 @@ def test_a_stage_that_lengthens_rows_cannot_pass_the_budget():
         fields={"input_ids": bw.fields.Ragged()},
     )
     with pytest.raises(bw.SchemaError, match='"input_ids" has 4 rows of 8, which is over the budget'):
-        list(bw.Loader(documents([4] * 8), max_tokens=16, stages=[longer]))
+        list(bw.Loader(numbered_corpus([4] * 8), max_tokens=16, stages=[longer]))
 
 
 def test_new_stages_may_pad_less_than_the_batches_were_formed_for_but_not_more():
-    loader = bw.Loader(documents([3] * 8), max_tokens=32, stages=[S.PadSequences(multiple=8)])
+    loader = bw.Loader(numbered_corpus([3] * 8), max_tokens=32, stages=[S.PadSequences(multiple=8)])
     with pytest.raises(bw.PlanError, match=r'multiple=16 could take "input_ids" over max_tokens=32.* new loader'):
         loader.set_stages([S.PadSequences(multiple=16)])
     assert loader.peek()["input_ids"].shape == (4, 8)
@@ -204,10 +204,10 @@ def test_new_stages_may_pad_less_than_the_batches_were_formed_for_but_not_more()
 
 
 def test_the_state_of_another_budget_is_refused():
-    state = bw.Loader(documents([4] * 8), max_tokens=16).state_dict()
+    state = bw.Loader(numbered_corpus([4] * 8), max_tokens=16).state_dict()
     for options in {"max_tokens": 8}, {"max_tokens": 16, "batch_size": 2}, {"batch_size": 4}:
         with pytest.raises(bw.MismatchError, match=r"another order: .* up to 16 tokens"):
-            bw.Loader(documents([4] * 8), **options).load_state_dict(state)
+            bw.Loader(numbered_corpus([4] * 8), **options).load_state_dict(state)
 
 
 def test_worker_processes_give_the_same_batches():
@@ -220,4 +220,4 @@ def test_worker_processes_give_the_same_batches():
 
 
 def test_no_rows_give_no_batches():
-    assert list(bw.Loader(documents([3]), max_tokens=8, shuffle=True, indices=[])) == []
+    assert list(bw.Loader(numbered_corpus([3]), max_tokens=8, shuffle=True, indices=[])) == []

@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import batchwire as bw
 from batchwire import stages as S
-from tests.documents import documents
+from tests.tokens import numbered_corpus
 
 LENGTHS = [5, 2, 9, 0, 3]
 
@@ -59,14 +59,14 @@ def test_two_stages_pad_prompts_on_the_left_and_responses_on_the_right():
 
 
 def test_empty_rows_and_no_rows_are_padded():
-    assert whole(documents([0, 0, 1]).select([0, 1]), S.PadSequences(multiple=8))["input_ids"].shape == (2, 0)
+    assert whole(numbered_corpus([0, 0, 1]).select([0, 1]), S.PadSequences(multiple=8))["input_ids"].shape == (2, 0)
     with pytest.warns(UserWarning, match="size 0"):
-        (batch,) = bw.Loader(documents([3]), 2, shard=(1, 2), stages=[S.PadSequences(side="left")])
+        (batch,) = bw.Loader(numbered_corpus([3]), 2, shard=(1, 2), stages=[S.PadSequences(side="left")])
     assert batch["attention_mask"].shape == (0, 0)
 
 
 def test_it_runs_on_a_device_whose_values_cannot_be_read():
-    batch = whole(documents(LENGTHS), S.PadSequences(1, "left", 8), device="meta")
+    batch = whole(numbered_corpus(LENGTHS), S.PadSequences(1, "left", 8), device="meta")
     assert (batch["attention_mask"].shape, batch["attention_mask"].device.type) == ((5, 16), "meta")
 
 
@@ -97,7 +97,7 @@ def test_the_loaders_dtype_comes_before_the_padding():
 )
 def test_bad_padding_is_refused_by_name(stages, message):
     with pytest.raises(bw.PlanError, match=message):
-        whole(documents(LENGTHS), *stages())
+        whole(numbered_corpus(LENGTHS), *stages())
 
 
 def test_a_mask_beside_position_ids_must_be_asked_for():

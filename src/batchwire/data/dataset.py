@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, lazy_stack
 
+from batchwire.arguments import Checks
 from batchwire.batch import Leaves, to_tensordict
 from batchwire.data import scans
 from batchwire.data.origins import remember
@@ -36,7 +37,7 @@ from batchwire.schema import (
 
 
 class Dataset(torch.utils.data.Dataset[TensorDictBase]):
-    """Rows that can be read in any order. `batchwire.open` and `batchwire.write` make one.
+    """Rows that can be read in any order. Get one from `batchwire.open`, `write` or `mix`: do not call or subclass it.
 
     `ds[3]` is a TensorDict of batch size `[]`, and `ds[[5, 1]]` or `ds[:2]` one of batch size `[2]`. Images
     are `[C, H, W]`, and rows whose images differ in size come as a lazy stack. One row's ragged keys and boxes have
@@ -57,7 +58,14 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
     """
 
     def __init__(self, source: Source) -> None:
+        if not isinstance(source, Source):
+            raise TypeError("batchwire.Dataset is not called directly. Call batchwire.open(data), which returns one")
         self._source = source
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not cls.__module__.startswith("batchwire."):  # A loader would read the source, and never its `__getitem__`.
+            raise TypeError(f"{cls.__name__} cannot derive from batchwire.Dataset. Derive from torch's Dataset instead")
 
     @property
     def schema(self) -> Schema:
@@ -94,9 +102,8 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
             raise IndexError(f"select: the mask has shape {list(chosen.shape)}, but there are {len(self)} rows")
         if chosen.dtype.kind == "U":
             raise TypeError("select chooses rows. To choose keys, call batchwire.open(dataset, keys=...)")
-        return Dataset(
-            Selection(self._source, self._rows(np.flatnonzero(chosen) if chosen.dtype == bool else rows).ravel())
-        )
+        numbers = self._rows(np.flatnonzero(chosen) if chosen.dtype == bool else rows)
+        return Dataset(Selection(self._source, numbers.ravel()))
 
     def split(
         self, sizes: Sequence[float], *, seed: int = 0, stratify: KeyLike | None = None, by: KeyLike | None = None
@@ -121,6 +128,8 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         Args:
             keys: The new name of each key that changes. A key takes all that is nested under it along.
         """
+        if not isinstance(keys, Mapping):
+            raise Checks("rename").refusal("keys", 'a dict of old and new names, such as {"jpg": "image"}', keys)
         return Dataset(Renamed(self._source, {as_key(old): as_key(new) for old, new in keys.items()}))
 
     def combine(self, vectors: Mapping[KeyLike, Sequence[KeyLike]], dtype: DTypeLike | None = None) -> "Dataset":
@@ -131,6 +140,8 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
             dtype: What to cast them to. Floats may round, and any other value that it cannot hold is an error. By
                 default, the dtype that NumPy would promote them to.
         """
+        if not isinstance(vectors, Mapping):
+            raise Checks("combine").refusal("vectors", 'a dict such as {"features": ["age", "weight"]}', vectors)
         members = {as_key(key): as_keys(names) for key, names in vectors.items()}
         return Dataset(Combined(self._source, members, None if dtype is None else as_dtype(dtype)))
 
@@ -151,8 +162,8 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
             offsets: For each key, the distances in rows of this dataset. A key takes all that is nested under it along.
             episode: The key whose value an episode's rows share. They must be together, and in the order of time.
                 With `None`, all rows are one episode.
-            drop_first: Leaves out so many rows at the start of each episode. The windows of others still reach them.
-            drop_last: Likewise at the end.
+            drop_first: Leaves out this many rows at the start of each episode. Other rows' windows still hold them.
+            drop_last: The same at the end of each episode.
 
         >>> import batchwire as bw
         >>> ds = bw.open({"action": torch.arange(5), "episode_index": torch.tensor([0, 0, 0, 1, 1])})
@@ -160,10 +171,14 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         >>> row["action"], row["action_is_pad"]
         (tensor([1, 2, 2]), tensor([False, False,  True]))
         """
-        request, bounds = Request.of(self._source.specs, offsets, drop_first, drop_last), np.unique([0, len(self)])
-        if episode is not None:
-            bounds = episode_bounds(self._source, self._leaf(episode, "episode="))
-        return Dataset(Windows(self._source, request, bounds))
+        request = Request.of(self._source.specs, offsets, drop_first, drop_last)
+        if episode is None:
+            return Dataset(Windows(self._source, request, np.unique([0, len(self)])))
+        try:
+            key = self._leaf(episode, "episode=")
+        except SchemaError as error:
+            raise SchemaError(f"{error}. If all the rows are one episode, pass episode=None") from None
+        return Dataset(Windows(self._source, request, episode_bounds(self._source, key)))
 
     def pack_sequences(
         self,
@@ -210,7 +225,8 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
         count pixels from 0 to 1, as `Normalize` does. NaN is passed over, and `"std"` divides by the number of values.
         They are float32, or float64 where the key's numbers need it.
 
-        A LeRobot dataset gives the statistics that it has recorded, and reads nothing. A view of its rows reads those.
+        A LeRobot dataset gives the statistics that it has recorded, and reads nothing. A view of some of its rows
+        computes its own.
         """
         found = scans.statistics(self._source, self._leaf(key, "stats"))
         return to_tensordict({(name,): value for name, value in found.items()}, ())
@@ -228,7 +244,8 @@ class Dataset(torch.utils.data.Dataset[TensorDictBase]):
 
     def _column(self, key: KeyLike) -> Any:
         for padded, spec in self._source.specs.items():
-            if as_key(key) == length_key(padded) not in self._source.specs and layout_of(spec).has_lengths:
+            is_length = as_key(key) == length_key(padded) and layout_of(spec).has_lengths
+            if is_length and as_key(key) not in self._source.specs:
                 return torch.from_numpy(scans.lengths(self._source, padded))
         return scans.column(self._source, self._leaf(key, "the index"))
 

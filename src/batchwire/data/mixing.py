@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from batchwire.arguments import Checks
@@ -32,7 +32,8 @@ def mix(
     Args:
         datasets: The sources by name, each anything that `batchwire.open` takes. They must have the same keys and
             fields. Those in a list are called "0", "1" and so on.
-        weights: Each source's share of the rows, by name or in order. They need not sum to 1, and 0 rests a source.
+        weights: Each source's share of the rows, by name or in order. They need not sum to 1. A source with a
+            weight of 0 gives no rows.
         length: The rows in an epoch. By default, as many as it takes for every source to give all of its own.
         source_key: A key to add, with the name of each row's source.
 
@@ -75,14 +76,17 @@ def _shares(sources: Mapping[str, Source], weights: Any) -> list[float]:
     """The weights in the order of the sources, scaled to a sum of 1."""
     names = ", ".join(map(quote, sources))
     if not isinstance(weights, Mapping):
-        listed = list(weights) if isinstance(weights, Iterable) else []
+        listed = list(weights) if isinstance(weights, Iterable) and not isinstance(weights, Set) else []
         if len(listed) != len(sources):
-            raise _check.refusal("weights", f"a number for each of the sources {names}", weights)
+            raise _check.refusal("weights", f"a dict or a list with a number for each of the sources {names}", weights)
         weights = dict(zip(sources, listed, strict=True))
-    for name in (name for name in weights if name not in sources):
-        raise PlanError(f"mix: there is a weight for {quote(name)}, but the sources are {names}")
-    for name in (name for name in sources if name not in weights):
-        raise PlanError(f"mix: source {quote(name)} has no weight. Give it one, which may be 0")
+    for name in weights:
+        if name not in sources:
+            shown = quote(name) if isinstance(name, str) else f"the {type(name).__name__} {name!r}"
+            raise PlanError(f"mix: there is a weight for {shown}, but the sources are {names}")
+    for name in sources:
+        if name not in weights:
+            raise PlanError(f"mix: source {quote(name)} has no weight. Give it one, which may be 0")
     numbers = [_check.number(f"the weight of source {quote(name)}", weights[name], math.inf) for name in sources]
     if not any(numbers):
         raise PlanError(f"mix: the weights of {names} are all 0, so no row can be drawn")

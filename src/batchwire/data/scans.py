@@ -81,6 +81,8 @@ def statistics(source: Source, key: Key) -> dict[str, torch.Tensor]:
     spec, layout = source.specs[key], layout_of(source.specs[key])
     if not layout.is_tensor or spec.dtype.is_complex:
         raise SchemaError(f"it is {spec}, and only real numbers have statistics").at(key=key)
+    if not layout.has_size and None in spec.shape[1:]:
+        raise SchemaError(f"it is {spec}, whose items differ in shape and so have no statistics").at(key=key)
     shape = (spec.channels,) if layout.has_size else spec.dims
     dtype, recorded = np.result_type(carrier(spec.dtype), np.float32), source.recorded_statistics(key)
     if recorded and all(value.size == math.prod(shape) for value in recorded.values()):

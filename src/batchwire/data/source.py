@@ -79,7 +79,10 @@ class Source(ABC):
         return ReadAhead()
 
     def looping(self, scattered: bool) -> contextlib.AbstractContextManager[object]:
-        """Lasts for one loop, and ends before its workers are waited for. A `scattered` loop announces no rows."""
+        """A context around one loop over the rows, which is left before the loop's workers are waited for.
+
+        A `scattered` loop reads at random, and so tells `read_ahead` of no rows.
+        """
         return contextlib.nullcontext()
 
     def name(self, row: int) -> str:
@@ -112,16 +115,17 @@ class Source(ABC):
 
     def sample(self, row: int) -> dict[Key, object]:
         """A row in a form that the writer stores without loss, and under the same specs."""
-        for key in (key for key, spec in self.specs.items() if layout_of(spec).is_clip):
+        clips = [key for key, spec in self.specs.items() if layout_of(spec).is_clip]
+        if clips:
             raise PlanError(
                 "is a window of pictures, which would store each frame many times. Write the dataset without its "
                 "windows, and call windows on the result"
-            ).at(key=key)
+            ).at(key=clips[0])
         refs = self.read_one(row, self.specs)
         return {key: Typed(spec, layout_of(spec).value(refs[key])) for key, spec in self.specs.items()}
 
     def fingerprint(self) -> str:
-        """What saved loader state knows this data by."""
+        """The hash by which saved loader state recognises this data."""
         outline = f"{len(self)} {Schema(self.plain_specs())}".encode()
         return hashlib.sha256(outline + self.identity()).hexdigest()[:32]
 
@@ -156,6 +160,11 @@ def sampled_specs(source: Source, rows: int = 256) -> dict[Key, Spec]:
             heights, widths = (refs.table[side].ravel().tolist() for side in ("height", "width"))
             specs[key] = specs[key].covering(zip(heights, widths, strict=True))
     return specs
+
+
+def with_sizes(specs: Mapping[Key, Spec], measured: Mapping[Key, Spec]) -> dict[Key, Spec]:
+    """The specs, with those of pictures replaced by their `measured` ones."""
+    return {key: measured[key] if layout_of(spec).has_size else spec for key, spec in specs.items()}
 
 
 def spread_rows(length: int, count: int) -> Ints:

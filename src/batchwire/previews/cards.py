@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from batchwire.data.class_names import LABEL
 from batchwire.data.source import spread_rows
 from batchwire.fields.base import Marks
 from batchwire.fields.table import FIELDS
@@ -157,7 +158,7 @@ def _described(value: Any, names: Sequence[str], key: Key) -> str:
         return _plain(value)
     if value.shape in ((), (1,)) and value.dtype.kind in "iu" and 0 <= value.item() < len(names):
         return f"{_plain(names[value.item()])} ({value.item()})"
-    if value.ndim == 1 and value.dtype.kind == "f" and (len(names) or key == ("label",)) and _is_mixture(value):
+    if value.ndim == 1 and value.dtype.kind == "f" and (len(names) or key == LABEL) and _is_mixture(value):
         likeliest = [int(label) for label in np.argsort(-value, kind="stable")[:2] if value[label] > 0]
         return ", ".join(f"{_short(label, names)} {value[label]:.0%}" for label in likeliest)
     if value.ndim > 1 or value.size > _MOST_NUMBERS:

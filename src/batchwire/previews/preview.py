@@ -11,6 +11,7 @@ from tensordict import is_tensor_collection
 
 from batchwire.arguments import integer
 from batchwire.data import opening
+from batchwire.data.class_names import LABEL
 from batchwire.data.dataset import Dataset, as_rows, source_of
 from batchwire.data.source import Source
 from batchwire.errors import SchemaError
@@ -23,8 +24,6 @@ from batchwire.previews.drawing import sheet_of
 from batchwire.previews.levels import conversions
 from batchwire.previews.samples import Sample, samples_of, settled_kinds
 from batchwire.schema import Key, KeyLike, Kind, as_key, key_name
-
-_LABEL = ("label",)
 
 
 def preview(
@@ -133,8 +132,8 @@ def _names(source: Source, classes: Sequence[str] | Mapping[KeyLike, Sequence[st
         return {**_names(source, None), **{as_key(key): names for key, names in classes.items()}}
     if classes is None and source.label_names:
         return source.label_names
-    # The labels of tuples, and of WebDataset, have other keys.
-    integers = [key for key, spec in source.specs.items() if layout_of(spec).is_fixed and not spec.shape]
-    key = integers[0] if len(integers) == 1 else _LABEL
+    # Tuples and WebDataset shards do not call their labels "label", so a sole number is taken for them.
+    scalars = [key for key, spec in source.specs.items() if layout_of(spec).is_fixed and not spec.shape]
+    key = scalars[0] if len(scalars) == 1 else LABEL
     names = source.classes if classes is None else classes
     return {**source.label_names, **({} if names is None else {key: names})}

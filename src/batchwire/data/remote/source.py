@@ -41,7 +41,7 @@ def open_url(
 
 
 class RemoteSource(Source):
-    """Has the rows of the manifest that it was opened with, since it takes a part only if the checksum is right."""
+    """It never gives rows of a later write, since each download is checked against the manifest that was opened."""
 
     def __init__(self, location: Location, manifest: Manifest, folder: Path | None, limit: int | None) -> None:
         self._location, self._manifest, self._folder, self._limit = location, manifest, folder, limit

@@ -25,7 +25,7 @@ MAX_NESTING = 16
 """How deep a manifest's JSON may nest. A nested key adds nothing, since it is a flat list of names."""
 
 PLAIN_VERSION, INDEXED_VERSION = 1, 2
-"""A dataset has the second version only if it has seek indexes, so that every release reads all others."""
+"""A dataset has the second version only if it has seek indexes, which a release that knows only the first refuses."""
 
 _FORMAT = "batchwire"
 _MEMBERS = {"format", "version", "fields", "classes", "parts", "sha256"}

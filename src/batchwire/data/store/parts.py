@@ -1,5 +1,6 @@
 """Cuts rows into record batches, and those into parts."""
 
+import bisect
 import contextlib
 import hashlib
 import io
@@ -84,11 +85,9 @@ class PartWriter:
 
 def _rows_to_fill(rows: pa.RecordBatch, room: int) -> int:
     """The fewest first rows that take `room` bytes, or all the rows if they take less."""
-    low, high = (len(rows) if rows.nbytes < room else 1), len(rows)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if rows.slice(0, middle).nbytes < room else (low, middle)
-    return low
+    if rows.nbytes < room:
+        return len(rows)
+    return bisect.bisect_left(range(len(rows)), room, lo=1, key=lambda count: rows.slice(0, count).nbytes)
 
 
 class _Sink(io.RawIOBase):

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from batchwire.data.class_names import keyed_names
-from batchwire.data.source import Source
+from batchwire.data.source import Source, with_sizes
 from batchwire.data.views.view import View
 from batchwire.dtypes import as_dtype, dtype_name, to_numpy
 from batchwire.errors import SchemaError
 from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
-from batchwire.native.refs import Refs, Typed, array_refs
+from batchwire.native.refs import Refs, array_refs
 from batchwire.schema import Key, Spec, clash, key_name, key_names, keys_under
 
 
@@ -46,6 +46,11 @@ class Combined(View):
                 f"combine takes numbers and arrays, unlike {key_names(unfit)}. Leave that out, or number text with "
                 "batchwire.open(..., categories=)"
             )
+        if dtype is not None and not dtype.is_complex and any(spec.dtype.is_complex for spec in specs):
+            raise SchemaError(
+                f"combine: {key_name(key)} has complex numbers, which {dtype_name(dtype)} cannot hold. "
+                "Give a complex dtype, or none"
+            )
         return Spec("array", dtype or _widest(specs), (sum(math.prod(spec.dims) for spec in specs),))
 
     def inner_keys(self, keys: Iterable[Key]) -> Iterable[Key]:
@@ -65,18 +70,14 @@ class Combined(View):
         return array_refs(to_numpy(torch.cat(parts, 1)))
 
     def sample(self, row: int) -> dict[Key, object]:
-        sample = self.inner.sample(row)  # It has the image files, which the writer takes as they are.
-        for key, refs in self.read_one(row, self._members).items():
-            sample[key] = Typed(self.specs[key], layout_of(self.specs[key]).value(refs))
-        return {key: sample[key] for key in self.specs}
+        return self._inner_sample(row, self._members)
 
     def identity(self) -> bytes:
         made = [(key, members, str(self.specs[key])) for key, members in self._members.items()]
         return self.inner.identity() + json.dumps(made).encode()
 
     def measured_specs(self) -> dict[Key, Spec]:
-        measured = self.inner.measured_specs()
-        return {key: spec if key in self._members else measured[key] for key, spec in self.specs.items()}
+        return with_sizes(self.specs, self.inner.measured_specs())
 
 
 def _cast(values: torch.Tensor, dtype: torch.dtype, key: Key) -> torch.Tensor:

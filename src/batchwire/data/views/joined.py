@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from batchwire.data.class_names import names_in, shared_names
-from batchwire.data.source import ReadAhead, Source
+from batchwire.data.source import ReadAhead, Source, with_sizes
 from batchwire.errors import SchemaError
 from batchwire.fields.meaning import with_common_meanings
 from batchwire.fields.table import layout_of
@@ -28,14 +28,14 @@ class JoinedSource(Source):
     def __init__(self, sources: Sequence[Source], titles: Sequence[str], strict: bool = True) -> None:
         self._sources = sources
         self._starts = np.cumsum([0, *map(len, sources)])
-        telling = [index for index, source in enumerate(sources) if len(source)]  # No rows say nothing of the keys.
-        for index in telling:
-            _check_alike(sources[index].specs, titles[index], sources[telling[0]].specs, titles[telling[0]])
-        self._first = telling[0] if telling else 0
-        merged = _merged([source.specs for source in sources if len(source)] or [sources[0].specs])
-        schemas = {f"in {title}": source.specs for source, title in zip(sources, titles, strict=True) if len(source)}
-        self.specs = with_common_meanings(merged, schemas)
-        named = {title: names_in(source) for source, title in zip(sources, titles, strict=True) if len(source)}
+        # An empty source may not know its keys, so it is left out of every comparison.
+        filled = [(title, source) for title, source in zip(titles, sources, strict=True) if len(source)]
+        self._first = next((index for index, source in enumerate(sources) if len(source)), 0)
+        for title, source in filled:
+            _check_alike(source.specs, title, sources[self._first].specs, titles[self._first])
+        merged = _merged([source.specs for _, source in filled] or [sources[0].specs])
+        self.specs = with_common_meanings(merged, {f"in {title}": source.specs for title, source in filled})
+        named = {title: names_in(source) for title, source in filled}
         (self.classes, self.label_names), self.doubts = shared_names(named, strict)
         self.skipped = [message for source in sources for message in source.skipped]
         self.runs_python = any(source.runs_python for source in sources)
@@ -104,7 +104,7 @@ class JoinedSource(Source):
 
     def measured_specs(self) -> dict[Key, Spec]:
         measured = _merged([source.measured_specs() for source in self._sources if len(source)] or [self.specs])
-        return {key: measured[key] if layout_of(spec).has_size else spec for key, spec in self.specs.items()}
+        return with_sizes(self.specs, measured)
 
     def stored_bytes(self) -> int | None:
         sizes = [source.stored_bytes() for source in self._sources]

@@ -20,9 +20,9 @@ from batchwire.schema import Key, Spec, quote
 
 
 class Mixture(View):
-    """Each source gives its rows in order, and then begins again. The turns go on past the end, and may be read there.
+    """Each source gives its rows in order, and then begins again. A loader may read rows past the mixture's length.
 
-    Without a `length`, it ends with the last row of the source that is the last to have given them all.
+    Without a `length`, the mixture ends as soon as every source that has a share has given all its rows.
     """
 
     keeps_order = False

@@ -56,7 +56,7 @@ def _faults(source: Source, rows: Ints, is_known: np.ndarray) -> dict[int, str]:
                     if isinstance(layout, SoundLayout):
                         check_files(refs.table["sound"])
         except Exception as error:
-            if not isinstance(error, FormatError | SchemaError) and not _is_one_rows(error, source):
+            if not isinstance(error, FormatError | SchemaError) and not _is_fault_of_row(error, source):
                 raise
             return error.with_traceback(None)
         return None
@@ -68,7 +68,7 @@ def _faults(source: Source, rows: Ints, is_known: np.ndarray) -> dict[int, str]:
     return dict(sorted((int(rows[at]), f"{source.name(int(rows[at]))}: {error}") for at, error in faults.items()))
 
 
-def _is_one_rows(error: Exception, source: Source) -> bool:
+def _is_fault_of_row(error: Exception, source: Source) -> bool:
     """Whether this is one row's fault, as when a user's dataset cannot decode a file. A store that is down is not."""
     is_remote = source.read_ahead.parts() is not None
     return source.runs_python and not is_remote and not isinstance(error, ConnectionError | TimeoutError | MemoryError)

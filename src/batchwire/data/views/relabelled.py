@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from batchwire.data.class_names import Names, holds_integers, keyed_names, label_key, names_in
-from batchwire.data.source import Source
+from batchwire.data.source import Source, with_sizes
 from batchwire.data.views.view import View
 from batchwire.dtypes import carrier, dtype_name, to_numpy
 from batchwire.errors import SchemaError
 from batchwire.fields.table import field_of, layout_of
 from batchwire.native.jit import Ints
-from batchwire.native.refs import Refs, Typed, array_refs
+from batchwire.native.refs import Refs, array_refs
 from batchwire.schema import Key, KeyLike, Spec, as_key, key_names, quote
 
 ClassesLike: TypeAlias = Sequence[str] | Mapping[KeyLike, Sequence[str]]
@@ -63,7 +63,10 @@ def _numbering(classes: list[str]) -> Callable[[str], int]:
 
 
 class Numbering:
-    """Labels that have names, or are text, are numbered anew. Bare numbers stay as they are, and get the names."""
+    """How each key's labels change so that they follow the `given` class names.
+
+    Labels that are text, or whose names the data has `recorded`, get new numbers. Other numbers stay, and gain names.
+    """
 
     def __init__(self, specs: Mapping[Key, Spec], recorded: Names, given: Names, is_narrowed: bool = False) -> None:
         """`is_narrowed` is whether the user chose the keys, and so may have left the labels out."""
@@ -130,7 +133,7 @@ class Numbering:
 
 
 class Relabelled(View):
-    """A source with its labels as a `Numbering` has them."""
+    """A source whose labels are numbered by the given class names."""
 
     def __init__(self, source: Source, given: Names, is_narrowed: bool = False) -> None:
         super().__init__(source)
@@ -149,22 +152,18 @@ class Relabelled(View):
         return layout.refs_of_values(values) if layout.is_tensor else array_refs(np.array(values, np.int64))
 
     def sample(self, row: int) -> dict[Key, object]:
-        sample, changed = self.inner.sample(row), self._numbering.changed
-        for key, refs in self.read_one(row, changed).items() if changed else ():
-            sample[key] = Typed(self.specs[key], layout_of(self.specs[key]).value(refs))
-        return sample
+        return self._inner_sample(row, self._numbering.changed)
 
     def identity(self) -> bytes:
         changed = [self.label_names[key] for key in self._numbering.changed]
         return super().identity() + (hashlib.sha256(json.dumps(changed).encode()).digest() if changed else b"")
 
     def measured_specs(self) -> dict[Key, Spec]:
-        measured = self.inner.measured_specs()
-        return {key: measured[key] if layout_of(spec).has_size else spec for key, spec in self.specs.items()}
+        return with_sizes(self.specs, self.inner.measured_specs())
 
 
 def _check_unchanged(recorded: Names, classes: list[str], specs: Mapping[Key, Spec]) -> None:
-    """Without a key for them, names can be added, but no label can be numbered anew."""
+    """For data whose key of labels is unknown: refuses `classes` unless they only name the labels as they are."""
     if not any(holds_integers(spec) or field_of(spec).python_type is str for spec in specs.values()):
         raise SchemaError(f"classes= names labels, but the data has only {key_names(specs)}. Leave it out")
     if recorded.classes is None:

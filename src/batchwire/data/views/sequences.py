@@ -196,12 +196,10 @@ def _packed_keys(source: Source, key: Key) -> list[Key]:
     specs = source.specs
     if key in (POSITIONS, LABELS, MASK):
         raise SchemaError(f"pack_sequences: {key_name(key)} cannot be the tokens. Give them another name with rename")
-    for own in (key, LABELS):
-        if own in specs and not (
-            _is_sequence(specs[own]) and len(specs[own].shape) == 1 and holds_integers(specs[own])
-        ):
-            fix = "Name the tokenised text with key=" if own == key else f"{_LEAVE_OUT}, or rename it"
-            raise SchemaError(f"pack_sequences: {key_name(own)} is {specs[own]}, not a sequence of integers. {fix}")
+    for checked, fix in ((key, "Name the tokenised text with key="), (LABELS, f"{_LEAVE_OUT}, or rename it")):
+        spec = specs.get(checked)
+        if spec is not None and not (_is_sequence(spec) and len(spec.shape) == 1 and holds_integers(spec)):
+            raise SchemaError(f"pack_sequences: {key_name(checked)} is {spec}, not a sequence of integers. {fix}")
     alike = [
         other for other, spec in specs.items() if _is_sequence(spec) and spec.shape[0] in (None, specs[key].shape[0])
     ]

@@ -2,20 +2,21 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from batchwire.data.class_names import keyed_names, label_key, names_in
 from batchwire.data.source import ReadAhead, Source, picked, sampled_specs
 from batchwire.errors import FormatError, sample_name
+from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints, Records
-from batchwire.native.refs import Refs
+from batchwire.native.refs import Refs, Typed
 from batchwire.schema import Key, Spec
 
 
 class View(Source):
-    """A source whose rows come from another, `inner`. As it stands, it has all the rows, and the given keys or all.
+    """A source whose rows come from another, `inner`. This base class keeps every row, and can drop keys.
 
     A subclass with other rows writes `__len__`, `inner_rows` and `identity`, and one with other values writes `read`.
     Names in errors, known faults, sizes and read-ahead follow from the mapping of rows.
@@ -97,7 +98,13 @@ class View(Source):
     def sample(self, row: int) -> dict[Key, object]:
         if self.specs != self.inner.specs:
             return super().sample(row)
+        return self._inner_sample(row)
+
+    def _inner_sample(self, row: int, changed: Collection[Key] = ()) -> dict[Key, object]:
+        """The inner source's sample, which keeps image files as they are, with this view's values of `changed`."""
         sample = self.inner.sample(self._inner_row(row))
+        for key, refs in self.read_one(row, changed).items() if changed else ():
+            sample[key] = Typed(self.specs[key], layout_of(self.specs[key]).value(refs))
         return {key: sample[key] for key in self.specs}
 
 
@@ -109,7 +116,7 @@ class MappedReadAhead(ReadAhead):
 
     @property
     def _inner(self) -> ReadAhead:
-        """Where hints go. That is nowhere if the view's spans are not spans of inner rows."""
+        """The inner read-ahead, or one that does nothing if the view reorders rows, since its spans then scatter."""
         return self._view.inner.read_ahead if self._view.keeps_order else ReadAhead()
 
     def will_read(self, spans: Ints, keys: Iterable[Key]) -> None:

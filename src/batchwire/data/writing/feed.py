@@ -90,13 +90,16 @@ class Feed:
         return source if self._given is None else Relabelled(source, self._given)
 
     def expect_arrays(self, keys: Iterable[Key]) -> None:
-        """These keys are not to be stored as images. A wrapper's images are then taken as the tensors that it gives."""
+        """Notes keys that are not stored as images. If a `Subset` or `ConcatDataset` has images there, it is indexed.
+
+        Its source would give image files, where the fields expect the tensors that its samples hold.
+        """
         specs = self.source.specs if self.source is not None and wraps_only_ours(self._samples) else {}
         if any(key in specs and specs[key].kind == "image" for key in keys):
             self.source, self.doubts = None, []
 
     def expect_keys(self, keys: Collection[Key]) -> None:
-        """A dataset that has just the stored columns of a table takes those, and not its partitions."""
+        """Notes the keys of the dataset that is appended to. If it lacks a table's partition keys, they are dropped."""
         source = self.source
         if source is None or source.specs.keys() == set(keys) or source.plain_specs().keys() != set(keys):
             return

@@ -16,7 +16,7 @@ import numpy as np
 from batchwire.data.source import Source
 from batchwire.data.views.interleaving import Interleaving
 from batchwire.data.views.mixture import Mixture, mixture_in
-from batchwire.errors import MismatchError
+from batchwire.errors import MismatchError, PlanError
 from batchwire.loading.sampling.cursor import Place
 from batchwire.loading.sampling.order import Order, PlainOrder, ShuffledOrder
 from batchwire.loading.sampling.progress import Progress, Turns
@@ -55,7 +55,14 @@ class MixedOrder(Order):
         for name, source in zip(mixture.names, mixture.sources, strict=True):
             source_seed, window = seed_of(name, seed), _window_of_each(mixture, window_bytes)
             if shuffle == "quasi" and not _fits(source, window):
-                orders.append(QuasiOrder(source, source_seed, None, window))
+                try:
+                    orders.append(QuasiOrder(source, source_seed, None, window))
+                except PlanError:  # Its message would quote this source's part as the user's argument.
+                    raise PlanError(
+                        f"window_bytes={window_bytes} leaves each of {len(mixture.sources)} sources {window} bytes, "
+                        f"too few to mix rows of about {row_bytes(source)} bytes in source {quote(name)}. Give each "
+                        "source hundreds of times that"
+                    ) from None
             else:
                 orders.append((ShuffledOrder if shuffle else PlainOrder)(len(source), source_seed, None))
         return cls(mixture, seed, orders, mixture.interleaving, len(mixture))
