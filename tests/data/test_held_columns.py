@@ -1,6 +1,7 @@
 """DataFrames, dicts of arrays, lazy stacks and lists of images, and several columns as one vector."""
 
 import io
+import re
 
 import datasets
 import numpy as np
@@ -110,12 +111,16 @@ def test_columns_combine_into_a_vector(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("odd", "dtype"), [(300, "uint8"), (-1, "uint64"), (1.5, "int64"), (np.inf, "int32"), (2, "bool"), (1e6, "float16")]
+    ("odd", "dtype"),
+    [
+        *((300, "uint8"), (-1, "uint64"), (1.5, "int64"), (np.inf, "int32"), (2, "bool"), (1e6, "float16")),
+        *((2.0**63, "int64"), (2.0**64, "uint64")),
+    ],
 )
 def test_a_vector_refuses_a_value_that_its_dtype_cannot_hold(odd, dtype):
     view = bw.open({"a": [1, 0], "b": [1, odd]}).combine({"x": ["a", "b"]}, dtype)
     assert view[0]["x"].tolist() == [1, 1]
-    with pytest.raises(bw.SchemaError, match=f'sample 1.*"b".*{dtype} cannot hold {odd}'):
+    with pytest.raises(bw.SchemaError, match=f'sample 1.*"b".*{dtype} cannot hold {re.escape(str(odd))}'):
         bw.Loader(view, 2).peek()
 
 

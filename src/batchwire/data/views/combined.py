@@ -89,6 +89,8 @@ def _cast(values: torch.Tensor, dtype: torch.dtype, key: Key) -> torch.Tensor:
         is_lost = ~cast.to(torch.complex128).isfinite() & values.to(torch.complex128).isfinite()
     else:  # Wrapping round and back restores a value, and large integers are equal as floats: so both are compared.
         is_lost = (cast.to(values.dtype) != values) | (cast.double() != values.double())
+        if values.is_floating_point() and dtype != torch.bool:  # Arm casts 2.0**63 to 2**63 - 1, which rounds back.
+            is_lost |= values.double() >= float(torch.iinfo(dtype).max + 1)
     if is_lost.any():
         reason = f"{dtype_name(dtype)} cannot hold {values[is_lost][0].item()}. Give combine another dtype, or none"
         raise SchemaError(reason).at(key=key)
