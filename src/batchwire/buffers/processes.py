@@ -2,10 +2,16 @@
 
 import mmap
 import pickle
+import platform
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from batchwire.errors import PlanError
+from batchwire.native.jit import brief_kernel
+from batchwire.native.memory import finish_uncached_stores
+
+_MAY_REORDER = platform.machine() not in ("x86_64", "AMD64")
+"""Whether a core may see another's stores in a different order than they were made, as on Arm."""
 
 
 class SentByValue:
@@ -33,11 +39,21 @@ class WriteCounter:
     def begin(self) -> None:
         self._known += 1
         self._begun[0] = self._known
+        if _MAY_REORDER:  # A child that sees any of the write must also see its count.
+            _fence()
 
     def require_none_since_fork(self) -> None:
         """Call it after reading, so that it also covers a write that began during the read."""
+        if _MAY_REORDER:  # The rows must have been read before the count is.
+            _fence()
         if self._begun[0] > self._known:
             raise PlanError(
                 "this process was forked from one that has since added to the buffer, and they share its files "
                 "(path=). Add nothing while a forked process reads, or start that process by spawn, which copies"
             )
+
+
+@brief_kernel
+def _fence() -> None:
+    """Completes this core's loads and stores of every kind before it starts any more."""
+    finish_uncached_stores()
