@@ -156,6 +156,12 @@ def test_files_as_people_save_them_are_no_false_alarm():
         assert len(read(data)) >= len(samples)
 
 
+def test_a_title_that_is_not_utf_8_does_no_harm():
+    samples = noise(100)
+    data, title = wav(samples, 8000), b"LIST\x12\0\0\0INFOINAM\6\0\0\0" + "Größe\0".encode("latin-1")
+    np.testing.assert_array_equal(read(data[:36] + title + data[36:]), samples / 32768)
+
+
 def damaged_flac():
     data = bytearray(encoded(noise(90_000), 16_000, "flac"))
     data[len(data) // 2] ^= 0x10

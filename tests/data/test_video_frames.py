@@ -84,6 +84,14 @@ def test_public_videos_give_the_frames_of_a_plain_decode(public_data, name):
     check_random_order(VideoFile(path), plain_decode(path))
 
 
+def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
+    path = write_video(
+        tmp_path / "a.avi", moving_frames(3), "mpeg4", prepare=lambda s: s.metadata.update(title="Size!")
+    )
+    assert b"Size!" in path.read_bytes()
+    check_random_order(VideoFile(path.read_bytes().replace(b"Size!", "Größe".encode("latin-1"))), plain_decode(path))
+
+
 @pytest.mark.parametrize("cut", [3, 6])
 def test_a_video_that_was_cut_without_encoding_starts_at_its_first_whole_frame(tmp_path, cut):
     whole = write_video(tmp_path / "whole.mkv", moving_frames(30), "libx264", OPEN_GOP)

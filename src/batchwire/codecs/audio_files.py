@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from batchwire import extras
+from batchwire.codecs.containers import open_container
 from batchwire.errors import FormatError, quote
 
 SUFFIXES = (".wav", ".flac", ".mp3")
@@ -213,7 +214,7 @@ def _opened(data: Data) -> Iterator[_Reader]:
         with data.open("rb") if isinstance(data, Path) else _Memory(data) as file:
             _check_size(file)
             file.seek(0)
-            with av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
+            with open_container(av, file, container_options=_OPTIONS) as container:
                 yield _Reader(container)
     except av.FFmpegError as error:
         if container is None:

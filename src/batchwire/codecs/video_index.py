@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from batchwire import extras
+from batchwire.codecs.containers import open_container
 from batchwire.errors import FormatError
 from batchwire.native.refs import MAX_PIXELS, check_pixels
 
@@ -129,7 +130,7 @@ def _opened(file: BinaryIO) -> Any:
     av = pyav()
     file.seek(0)
     try:
-        return av.open(file, "r", options=_OPEN_OPTIONS, metadata_errors="ignore")
+        return open_container(av, file, options=_OPEN_OPTIONS)
     except av.error.ArgumentError:
         raise FormatError(f"it is not in an MP4, MOV, Matroska, WebM, AVI or FLV container. {_REMUX}") from None
 
