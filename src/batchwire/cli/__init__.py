@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
@@ -36,6 +37,7 @@ def _attempt(argv: Sequence[str] | None) -> int:
         return int(done.code or 0)
     if getattr(arguments, "progress", False) is None:
         arguments.progress = sys.stderr.isatty()
+    _lock_bars_without_a_semaphore()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: terminal.tell(f"warning: {terminal.one_line(message)}")
@@ -46,6 +48,13 @@ def _attempt(argv: Sequence[str] | None) -> int:
         terminal.tell(f"error: {terminal.one_line(error)}")
         return MISUSED if isinstance(error, terminal.UsageError | PlanError) else FAILED
     return code or 0
+
+
+def _lock_bars_without_a_semaphore() -> None:
+    """Unless processes start by fork, tqdm's own lock is a named semaphore, which Ctrl-C would leak with a warning."""
+    from tqdm import tqdm
+
+    tqdm.set_lock(threading.RLock())  # type: ignore[no-untyped-call]
 
 
 def run() -> NoReturn:
