@@ -1,6 +1,7 @@
-"""What a commit needs of a file system: syncs, and locks that the system releases when their holder dies."""
+"""What differs between systems about files: syncs, locks that end with their holder, and files in memory."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import sys
@@ -16,6 +17,22 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 """The errors of a disk that is full."""
 
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)  # The last two differ on macOS.
+# `os.memfd_create` is missing from Pythons that were built for an old C library, as conda-forge's are.
+_memfd_create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None) if sys.platform == "linux" else None
+_CLOSE_ON_EXEC = 1
+
+
+def has_memory_files() -> bool:
+    return _memfd_create is not None
+
+
+def memory_file(label: str) -> int:
+    """Returns the descriptor of a new file in memory. It has no path, so the system frees it however its users end."""
+    assert _memfd_create is not None
+    descriptor: int = _memfd_create(label.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def sync(file: IO[bytes]) -> None:

@@ -185,7 +185,7 @@ def test_a_capacity_beyond_memory_is_refused_and_the_buffer_stays_usable():
 
 
 def test_sharing_works_with_the_calls_that_macos_has(monkeypatch, tmp_path):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr("batchwire.files._memfd_create", None)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     replays = [bw.ReplayBuffer(8, shared=True)]
     in_a_fork(lambda: replays.pop().extend(numbers(1)))

@@ -25,6 +25,7 @@ from typing import Any, Self
 from batchwire.buffers.arena import Arena, Block, claim_disk, nameless_file, private_memory
 from batchwire.buffers.ring import Ring
 from batchwire.errors import PlanError
+from batchwire.files import has_memory_files, memory_file
 
 if sys.platform != "win32":
     import fcntl
@@ -98,8 +99,8 @@ class SharedState:
             raise PlanError(
                 "shared=True needs Linux or macOS. On Windows, send the steps to one process that adds them"
             )
-        if hasattr(os, "memfd_create"):
-            state = cls(_with_disk(os.memfd_create("batchwire-replay"), folder), None)
+        if has_memory_files():
+            state = cls(_with_disk(memory_file("batchwire-replay"), folder), None)
         else:
             descriptor, lock_path = tempfile.mkstemp(prefix="batchwire-", suffix=".lock")
             os.close(descriptor)
