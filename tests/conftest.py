@@ -2,6 +2,7 @@ import contextlib
 import multiprocessing
 import os
 import secrets
+import sys
 from pathlib import Path
 
 # Kernels check no bounds in use. The tests turn the checks on, unless asked to run as users do.
@@ -26,9 +27,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def default_start_method():
-    """Importing TorchRL, as some test modules do, changes it for the whole process."""
-    multiprocessing.set_start_method(None, force=True)
+def start_method():
+    """Tests give lambdas to workers, which needs fork. Python 3.14, and importing TorchRL, choose other methods."""
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else None, force=True)
 
 
 @pytest.fixture(scope="session")

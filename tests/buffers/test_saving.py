@@ -54,7 +54,8 @@ def by_fabric(replay, folder):
     fabric, fresh = Fabric(accelerator="cpu"), make(3, seed=5)
     fresh.priority.beta = 0.1
     fabric.save(folder / "run.ckpt", {"replay": replay})
-    fabric.load(folder / "run.ckpt", {"replay": fresh}, weights_only=True)
+    assert "replay" in torch.load(folder / "run.ckpt", weights_only=True)
+    fabric.load(folder / "run.ckpt", {"replay": fresh})
     return fresh
 
 

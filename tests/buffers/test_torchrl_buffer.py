@@ -159,6 +159,7 @@ def sac():
 
 def trainer_of(algorithm, buffer, **options):
     kind, env, actor, loss = algorithm()
+    loss.make_value_estimator()  # TorchRL 0.14 cannot load a checkpoint into a loss that has none yet.
     env = env.append_transform(RewardSum(["reward"], ["reward_sum"]))
     collector = Collector(env, actor, frames_per_batch=20, total_frames=60, init_random_frames=20)
     return kind(
