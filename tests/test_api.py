@@ -25,6 +25,12 @@ MODULES = [
 CONSTRUCTORS_ONLY = ("batchwire.fields", "batchwire.stages", "batchwire.ffcv.fields", "batchwire.ffcv.transforms")
 # Programs import from these packages' modules by the paths that FFCV has.
 FFCV_PACKAGES = [f"batchwire.ffcv.{name}" for name in ("fields", "loader", "pipeline", "transforms")]
+# Lines that begin so are never pinned. These members change as a framework does, or are there only to refuse a call.
+UNPINNED = (
+    *(f"batchwire.integrations.transformers.Trainer{rest}" for rest in "(."),
+    *(f"batchwire.integrations.torchrl.ReplayBuffer.{name}" for name in ("share(", "shared:", "storage:")),
+    "batchwire.ffcv.Loader.set_stages(",
+)
 
 
 def exported():
@@ -145,7 +151,7 @@ def test_the_check_tells_a_new_flag_from_a_broken_one(released, current, fault):
 
 
 if __name__ == "__main__":
-    lines = list(described())
+    lines = [line for line in described() if not line.startswith(UNPINNED)]
     if faults := breaks(PINNED.read_text().splitlines(), lines):
         sys.exit("\n".join(faults))
     PINNED.write_text("".join(f"{line}\n" for line in lines), newline="\n")
