@@ -326,3 +326,21 @@ def test_a_loader_shows_its_data_arguments_and_batches():
         f"Loader({loader.dataset!r}, batch_size=2, shuffle=True, stages=[PerSample(more_draws)], processes=2) "
         f"-> {loader.plan.schema}"
     )
+
+
+def test_an_interrupted_peek_leaves_no_answer_for_the_next_loop(tmp_path):
+    def interrupting(row):
+        if get_worker_info() and not (tmp_path / "done").exists():
+            (tmp_path / "done").touch()
+            os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(0.2)
+        return {"row": row}
+
+    loader = bw.Loader(Made(16, interrupting), 2, processes=1, persistent_workers=True)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            loader.peek()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert flat(rows_of(loader)) == list(range(16))

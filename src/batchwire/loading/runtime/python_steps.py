@@ -78,6 +78,10 @@ class Runner:
 
         try:
             yield run
+        except BaseException as error:
+            # After Ctrl-C, say, a channel may still hold an answer, which the next loop would take for its own.
+            pool.is_broken |= not isinstance(error, GeneratorExit | BatchwireError)
+            raise
         finally:
             if not (is_kept and pool.is_usable):
                 pool.close()
@@ -90,7 +94,7 @@ class _Pool:
         self._given, self._process = _specs_after(steps[:first]), os.getpid()
         self._free: SimpleQueue[tuple[Worker, Channel]] = SimpleQueue()
         self._workers: list[Worker] = []
-        self._is_broken = False
+        self.is_broken = False
         self.close = weakref.finalize(self, processes.close, self._workers)
         """Frees all that the processes hold. It is called by itself once nothing refers to them."""
         serve, users = functools.partial(_serve, steps, first, source), list(indexed_sources_in(source))
@@ -108,7 +112,7 @@ class _Pool:
     @property
     def is_usable(self) -> bool:
         """Whether every process is alive, and belongs to the calling one."""
-        return not self._is_broken and self._process == os.getpid()
+        return not self.is_broken and self._process == os.getpid()
 
     def run(self, chunk: Chunk, finish: Finish, source: Source, rows: Rows) -> None:
         """Gives each portion that a process makes of the chunk to `finish`, in order."""
@@ -119,7 +123,7 @@ class _Pool:
                 try:
                     portion = next(portions, None)
                 except (EOFError, OSError, WorkerLost) as cause:
-                    self._is_broken = True
+                    self.is_broken = True
                     position, error = (None, cause) if isinstance(cause, WorkerLost) else worker.loss()
                     row = int(chunk.rows[0] if position is None else rows(np.array([position]))[0])
                     raise error.at(source.name(row), sample=row) from None
@@ -190,14 +194,16 @@ def _serve(steps: Sequence[Step], first: int, source: Source, channels: list[Cha
 
     with on_cpu():
         while True:
-            for connection in multiprocessing.connection.wait(by_connection):
-                channel = by_connection[connection]
-                chunk = _receive(channel)
-                chunk.seconds.clear()
-                try:
-                    portions.run(chunk, functools.partial(answer, channel, chunk.positions[-1]), first)
-                except BatchwireError as error:
-                    channel.send_error(error)
+            # The channel that has waited longest goes first, since the loop needs its chunk first.
+            ready = multiprocessing.connection.wait(by_connection)
+            connection = next(connection for connection in by_connection if connection in ready)
+            channel = by_connection[connection] = by_connection.pop(connection)
+            chunk = _receive(channel)
+            chunk.seconds.clear()
+            try:
+                portions.run(chunk, functools.partial(answer, channel, chunk.positions[-1]), first)
+            except BatchwireError as error:
+                channel.send_error(error)
 
 
 class _SeededRead(Read):

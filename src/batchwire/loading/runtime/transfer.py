@@ -29,7 +29,7 @@ class Transfer:
         self._plan = plan
         self._tensors = [key for key, spec in plan.staged.items() if layout_of(spec).is_tensor]
         self._batch_steps = [(str(step), step) for step in plan.batch_steps]
-        self._cuda_stream: torch.cuda.Stream | None = None  # Kept, since each one has device memory of its item.
+        self._cuda_stream: torch.cuda.Stream | None = None  # Kept, since each one has device memory of its own.
 
     def deliver(self, work: Work, filled: _Batches, clock: Clock) -> Iterator[tuple[WorkItem, TensorDict]]:
         plan, device = self._plan, self._plan.device
