@@ -174,3 +174,24 @@ def resume_larger(checkpoint):
 def test_what_a_stock_trainer_cannot_do_is_said(ranks, tmp_path):
     ranks.run(1, fit_and_save, tmp_path, {})
     ranks.run(1, resume_larger, tmp_path / "step2.ckpt")
+
+
+@launched()
+def fit_mixture(weights, callbacks=(), checkpoint=None):
+    model, mixture = Model(), bw.mix([points(9), points(5)], weights, length=8)
+    fitter = trainer(callbacks=list(callbacks), enable_checkpointing=not checkpoint, max_epochs=2)
+    fitter.fit(model, bw.Loader(mixture, 4, shuffle=True, num_workers=0), ckpt_path=checkpoint)
+    return model.seen
+
+
+def resume_mixture(folder):
+    unbroken, at_the_end = fit_mixture((3, 1), saving(folder)), folder / "epoch2.ckpt"
+    assert fit_mixture((3, 1), (), at_the_end) == unbroken[2:]
+    with pytest.raises(bw.MismatchError, match=r"repeat or skip rows.*ExactResume"):
+        fit_mixture((1, 3), (), at_the_end)
+    assert len(fit_mixture((1, 3), [ExactResume()], at_the_end)) == 2
+    assert len(fit_mixture((1, 3), (), folder / "step1.ckpt")) == 3
+
+
+def test_a_stock_trainer_is_refused_only_where_it_would_lose_a_mixtures_progress(ranks, tmp_path):
+    ranks.run(1, resume_mixture, tmp_path)

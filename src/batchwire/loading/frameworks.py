@@ -13,9 +13,8 @@ from torch.utils.data import DistributedSampler
 
 from batchwire.errors import PlanError
 from batchwire.loading.planning.plan import Request
+from batchwire.loading.sampling.base import ShardedSampler
 from batchwire.loading.sampling.indexed import IndexedSampler
-from batchwire.loading.sampling.replaying import ReplaySampler
-from batchwire.loading.sampling.streaming import StreamSampler
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -31,7 +30,7 @@ class Recipe:
 class RowSampler(DistributedSampler[int]):
     """This rank's rows. Being a `DistributedSampler` tells a framework not to shard a second time."""
 
-    def __init__(self, inner: IndexedSampler | StreamSampler | ReplaySampler, recipe: Recipe) -> None:
+    def __init__(self, inner: ShardedSampler, recipe: Recipe) -> None:
         self.inner, self.recipe = inner, recipe
         self.dataset, self.shuffle = recipe.arguments["dataset"], recipe.arguments["shuffle"]
         self.seed, self.drop_last = recipe.arguments["seed"], inner.drop_last
@@ -62,9 +61,7 @@ class RowSampler(DistributedSampler[int]):
         return (row for rows in self.batches() for row in rows)
 
     def __len__(self) -> int:
-        if isinstance(self.inner, IndexedSampler):
-            return self.inner.samples()
-        return sum(item.size for item in self.inner.schedule())
+        return self.inner.samples()
 
 
 class RowBatches:
@@ -112,9 +109,8 @@ def rebuildable(init: Method) -> Method:
             )
         arguments, request = batches.sampler.recipe.arguments, batches.sampler.recipe.request
         shaping = {name: getattr(request, name) for name in ("stages", "keys", "return_index", "memory_format")}
-        init(
-            self, **arguments, **shaping, device=request.device, dtype=request.dtype_by_key, drop_last=batches.drop_last
-        )
+        arguments = arguments | {"drop_last": batches.drop_last}
+        init(self, **arguments, **shaping, device=request.device, dtype=request.dtype_by_key)
         self.to(dtype=request.floating_dtype)
         batches.sampler.inner = self.sampler.inner
         vars(self)["batch_sampler"] = batches

@@ -1,4 +1,4 @@
-"""`batchwire.Loader`, which is the face that the engine shows to users and frameworks: that of a `DataLoader`."""
+"""`batchwire.Loader`, which makes the engine look like a `DataLoader` to users and frameworks."""
 
 import contextlib
 import dataclasses
@@ -11,11 +11,9 @@ from tensordict import TensorDict
 from torch.utils.data import DataLoader
 
 from batchwire.arguments import integer
-from batchwire.buffers.replay import ReplayBuffer
-from batchwire.data import opening
-from batchwire.data.dataset import source_of
-from batchwire.data.source import Source
+from batchwire.errors import MismatchError
 from batchwire.loading import arguments as check
+from batchwire.loading import samplers
 from batchwire.loading.engine import Engine
 from batchwire.loading.frameworks import (
     Recipe,
@@ -28,13 +26,10 @@ from batchwire.loading.frameworks import (
 )
 from batchwire.loading.planning.plan import DTypes, Request
 from batchwire.loading.planning.report import PlanReport
-from batchwire.loading.replicas import FollowsReplicas, ReplicaSharding, trainer_is_ahead
+from batchwire.loading.replicas import FollowsReplicas, ReplicaSharding, state_left_by_trainer, trainer_is_ahead
 from batchwire.loading.runtime.stats import Stats
-from batchwire.loading.sampling.budgeted import BudgetedSampler
 from batchwire.loading.sampling.indexed import IndexedSampler
 from batchwire.loading.sampling.order import OrderFunction
-from batchwire.loading.sampling.replaying import ReplaySampler
-from batchwire.loading.sampling.stream import as_stream
 from batchwire.loading.sampling.streaming import StreamSampler
 from batchwire.schema import as_keys
 from batchwire.stages.base import Keys, Stage
@@ -115,52 +110,25 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
         **unknown: Any,
     ) -> None:
         check.refuse_unknown(unknown)
-        stages = check.as_stages(stages)
-        keys = None if keys is None else as_keys(keys)
-        (most_rows, max_tokens), seed = check.as_sizes(batch_size, max_tokens), integer("seed", seed)
-        batch_size = most_rows or 1
+        stages, keys = check.as_stages(stages), None if keys is None else as_keys(keys)
+        (batch_size, max_tokens), seed = check.as_sizes(batch_size, max_tokens), integer("seed", seed)
         self._processes = check.as_processes(processes, multiprocessing_context, persistent_workers)
-        self._sharding = sharding = ReplicaSharding(shard)
-        sharding.shard()  # Checks the argument.
-        self._sampler: IndexedSampler | StreamSampler | ReplaySampler
-        self._source: Source
-        of_rows = {"indices": indices, "weights": weights, "order": order, "window_bytes": window_bytes}
-        opened: Any = dataset if isinstance(dataset, ReplayBuffer) else as_stream(dataset)
-        if isinstance(opened, ReplayBuffer):
-            check.refuse_for_replay(shuffle, return_index, max_tokens=max_tokens, **of_rows)
-            self._sampler = ReplaySampler(opened, sharding, batch_size, seed, has_threads=num_workers != 0)
-            self._source, device = self._sampler.source, self._sampler.samples.device if device is None else device
-        elif opened is not None:
-            check.refuse_orders(shuffle, max_tokens=max_tokens, **of_rows)
-            self._sampler = StreamSampler(opened, sharding, batch_size, bool(drop_last), seed, self._processes)
-            self._source = self._sampler.source
-        else:
-            opened = opening.open_to_load(dataset, keys)
-            self._source = source_of(opened)
-            window_bytes = self._source.read_ahead.window_bytes() if window_bytes is None else window_bytes
-            window_bytes = integer("window_bytes", window_bytes, 1)
-            if max_tokens is None:
-                rows = check.as_order(self._source, shuffle, seed, indices, weights, order, window_bytes)
-                self._sampler = IndexedSampler(self._source, rows, sharding, batch_size, bool(drop_last), window_bytes)
-            else:
-                chosen = check.as_budgeted_rows(self._source, shuffle, indices, weights=weights, order=order)
-                budget = check.as_budget(self._source, max_tokens, most_rows, keys, stages)
-                self._sampler = BudgetedSampler(
-                    self._source, budget, bool(shuffle), seed, chosen, sharding, bool(drop_last), window_bytes
-                )
-                batch_size = most_rows or self._sampler.largest_batch
+        self._sharding = ReplicaSharding(shard)
+        self._sharding.shard()  # Checks the argument.
+
+        dataset, orders = samplers.opened(dataset, keys), (indices, weights, order, window_bytes)
+        given = samplers.Sampling(dataset, batch_size, max_tokens, shuffle, bool(drop_last), seed, *orders, num_workers)
+        request = Request(stages, keys, return_index, memory_format, max_tokens=max_tokens)
+        self._sampler = samplers.sampler_for(given, request, self._sharding, self._processes)
         self._recipe = Recipe(
-            {"dataset": opened, "batch_size": most_rows, "shuffle": shuffle, "num_workers": num_workers, "seed": seed}
-            | {"shard": shard, "indices": indices, "weights": weights, "order": order, "window_bytes": window_bytes}
-            | {"processes": processes, "multiprocessing_context": multiprocessing_context}
-            | {"persistent_workers": persistent_workers, "max_tokens": max_tokens},
-            Request(stages, keys, return_index, memory_format, max_tokens=max_tokens).placed(
-                check.as_device(device), dtype
-            ),
+            given._asdict()
+            | {"shard": shard, "processes": processes, "persistent_workers": persistent_workers}
+            | {"multiprocessing_context": multiprocessing_context},
+            request.placed(check.as_device(self._sampler.device if device is None else device), dtype),
         )
 
-        sampler = RowSampler(self._sampler, self._recipe)
-        super().__init__(opened, batch_size, sampler=sampler, collate_fn=refuse_to_collate, drop_last=drop_last)
+        sampler, batch_size = RowSampler(self._sampler, self._recipe), batch_size or self._sampler.largest_batch
+        super().__init__(dataset, batch_size, sampler=sampler, collate_fn=refuse_to_collate, drop_last=drop_last)
         vars(self)["batch_sampler"] = RowBatches(sampler, batch_size, drop_last)
         self.num_workers = thread_count(num_workers)
         self._start_up()
@@ -168,7 +136,7 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
     def _start_up(self) -> None:
         """Makes the parts that are not pickled."""
         threads = self._recipe.arguments["num_workers"]
-        self._engine = Engine(self._source, self._sampler, self._recipe.request, threads, self._processes)
+        self._engine = Engine(self._sampler.source, self._sampler, self._recipe.request, threads, self._processes)
         self.plan = PlanReport(self._engine.plan, has_processes=self._processes.number > 0)
         vars(self).update(forwarders(self))
 
@@ -187,6 +155,12 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
 
     def __iter__(self) -> Generator[TensorDict, None, None]:  # type: ignore[override]
         # A generator, so the epoch is chosen at the first `next`: Trainer calls `iter` long before.
+        left = state_left_by_trainer(self, sys._getframe().f_back)
+        if isinstance(self._sampler, IndexedSampler) and self._sampler.has_lost_progress(left):
+            raise MismatchError(
+                "Trainer has not loaded the loader's state, as it never does at an epoch's end, so the mixture would "
+                "repeat or skip rows. Pass Trainer callbacks=[batchwire.integrations.lightning.ExactResume()]"
+            )
         if isinstance(self.batch_sampler, RowBatches):
             yield from self._engine.loop()
             return
@@ -216,8 +190,7 @@ class Loader(FollowsReplicas, DataLoader[TensorDict]):
     def set_stages(self, stages: Iterable[Stage]) -> None:
         """Replaces the stages from the next loop on. The epoch and the position stay as they are."""
         stages = check.as_stages(stages)
-        if isinstance(self._sampler, BudgetedSampler):
-            check.refuse_wider_padding(self._source, self._sampler.budget, stages)
+        samplers.check_new_stages(self._sampler, stages)
         replan(self, dataclasses.replace(self._recipe.request, stages=stages))
 
     @forwarded

@@ -3,6 +3,8 @@
 A framework says that only to a sampler of its own making, for which it would build the loader anew. It has no hook that
 a loader could use instead. So when a framework's code looks at the loader, we find the `Fabric`, `Trainer` or
 `Accelerator` among the callers, and ask it. None of them is imported here.
+
+In the same way, a loader learns the two things about a Trainer's checkpoints that Trainer does not tell it.
 """
 
 import math
@@ -13,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from batchwire.batch import find
 from batchwire.collectives.groups import process_group
 from batchwire.errors import PlanError
 from batchwire.loading.sampling.sharding import Shard, Sharding
@@ -71,6 +74,19 @@ def trainer_is_ahead(frame: FrameType | None) -> bool:
     """
     fit_loop = getattr(_calling_framework(frame), "fit_loop", None)
     return bool(getattr(getattr(fit_loop, "_data_fetcher", None), "batches", None))
+
+
+def state_left_by_trainer(loader: object, frame: FrameType | None) -> dict[str, Any]:
+    """Returns the loader's state in the checkpoint that the calling Trainer resumes, if it has not loaded that state.
+
+    Trainer leaves out all states in a checkpoint from an epoch's end.
+    """
+    trainer = _calling_framework(frame)
+    states = getattr(getattr(trainer, "fit_loop", None), "_combined_loader_states_to_load", None)
+    if not states or not trainer.training:
+        return {}
+    stateful = (one for one in find(trainer.train_dataloader, object).values() if hasattr(one, "load_state_dict"))
+    return next((state for one, state in zip(stateful, states, strict=False) if one is loader), {})
 
 
 def _warn_of_one_device(framework: Any) -> None:

@@ -222,13 +222,6 @@ class Agreement:
             self._reachable = False
 
 
-def agreement_on(group: dist.ProcessGroup | None, latest: Agreement | None) -> Agreement | None:
-    """Returns a loader's agreement for its next loop, which is its `latest` if that fits. A lone rank needs none."""
-    if group is None or group.size() == 1:
-        return None
-    return latest if latest is not None and latest.group is group else Agreement(group)
-
-
 def _calls_on(group: dist.ProcessGroup) -> int:
     """How many calls this rank has made on the group. gloo counts sends too, so ranks need not have the same count."""
     with contextlib.suppress(AttributeError, RuntimeError):  # It is private, and not every backend keeps it.

@@ -43,11 +43,13 @@ class Budget(NamedTuple):
     max_tokens: int
     most_rows: int | None
     multiples: Mapping[Key, int]
-    """The keys that it is for, and what each one's padded length is rounded up to."""
+    """The keys whose stored lengths count, and what each one's padded length is rounded up to."""
+    least_width: int
+    """What any row counts as, at least."""
 
     def groups(self, source: Source, keys: Iterable[Key], by_length: bool, title: str = "") -> Groups:
         """Reads the length of every row. `keys` are what this source calls the keys, and `title` begins an error."""
-        widths = np.ones(len(source), np.int64)  # An empty row counts as one, or a batch could have any number.
+        widths = np.full(len(source), self.least_width, np.int64)
         for key, (name, multiple) in zip(keys, self.multiples.items(), strict=True):
             lengths = scans.lengths(source, key)
             padded = np.maximum(lengths, source.specs[key].pad_to or 0)
@@ -94,11 +96,7 @@ class BudgetedSampler(IndexedSampler):
         super().__init__(source, order, sharding, 1, drop_last, window_bytes)
         self._sizes = np.concatenate([np.diff(groups.bounds) for groups in self._groups])
         self._first_groups = np.cumsum([0, *map(len, self._groups)])
-        self._most_rows = int(self._sizes.max(initial=1))
-
-    @property
-    def largest_batch(self) -> int:
-        return self._most_rows
+        self.largest_batch = int(self._sizes.max(initial=1))
 
     def _order_fingerprint(self, order: Order) -> str:
         sources = order.numbers.values() if isinstance(order, MixedOrder) else [0]
@@ -122,7 +120,7 @@ class BudgetedSampler(IndexedSampler):
         return Work(self.order.seed, start.epoch, functools.partial(self._rows, drawing), items)
 
     def _rows(self, drawing: _Drawing, positions: Ints) -> Ints:
-        places, within = np.divmod(positions, self._most_rows)
+        places, within = np.divmod(positions, self.largest_batch)
         runs, rows = runs_in(places), np.empty_like(positions)
         draws = drawing(places[[begin for begin, _ in runs]])
         for (begin, end), source, number, group in zip(runs, *(values.tolist() for values in draws), strict=True):
@@ -156,10 +154,10 @@ class BudgetedSampler(IndexedSampler):
             begins = np.arange(first, min(first + _STEPS_AT_ONCE * ranks, place), ranks)
             for begin, size in zip(begins.tolist(), self._sizes_at(drawing, begins + rank), strict=True):
                 delivered = schedule.length if begin + ranks == last else begin + ranks
-                yield WorkItem((begin + rank) * self._most_rows, size, delivered)
+                yield WorkItem((begin + rank) * self.largest_batch, size, delivered)
         for sizes in tail:
             group, first, size = share_of(sizes, rank, ranks)
-            yield WorkItem((place + group) * self._most_rows + first, size, place + len(sizes))
+            yield WorkItem((place + group) * self.largest_batch + first, size, place + len(sizes))
             place += len(sizes)
 
     def _shortage(self, start: Place) -> str | None:
@@ -171,9 +169,9 @@ class BudgetedSampler(IndexedSampler):
 
     def _announcers(self, keys: Iterable[Key], start: Place, splits: list[Schedule]) -> list[Announcer]:
         """Groups are no spans of rows. The system reads ahead by itself in a local file that is read in order."""
-        is_in_order = not self._is_shuffled and self._indices is None and self._source.read_ahead.parts() is None
+        is_in_order = not self._is_shuffled and self._indices is None and self.source.read_ahead.parts() is None
         is_scattered = not is_in_order or isinstance(self.order, MixedOrder)
-        return [Announcer(self._source, keys, None if is_scattered else (), self._window_bytes)]
+        return [Announcer(self.source, keys, None if is_scattered else (), self._window_bytes)]
 
     def samples(self) -> int:
         return sum(item.size for item in self._work(Place(self.next_start().epoch, 0), []).items)

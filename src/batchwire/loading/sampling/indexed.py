@@ -1,15 +1,15 @@
 """The sampler for data with numbered rows: an order for each epoch, shared out between ranks in steps of one size."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from batchwire.data.source import Source
-from batchwire.errors import FormatError, warn_user
-from batchwire.loading.sampling.agreement import Agreement, agreement_on
+from batchwire.errors import FormatError, MismatchError, warn_user
+from batchwire.loading.sampling.base import ShardedSampler
 from batchwire.loading.sampling.cursor import Cursor, Place
 from batchwire.loading.sampling.order import Order
 from batchwire.loading.sampling.protocol import Loop, Rows, Work, WorkItem
@@ -19,7 +19,7 @@ from batchwire.loading.sampling.sharding import MOST_RANKS, Schedule, Shard, Sha
 from batchwire.schema import Key
 
 
-class IndexedSampler:
+class IndexedSampler(ShardedSampler):
     """Its state is a `Place`, which means the same at any world size and batch size.
 
     A *split* is the schedule by which an epoch was shared out from some position on. A resume at another size adds one.
@@ -28,31 +28,17 @@ class IndexedSampler:
     def __init__(
         self, source: Source, order: Order, sharding: Sharding, batch_size: int, drop_last: bool, window_bytes: int
     ) -> None:
-        self.order, self.sharding, self.batch_size, self.drop_last = order, sharding, batch_size, drop_last
-        self.cursor = Cursor()
-        self._source, self._window_bytes = source, window_bytes
+        super().__init__(sharding, min(batch_size, len(order)), drop_last)
+        self.source, self.order, self.batch_size, self._window_bytes = source, order, batch_size, window_bytes
         self._splits: list[Schedule] = []  # Those of the cursor's epoch.
         self._resumed_global_batch: int | None = None  # That of the state, if the current epoch was resumed midway.
-        self._agreement: Agreement | None = None
         self._has_warned_of_empty_batches = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_agreement": None}
-
-    @property
-    def largest_batch(self) -> int:
-        return min(self.batch_size, len(self.order))
 
     def schedule(self, position: int = 0) -> Schedule:
         """Returns this rank's steps from a position to the end of an epoch."""
         return Schedule(len(self.order), position, self.batch_size, self.drop_last, self.sharding.shard())
 
-    def samples(self) -> int:
-        """Returns how many samples this rank has in a whole epoch."""
-        return sum(item.size for item in self.schedule())
-
     def next_start(self) -> Place:
-        """Returns where the next loop would start."""
         position = self.cursor.place.position
         return self.cursor.upcoming(self.cursor.is_placed and position > 0 and not self.schedule(position))
 
@@ -64,14 +50,14 @@ class IndexedSampler:
         return Work(self.order.seed, start.epoch, self.order.rows(start.epoch, splits), self.schedule(start.position))
 
     def _announcers(self, keys: Iterable[Key], start: Place, splits: list[Schedule]) -> list[Announcer]:
-        return self.order.announcers(self._source, keys, self._window_bytes, start, splits)
+        return self.order.announcers(self.source, keys, self._window_bytes, start, splits)
 
     def begin(self, keys: Iterable[Key]) -> Loop:
         start = self.next_start()
         schedule, splits = self.schedule(start.position), self._splits_from(start)
         work = self._work(start, splits)
         self._warn_of_empty_batches(start)
-        checks = self._agree_with_ranks(start, len(schedule), work.rows)
+        checks = self._agree_with_ranks(start, len(schedule), lambda: self._facts(start, work.rows))
         self._warn_of_a_shortened_epoch()
         self.cursor.begin(start)
         announcers = self._announcers(keys, start, splits)
@@ -95,14 +81,10 @@ class IndexedSampler:
             latest = dataclasses.replace(latest, start=splits.pop().start)
         return [*splits, latest]
 
-    def _agree_with_ranks(self, start: Place, steps: int, rows: Rows) -> Iterator[None]:
-        """Returns the checks to make before each step."""
-        self._agreement = agreement_on(self.sharding.group(), self._agreement)
-        if self._agreement is None:
-            return itertools.repeat(None)
+    def _facts(self, start: Place, rows: Rows) -> dict[str, Any]:
+        """Returns what all ranks must have in common for a loop."""
         sizes = {"batch size": self.batch_size, "drop_last": self.drop_last, **self._history(start)}
-        facts = {**self._identity, **sizes, "order of this epoch": self.order.epoch_fingerprint(rows)}
-        return self._agreement.begin(start, steps, facts, self.cursor.is_placed)
+        return {**self._identity, **sizes, "order of this epoch": self.order.epoch_fingerprint(rows)}
 
     def _shortage(self, start: Place) -> str | None:
         """Says why a loop from `start` on has batches without rows, if it has."""
@@ -129,16 +111,13 @@ class IndexedSampler:
             )
         self._resumed_global_batch = None
 
-    def set_epoch(self, epoch: int) -> None:
-        self.cursor.set_epoch(epoch)
-
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
         return self._identity_of(self.order)
 
     def _identity_of(self, order: Order) -> dict[str, Any]:
         """What must be the same for a position to mean the same samples."""
-        dataset = order.data_fingerprint(self._source)
+        dataset = order.data_fingerprint(self.source)
         return {"dataset": dataset, "order": self._order_fingerprint(order), "seed": order.seed}
 
     def _order_fingerprint(self, order: Order) -> str:
@@ -166,6 +145,22 @@ class IndexedSampler:
         self._splits = _saved_splits(state.get("splits"), len(self.order), place) if self.order.follows_splits else []
         self.cursor.resume(place)
         self._resumed_global_batch = state["global_batch"] if place.position else None
+
+    def has_lost_progress(self, state: Mapping[str, Any]) -> bool:
+        """Whether a mixture's sources would stand elsewhere in the next epoch, had this state been loaded."""
+        if "sources" not in state or not self.cursor.is_placed:
+            return False
+        resumed = copy.copy(self)
+        resumed.order, resumed.cursor = copy.copy(self.order), Cursor()
+        try:
+            resumed.load_state_dict(state)
+        except MismatchError:  # The run goes on with other data.
+            return False
+        start, following = self.next_start(), Place(state["epoch"] + bool(state["position"]), 0)
+        schedule = self.schedule()
+        return start <= following and self.order.progress(start, schedule) != resumed.order.progress(
+            following, schedule
+        )
 
 
 def _once_announced(items: Iterable[WorkItem], announcers: list[Announcer]) -> Iterator[WorkItem]:

@@ -50,9 +50,8 @@ class Loop(NamedTuple):
 class Sampler(Protocol):
     """Chooses the samples of each batch, and keeps the state from which a run resumes."""
 
-    @property
-    def largest_batch(self) -> int:
-        """The most samples that a work item can have."""
+    largest_batch: int
+    """The most samples that a work item can have."""
 
     def upcoming(self) -> Work:
         """Returns the work of the next loop, without changing the state or asking other ranks."""

@@ -12,7 +12,8 @@ from batchwire.buffers.ahead import SamplesAhead
 from batchwire.buffers.columns import Tensors
 from batchwire.buffers.replay import ReplayBuffer
 from batchwire.data.sources.drawn import DrawnSource, specs_of
-from batchwire.loading.sampling.cursor import Cursor, Place
+from batchwire.loading.sampling.base import ShardedSampler
+from batchwire.loading.sampling.cursor import Place
 from batchwire.loading.sampling.protocol import Loop, Work, WorkItem
 from batchwire.loading.sampling.saved import STREAM_VERSION, saved_place
 from batchwire.loading.sampling.sharding import Sharding
@@ -25,38 +26,34 @@ _MADE_AHEAD = _DRAWN_AHEAD - 1
 """The batches that the workers may have. The copy to a device takes one more, and must find it drawn as well."""
 
 
-class ReplaySampler:
+class ReplaySampler(ShardedSampler):
     """Each rank draws from its own buffer, or from a shared one, by the positions of its batches."""
 
-    drop_last = False
+    source: DrawnSource
 
     def __init__(self, replay: ReplayBuffer, sharding: Sharding, batch_size: int, seed: int, has_threads: bool) -> None:
-        self.sharding, self.largest_batch, self.seed, self._has_threads = sharding, batch_size, seed, has_threads
-        self.cursor, self.samples = Cursor(), SamplesAhead(replay)
-        example = self.samples.draw(1, seed, 0, 0)
+        super().__init__(sharding, batch_size, drop_last=False)
+        self.seed, self._has_threads, self.buffer = seed, has_threads, SamplesAhead(replay)
+        self.device, example = self.buffer.device, self.buffer.draw(1, seed, 0, 0)
         self.source = DrawnSource(specs_of(example))
         self.source.add(0, example)
 
     def schedule(self) -> NoReturn:
         raise TypeError("the loader reads a replay buffer, whose samples never end")
 
-    def next_start(self) -> Place:
-        """Returns where the next loop would start."""
-        return self.cursor.upcoming(epoch_is_over=False)
-
     def upcoming(self) -> Work:
         start = self.next_start()
         return self._work(start, _Draws(self, start, None), DrawnSource(self.source.specs))
 
     def begin(self, keys: Iterable[Key]) -> Loop:
-        self.samples.wait_for_turn()
+        self.buffer.wait_for_turn()
         start, thread, source = self.next_start(), Workers(1), DrawnSource(self.source.specs)
         draws, delivered = _Draws(self, start, thread if self._has_threads else None), itertools.count(1)
         self.cursor.begin(start)
 
         def deliver(item: WorkItem) -> None:
             source.remove(item.first)
-            self.samples.count(item.size)
+            self.buffer.count(item.size)
             draws.reach(next(delivered) + _DRAWN_AHEAD)
             if not self.cursor.is_placed:
                 self.cursor.place = Place(start.epoch, item.delivered)
@@ -70,9 +67,6 @@ class ReplaySampler:
                 yield item
 
         return Work(self.seed, start.epoch, np.asarray, items(), source, _MADE_AHEAD)
-
-    def set_epoch(self, epoch: int) -> None:
-        self.cursor.set_epoch(epoch)
 
     def _identity(self) -> dict[str, Any]:
         return {"dataset": f"replay buffer, {self.source.fingerprint()}", "order": "replay", "seed": self.seed}
@@ -107,14 +101,14 @@ class _Draws:
             self._begun += 1
 
     def _begin(self, item: WorkItem) -> Callable[[], Tensors]:
-        samples, arguments = self._sampler.samples, (item.size, self._sampler.seed, self._start.epoch, item.first)
+        buffer, arguments = self._sampler.buffer, (item.size, self._sampler.seed, self._start.epoch, item.first)
         if self._thread is None:
-            return samples.draw(*arguments).copy
+            return buffer.draw(*arguments).copy
         signals: SimpleQueue[None] = SimpleQueue()
 
         def draw() -> Tensors:
             try:
-                return samples.draw(*arguments, settled=lambda: signals.put(None))
+                return buffer.draw(*arguments, settled=lambda: signals.put(None))
             finally:  # It may have failed before that.
                 signals.put(None)
 

@@ -14,8 +14,8 @@ import torch
 from batchwire.collectives import td_all_reduce
 from batchwire.data.sources.stream import StreamSource
 from batchwire.errors import BatchwireError, FormatError, PlanError, warn_user
-from batchwire.loading.sampling.agreement import Agreement, agreement_on
-from batchwire.loading.sampling.cursor import Cursor, Place
+from batchwire.loading.sampling.base import ShardedSampler
+from batchwire.loading.sampling.cursor import Place
 from batchwire.loading.sampling.protocol import Loop, Work, WorkItem
 from batchwire.loading.sampling.readers import Readers
 from batchwire.loading.sampling.reading import Bookmark, Drawn, Reading
@@ -42,17 +42,19 @@ class _Progress(NamedTuple):
     is_over: bool = False
 
 
-class StreamSampler:
+class StreamSampler(ShardedSampler):
     """Shares out a stream that is the same on all ranks as an order of rows would be, or takes each rank's as it is.
 
     In the second case, the samples of a step have the positions that they would have if every rank's batch were full.
     """
 
+    source: StreamSource
+
     def __init__(
         self, stream: Stream, sharding: Sharding, batch_size: int, drop_last: bool, seed: int, processes: Processes
     ) -> None:
-        self.sharding, self.largest_batch, self.drop_last, self.seed = sharding, batch_size, drop_last, seed
-        self.cursor, self._stream = Cursor(), stream
+        super().__init__(sharding, batch_size, drop_last)
+        self._stream, self.seed = stream, seed
         self._check_declared(max(sharding.shard().world_size, processes.number))
         self._readers = Readers(stream, processes)
         self.source = self._readers.source
@@ -60,11 +62,7 @@ class StreamSampler:
             if not doubt.is_about_storing:
                 warn_user(doubt.message)
         self._progress = self._before_latest = _Progress(self.cursor.place, [])
-        self._agreement: Agreement | None = None
         self._has_warned = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_agreement": None}
 
     def _check_declared(self, readers: int) -> None:
         if readers > 1 and self._stream.sharded is None:
@@ -75,15 +73,10 @@ class StreamSampler:
             )
 
     def schedule(self) -> Schedule:
-        """Returns this rank's steps of an epoch. Like `len`, it raises a `TypeError` if those are not known."""
         data, shard = self._stream.data, self.sharding.shard()
         if not isinstance(data, Sized) or (self._stream.sharded and shard.world_size > 1):
             raise TypeError("the loader reads a stream whose length is not known")
         return Schedule(len(data), 0, self.largest_batch, self.drop_last, shard)
-
-    def next_start(self) -> Place:
-        """Returns where the next loop would start."""
-        return self.cursor.upcoming(epoch_is_over=False)
 
     def upcoming(self) -> Work:
         return self._work(self.next_start(), self.source.specs, deque())[0]
@@ -91,14 +84,14 @@ class StreamSampler:
     def begin(self, keys: Iterable[Key]) -> Loop:
         start, due = self.next_start(), deque[_Step]()
         work, items = self._work(start, keys, due)
-        checks, group = self._agree_with_ranks(start), self.sharding.group()
+        checks, group = self._agree_with_ranks(start, sys.maxsize, self._facts), self.sharding.group()
         self.cursor.begin(start)
         self._progress = self._before_latest = _Progress(start, self._bookmarks_at(start))
 
         def ends_before(item: WorkItem) -> bool:
             next(checks)
             if self._stream.sharded and group is not None and group.size() > 1:
-                has_ended, is_last = self._meet(group, item.size > 0, not due[0].is_last)
+                has_ended, is_last = self._ask_ranks(group, item.size > 0, not due[0].is_last)
                 due[0] = due[0]._replace(is_last=is_last)
                 return has_ended
             if not item.size and not self._stream.sharded:
@@ -116,7 +109,7 @@ class StreamSampler:
 
         return Loop(work, contextlib.closing(items), deliver, ends_before)
 
-    def _meet(self, group: Any, has_batch: bool, has_next: bool) -> tuple[bool, bool]:
+    def _ask_ranks(self, group: Any, has_batch: bool, has_next: bool) -> tuple[bool, bool]:
         """Asks the ranks whether the epoch has ended, and whether this step is its last."""
         flags = torch.tensor([has_batch, has_next], dtype=torch.int32, device="cpu")
         with_batch, with_next = td_all_reduce(flags, "sum", group=group).tolist()
@@ -133,12 +126,9 @@ class StreamSampler:
             self._has_warned = True
             warn_user(f"Loader: {message}.")
 
-    def _agree_with_ranks(self, start: Place) -> Iterator[None]:
-        self._agreement = agreement_on(self.sharding.group(), self._agreement)
-        if self._agreement is None:
-            return itertools.repeat(None)
-        facts = {**self._identity(), "batch size": self.largest_batch, "drop_last": self.drop_last}
-        return self._agreement.begin(start, sys.maxsize, facts, self.cursor.is_placed)
+    def _facts(self) -> dict[str, Any]:
+        """Returns what all ranks must have in common for a loop."""
+        return {**self._identity(), "batch size": self.largest_batch, "drop_last": self.drop_last}
 
     def _bookmarks_at(self, place: Place) -> list[Bookmark]:
         return self._progress.bookmarks if place.position and place == self._progress.place else []
@@ -186,9 +176,6 @@ class StreamSampler:
                 step = next(steps, None) or _Step(WorkItem(0, 0, 0), [], list(bookmarks), True)
                 item = WorkItem(begin + size * shard.rank, step.item.size, begin + size * shard.world_size)
                 yield step._replace(item=item)
-
-    def set_epoch(self, epoch: int) -> None:
-        self.cursor.set_epoch(epoch)
 
     def _identity(self) -> dict[str, Any]:
         """What must be the same for a position to mean the same samples."""
