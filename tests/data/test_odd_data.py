@@ -1,10 +1,12 @@
 """Ordinary data that is a little odd: images, shards and samples. And the fixes that errors name."""
 
 import errno
+import gc
 import gzip
 import io
 import os
 import tarfile
+import weakref
 
 import numpy as np
 import PIL.Image
@@ -20,6 +22,7 @@ from torchvision.datasets import ImageFolder
 import batchwire as bw
 from batchwire import fields as F
 from batchwire import stages as S
+from batchwire.data.dataset import source_of
 from tests.helpers import chw, encoded, pack, photo
 
 PIXELS = photo(16, 16)
@@ -171,3 +174,20 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=r"No space left.*packed"):
         pack(tmp_path / "packed", [{"x": 1}])
+
+
+def test_a_source_and_its_temporary_file_go_with_the_dataset(tmp_path):
+    (tmp_path / "0.txt").write_text("hello")
+    pq.write_table(pa.table({"file": ["0.txt"]}), tmp_path / "a.parquet")
+    with tarfile.open(tmp_path / "a.tgz", "w:gz") as shard:
+        shard.add(tmp_path / "0.txt", "0.txt")
+    gc.disable()
+    try:
+        for name, options in {
+            "a.parquet": {"fields": {"file": bw.fields.Bytes()}},
+            "a.tgz": {"keys": "__key__"},
+        }.items():
+            source = weakref.ref(source_of(bw.open(tmp_path / name, **options)))
+            assert source() is None, name
+    finally:
+        gc.enable()

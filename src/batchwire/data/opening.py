@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -47,7 +46,7 @@ from batchwire.data.views.joined import JoinedSource
 from batchwire.data.views.readable import without_unreadable
 from batchwire.data.views.relabelled import ClassesLike, Relabelled, given_names
 from batchwire.data.views.view import View
-from batchwire.errors import SchemaError
+from batchwire.errors import SchemaError, warn_user
 from batchwire.fields.base import Field
 from batchwire.fields.encoder import declared
 from batchwire.fields.text import TEXT
@@ -150,7 +149,7 @@ def _dataset(data: Any, opener: "_Opener", loaded: list[Key] | None = None) -> D
         key = doubt.key or label_key(source.specs, names_in(source))
         is_loaded = loaded is None or key is None or any(is_under(key, outer) for outer in loaded)
         if is_loaded and not doubt.is_about_storing:
-            warnings.warn(doubt.message, stacklevel=3)
+            warn_user(doubt.message)
     if opener.options.skips:
         source = without_unreadable(source)
     else:

@@ -1,7 +1,6 @@
 """What the sources for folders of files share: the walk, and the labels that subfolders give."""
 
 import os
-import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from batchwire.data.class_names import LABEL, Doubt
 from batchwire.data.source import Source
 from batchwire.data.sources.folder_hints import METADATA, folder_doubt
 from batchwire.data.views.relabelled import label_numbers
-from batchwire.errors import FormatError, SchemaError
+from batchwire.errors import FormatError, SchemaError, warn_user
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs, array_refs
 from batchwire.schema import Key, Spec, quote
@@ -128,7 +127,7 @@ def _scan(root: Path, kind: FileKind) -> tuple[list[str], list[list[_Entry]], li
     others = [entry for entries in groups for entry in entries if entry.name.lower().endswith(kind.passed_over)]
     if others:
         example = quote(root / others[0].folder / others[0].name)
-        warnings.warn(kind.warning.format(count=len(others), example=example), stacklevel=2)
+        warn_user(kind.warning.format(count=len(others), example=example))
         groups = [
             [entry for entry in entries if not entry.name.lower().endswith(kind.passed_over)] for entries in groups
         ]

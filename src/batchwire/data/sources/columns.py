@@ -37,7 +37,10 @@ class Column(NamedTuple):
 
 
 class ColumnSource(Source):
-    """A source that pickles as the `arguments` of its subclass's constructor, since its columns hold addresses."""
+    """A source that pickles as the `arguments` of its subclass's constructor, since its columns hold addresses.
+
+    No column may refer to its source. That cycle would keep files open and temporary files on disk after the dataset.
+    """
 
     def __init__(self, length: int, columns: Mapping[Key, Column], arguments: tuple[Any, ...]) -> None:
         self._length, self._columns, self._arguments = length, columns, arguments
@@ -124,6 +127,12 @@ def refusing_key(key: Key) -> Iterator[None]:
         yield
     except SchemaError as error:
         raise SchemaError(f"{error}. Leave it out with keys=").at(key=key) from None
+
+
+def locate(starts: Ints, rows: Any) -> tuple[Any, Any]:
+    """The part that a row, or each of several, is in, and its place there. `starts` ends with the number of rows."""
+    parts = starts[:-1].searchsorted(rows, "right") - 1
+    return parts, rows - starts[parts]
 
 
 def is_among(rows: Any, ordered: Ints) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from batchwire.data.sources.columns import Column, ColumnSource, array_spec, object_column, refusing_key
+from batchwire.data.sources.columns import Column, ColumnSource, array_spec, locate, object_column, refusing_key
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest
 from batchwire.data.sources.hdf5_files import DAMAGE, Explorer, RowReader, StoredArray, exploring
 from batchwire.data.sources.options import Options
@@ -72,10 +72,7 @@ class Hdf5Source(ColumnSource):
 
 
 class _Rows:
-    """The rows of all parts in turn.
-
-    Columns refer to this and not to their source. That cycle would keep files open, and locked, after the dataset.
-    """
+    """The rows of all parts in turn, from which the columns read."""
 
     def __init__(self, parts: Sequence[_Part]) -> None:
         self._parts, self._reader = parts, RowReader()
@@ -85,20 +82,15 @@ class _Rows:
         return int(self._starts[-1])
 
     def name(self, row: int) -> str:
-        part, frame = self._locate(row)
-        return f"sample {row} (row {frame} of {self._parts[min(part, len(self._parts) - 1)].place})"
-
-    def _locate(self, rows: Any) -> tuple[Any, Any]:
-        """The part that each row is in, and its place there."""
-        parts = self._starts.searchsorted(rows, "right") - 1
-        return parts, rows - self._starts[parts]
+        part, frame = locate(self._starts, row)
+        return f"sample {row} (row {frame} of {self._parts[part].place})"
 
     def index(self, key: Key) -> Column:
         """The column of episode numbers, or of each row's place in its episode."""
         episodes = np.array([part.episode for part in self._parts], np.int64)
 
         def refs(rows: np.ndarray) -> Refs:
-            parts, frames = self._locate(rows)
+            parts, frames = locate(self._starts, rows)
             return array_refs(episodes[parts] if key == EPISODE else frames)
 
         return Column(_INDEX, refs)
@@ -127,7 +119,8 @@ class _Rows:
     def _copied(self, arrays: Sequence[StoredArray], spec: Spec, rows: np.ndarray) -> Refs:
         """Reads each row once, and rows that follow each other in one call, as those of a window do."""
         distinct, order = np.unique(rows, return_inverse=True)
-        (parts, frames), values = self._locate(distinct), np.empty((len(distinct), *spec.dims), carrier(spec.dtype))
+        parts, frames = locate(self._starts, distinct)
+        values = np.empty((len(distinct), *spec.dims), carrier(spec.dtype))
         firsts = np.flatnonzero((np.diff(distinct, prepend=-2) > 1) | (frames == 0)).tolist()
         for first, end in zip(firsts, [*firsts[1:], len(distinct)], strict=False):
             values[first:end] = self._reader.read(arrays[parts[first]], frames[first], frames[end - 1] + 1)
@@ -135,7 +128,7 @@ class _Rows:
 
     def _value(self, arrays: Sequence[StoredArray], is_text: bool, field: Field | None, row: int) -> object:
         """One row for a field to take. Strings and lists of uint8 are bytes for a field that takes files."""
-        part, frame = self._locate(row)
+        part, frame = locate(self._starts, row)
         array = arrays[part]
         if array.mapped is None:
             value = self._reader.read(array, frame, frame + 1)[0]

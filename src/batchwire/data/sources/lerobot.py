@@ -14,7 +14,7 @@ from batchwire.data.source import picked
 from batchwire.data.sources import arrow_types
 from batchwire.data.sources.arrow_columns import Leaf, arrow_columns, leaves
 from batchwire.data.sources.arrow_files import row_groups, unpacked_table
-from batchwire.data.sources.columns import Column, ColumnSource
+from batchwire.data.sources.columns import Column, ColumnSource, locate
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest
 from batchwire.data.sources.lerobot_cameras import Camera
 from batchwire.data.sources.lerobot_metadata import Episode, Metadata
@@ -109,16 +109,17 @@ class LeRobotSource(ColumnSource):
             self.doubts.append(Doubt(None, message))
 
     def _columns_of(self, name: str, table: pa.Table, options: Options) -> dict[Key, Column]:
+        root, starts, frames = self._root, self._starts, self._frames
         if name == _TASK:
             return {(name,): self._task_column(table["task_index"].to_numpy())}
         if name in self._cameras:
             camera = self._cameras[name]
-            return {(name,): Column(camera.spec, lambda rows: camera.refs(self._places(rows), self._frames[rows]))}
+            return {(name,): Column(camera.spec, lambda rows: camera.refs(locate(starts, rows)[0], frames[rows]))}
         if self._metadata.dtypes.get(name) == "image":
             options = options._replace(fields={(name,): Image(), **options.fields})
         columns: dict[Key, Column] = {}
         for key, leaf in leaves((name,), Leaf(table[name].chunks, {}), options):
-            columns |= arrow_columns(key, leaf, options, lambda row: self._root)
+            columns |= arrow_columns(key, leaf, options, lambda row: root)
         return columns
 
     def _task_column(self, numbers: np.ndarray) -> Column:
@@ -133,10 +134,6 @@ class LeRobotSource(ColumnSource):
         texts = np.array([tasks[number] for number in used.tolist()], object)
         return Column(TEXT, lambda rows: Refs(texts[picked(places, rows)], None))
 
-    def _places(self, rows: np.ndarray) -> np.ndarray:
-        """The place of each row's episode in the list."""
-        return self._starts.searchsorted(rows, "right") - 1
-
     def known_faults(self) -> np.ndarray:
         lacks_video = np.any([np.zeros(len(self._episodes)), *(one.is_missing for one in self._cameras.values())], 0)
         return np.union1d(super().known_faults(), np.flatnonzero(np.repeat(lacks_video, np.diff(self._starts))))
@@ -148,8 +145,8 @@ class LeRobotSource(ColumnSource):
         return self._identity
 
     def name(self, row: int) -> str:
-        place = min(int(self._places(np.array(row))), len(self._episodes) - 1)
-        return f"sample {row} (row {row - self._starts[place]} of episode {self._episodes[place].number})"
+        place, at = locate(self._starts, row)
+        return f"sample {row} (row {at} of episode {self._episodes[place].number})"
 
 
 def _declared(batch: pa.RecordBatch, dtypes: Mapping[str, str]) -> pa.RecordBatch:

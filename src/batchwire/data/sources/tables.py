@@ -19,7 +19,7 @@ from batchwire.data.source import Source, spread_rows
 from batchwire.data.sources.arrow_columns import Leaf, arrow_column, arrow_columns, leaves
 from batchwire.data.sources.arrow_files import column_names, read_table
 from batchwire.data.sources.arrow_types import outline
-from batchwire.data.sources.columns import Column, ColumnSource
+from batchwire.data.sources.columns import Column, ColumnSource, locate
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest
 from batchwire.data.sources.options import Options
 from batchwire.data.sources.shards import harmonised
@@ -97,7 +97,8 @@ class TableSource(_LeafSource):
             tables.append(table)
             doubts += amiss
             digest.update(sampled_digest(data))
-        self._identity, self._ends = digest.digest(), np.cumsum(list(map(len, tables)))
+        self._identity = digest.digest()
+        self._starts = starts = np.cumsum([0, *map(len, tables)])
         stored_bytes = sum(table.get_total_buffer_size() for table in tables)
         tables = harmonised(tables, all(map(is_text_table, paths)))
         # A file without rows says nothing of the columns.
@@ -120,22 +121,19 @@ class TableSource(_LeafSource):
         stored = _joined([shard.stored for shard in shards]) if options.keys is None else found
         with naming_file(paths[telling[0]]):
             super().__init__(
-                found, stored, options, lambda row: paths[self._file_of(row)].parent, (paths, options, base)
+                found, stored, options, lambda row: paths[locate(starts, row)[0]].parent, (paths, options, base)
             )
         self.doubts += [doubt for doubt in doubts if doubt.key in found or (doubt.key, options.keys) == (None, None)]
         if options.keys is None:
             self.doubts += [_partial_partition(name, paths, folders[name]) for name in partial if (name,) not in found]
         self._bytes = stored_bytes
 
-    def _file_of(self, row: int) -> int:
-        return min(int(self._ends.searchsorted(row, "right")), len(self._paths) - 1)
-
     def identity(self) -> bytes:
         return self._identity
 
     def name(self, row: int) -> str:
-        index = self._file_of(row)
-        inside = f"row {row - self._ends[index - 1]} of" if index else "in"
+        index, at = locate(self._starts, row)
+        inside = f"row {at} of" if index else "in"
         return f"sample {row} ({inside} {quote(self._paths[index])})"
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from batchwire.data.mask_hints import mask_doubts
-from batchwire.data.sources.columns import Column, ColumnSource, object_column
+from batchwire.data.sources.columns import Column, ColumnSource, locate, object_column
 from batchwire.data.sources.files import map_file, naming_file, sampled_digest, unpacked
 from batchwire.data.sources.missing import NO_FILL, filled
 from batchwire.data.sources.npy import parse_npy
@@ -92,7 +92,7 @@ class WebDatasetSource(ColumnSource):
 
     def _column(self, key: Key, options: Options, present: Mapping[str, np.ndarray]) -> Column:
         if key == _NAME:
-            return object_column(TEXT, self._sample_name)
+            return object_column(TEXT, [name for shard in self._shards for name in shard.names].__getitem__)
         spellings, field = self._spellings[key[0]], options.fields.get(key)
         sizes = self._spans(spellings)[:, 1].copy()
         members = Scattered.within(((shard.data, shard.spans_of(spellings)[:, 0]) for shard in self._shards), sizes)
@@ -115,7 +115,8 @@ class WebDatasetSource(ColumnSource):
             column = object_column(
                 TEXT if extension in _TEXTS else JSON if extension in _JSONS else BYTES, value, missing
             )
-        example = quote(f"{self._sample_name(int(np.argmax(sizes >= 0)))}.{key[0]}")
+        index, at = locate(self._starts, np.argmax(sizes >= 0))
+        example = quote(f"{self._shards[index].names[at]}.{key[0]}")
         missing_as = (
             f"is missing from its shard ({len(sizes) - len(missing)} of {len(sizes)} samples have it, as {example} "
             "does, and a sample's name ends at its first dot)"
@@ -128,14 +129,6 @@ class WebDatasetSource(ColumnSource):
         shard, (start, size) = next((shard, span) for shard, span in spans if span[1] >= 0)
         return [shard.data[start : start + size].tobytes()]
 
-    def _locate(self, row: int) -> tuple[_Shard, int]:
-        index = int(self._starts.searchsorted(row, "right")) - 1
-        return self._shards[index], row - int(self._starts[index])
-
-    def _sample_name(self, row: int) -> str:
-        shard, at = self._locate(row)
-        return shard.names[at]
-
     def identity(self) -> bytes:
         return b"".join(sampled_digest(shard.data) for shard in self._shards)
 
@@ -143,7 +136,8 @@ class WebDatasetSource(ColumnSource):
         return sum(len(shard.data) for shard in self._shards)
 
     def name(self, row: int) -> str:
-        return f"sample {row} ({quote(self._sample_name(row))} in {quote(self._locate(row)[0].path)})"
+        index, at = locate(self._starts, row)
+        return f"sample {row} ({quote(self._shards[index].names[at])} in {quote(self._shards[index].path)})"
 
 
 def _spellings(present: Mapping[str, np.ndarray], options: Options) -> dict[str, list[str]]:
