@@ -185,8 +185,18 @@ class Worker:
         if code == -9:
             fate += ", which often means that memory ran out. Use fewer processes=, or allow the job more memory"
         elif position == _STARTING:
-            fate += ' as it started. If it imports your script, keep the loop under if __name__ == "__main__":'
+            fate += f" as it started. {_advice_on_starting()}"
         return None if position < 0 else position, WorkerLost(f"its worker process {fate}")
+
+
+def _advice_on_starting() -> str:
+    """A worker that is not forked imports the main program again, which fails in other ways if that has no file."""
+    if Path(getattr(sys.modules["__main__"], "__file__", None) or "").is_file():
+        return 'If it imports your script, keep the loop under if __name__ == "__main__":'
+    return (
+        "Unless it is forked, it cannot import a program from a notebook, a prompt or standard input. "
+        'Run the program from a file, or pass multiprocessing_context="fork"'
+    )
 
 
 def close(workers: list[Worker]) -> None:

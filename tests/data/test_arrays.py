@@ -102,6 +102,7 @@ def test_python_numbers_take_a_declared_dtype_that_holds_them(tmp_path):
         (0.5, 0.1, Array("float32"), "float32 cannot hold 0.1"),
         (np.zeros(3, np.float32), np.zeros(3), None, "found float64 [3] where the field is float32 [3]"),
         (np.zeros(3), np.zeros((1, 3)), None, "found float64 [1, 3] where the field is float64 [3]"),
+        ([1, 2], [3], None, "declare the key in fields= as bw.fields.Ragged()"),
         ([1, 2], [[1], [2, 3]], None, "rows of equal length"),
         (1, None, None, "type NoneType"),
         (np.zeros(1), np.ma.zeros(1), None, "mask"),

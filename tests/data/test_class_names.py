@@ -15,6 +15,7 @@ from torchvision.datasets import ImageFolder
 import batchwire as bw
 from tests.helpers import chw, encoded, numbers, pack, photo
 from tests.readers import assert_reads
+from tests.recordings import Recording
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -203,6 +204,13 @@ def test_subfolders_that_are_no_classes_are_pointed_out_until_they_are_named(tmp
             assert read()[:]["label"].tolist() == theirs.targets
     assert bw.open(root, classes=theirs.classes)[:]["label"].tolist() == theirs.targets
     assert len(bw.open(root, keys="image")) == len(theirs)
+
+
+def test_a_folder_of_robot_recordings_is_not_silently_taken_for_classes_of_videos(tmp_path):
+    recording = Recording(tmp_path / "monday", "v3.0")
+    with pytest.warns(UserWarning, match='monday" is taken for a class, but is a LeRobot dataset'):
+        bw.open(tmp_path)
+    assert len(bw.open(recording.root)) == len(recording.actions)
 
 
 @pytest.mark.parametrize(

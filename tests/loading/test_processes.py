@@ -200,6 +200,25 @@ def test_what_cannot_be_spawned_is_explained():
         list(bw.Loader(Made(4, lambda row: (row,)), processes=1, multiprocessing_context="spawn"))
 
 
+@pytest.mark.slow
+def test_a_program_without_a_file_is_told_how_to_start_its_workers():
+    code = """
+import batchwire as bw
+
+class Typed(list):
+    pass
+
+for method in ("spawn", "fork"):
+    try:
+        print(len(list(bw.Loader(Typed([(1,), (2,)]), processes=1, multiprocessing_context=method))), "batches")
+    except bw.StageError as error:
+        print(error)
+"""
+    advice, followed = python("-c", code).splitlines()
+    assert advice.endswith('Run the program from a file, or pass multiprocessing_context="fork"')
+    assert followed == "2 batches"
+
+
 class Unpicklable(Exception):
     def __init__(self, one, two):
         super().__init__(one + two)

@@ -75,7 +75,7 @@ class Array(Field):
         if spec is None:
             spec = Spec(self.kind, self.dtype or dtype, array.shape if self.shape is None else self.shape)
         if dtype != spec.dtype or array.shape != spec.shape:
-            fix = "Sizes may vary in a Ragged, Image or Mask field"
+            fix = "For sizes that vary, declare the key in fields= as bw.fields.Ragged(), Image() or Mask()"
             fix = cast_advice(self, value, dtype) if array.shape == spec.shape else fix
             raise SchemaError(f"found {self.spec_of_array(array, dtype)} where the field is {spec}. {fix}")
         if array.size * (1 + dtype.is_complex) > MAX_ELEMENTS:

@@ -1,9 +1,10 @@
-"""Spots image folders whose subfolders are not what labels the images."""
+"""Spots folders whose subfolders are not the classes of the files in them."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from batchwire.data.sources.lerobot_metadata import is_lerobot
 from batchwire.schema import quote
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
@@ -25,6 +26,12 @@ def folder_doubt(root: Path, classes: Sequence[str], metadata: Sequence[Path]) -
         return (
             f"{quote(metadata[0])} is not read, so its columns are left out. To have them, open that file, with "
             f"its column of paths declared as fields.Image(). {confirm}"
+        )
+    recording = next(filter(is_lerobot, (root / name for name in classes)), None)
+    if recording:
+        return (
+            f"{quote(recording)} is taken for a class, but is a LeRobot dataset. Open that folder itself, "
+            f"for its steps and actions. {confirm}"
         )
     if _are_splits(classes):
         split = next(name for name in reversed(classes) if _SPLIT.fullmatch(name))
