@@ -50,6 +50,7 @@ plugins:
 
 nav:
   - Home: index.md
+  - installing.md
   - tutorial.md
   - choosing.md
   - guarantees.md

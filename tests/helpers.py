@@ -17,6 +17,7 @@ import batchwire as bw
 from batchwire import stages as S
 
 ROOT = Path(__file__).parents[1]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PHOTO_SIZES = [
     (375, 500),

@@ -15,7 +15,7 @@ import PIL.Image
 import pytest
 
 import batchwire as bw
-from tests.helpers import ROOT, photo, python
+from tests.helpers import ROOT, TORCHRUN, photo, python
 from tests.recordings import Recording
 from tests.videos import moving_frames, write_video
 
@@ -87,6 +87,15 @@ def test_the_page_runs(page):
     if page in GIVEN:
         GIVEN[page]()
     run(page)
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_on_two_processes_with_each_picture_counted_once(tmp_path):
+    run("docs/tutorial.md")
+    (script,) = blocks("docs/tutorial.md", "py")
+    Path("train_two.py").write_text(script, encoding="utf-8")
+    (right,) = re.findall(r"(\d+) of 40 are right", python(*TORCHRUN, "train_two.py", cwd=tmp_path))
+    assert int(right) >= 36
 
 
 @pytest.mark.slow

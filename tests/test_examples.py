@@ -2,9 +2,7 @@ import re
 
 import pytest
 
-from tests.helpers import encoded, photo, python
-
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+from tests.helpers import TORCHRUN, encoded, photo, python
 
 pytestmark = pytest.mark.slow
 

@@ -1,6 +1,6 @@
 """Tokenises two corpora once, packs and mixes them, and trains a small Llama on two ranks. It stops once, and resumes.
 
-The corpora are made up, so nothing is downloaded. It needs `pip install "batchwire[transformers]"`.
+The corpora are made up, so nothing is downloaded. It needs the `transformers` extra.
 """
 
 import argparse
