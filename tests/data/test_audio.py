@@ -278,7 +278,8 @@ def test_a_write_takes_files_and_arrays_and_keeps_files_as_they_are(tmp_path):
     assert torch.equal(copy["audio"], ds["audio"])
     assert mp3 in b"".join(path.read_bytes() for path in (tmp_path / "two").glob("*.arrow"))
     halved = pack(tmp_path / "three", ds, {"audio": fields.Audio(8000, 1)})
-    assert halved["audio_length"].tolist() == [4000, 8000, 4000, 4000, 8000]
+    half_of_mp3 = (len(plain_decode(mp3)) + 1) // 2  # Some encoders leave silence in the file.
+    assert halved["audio_length"].tolist() == [half_of_mp3, 8000, 4000, 4000, 8000]
     with pytest.raises(SchemaError, match="audio"):
         bw.open([ds, pack(tmp_path / "four", ds, {"audio": fields.Audio(8000, 2)})])
 
