@@ -53,16 +53,16 @@ def loss_of(model: nn.Module, batch: TensorDict) -> torch.Tensor:
 
 
 @torch.no_grad()
-def evaluate(agent: Agent, episodes: int, seed: int) -> float:
-    """The mean return of the greedy policy, over episodes that the ranks play between them."""
+def evaluate(agent: Agent, rank: int, episodes: int, seed: int) -> float:
+    """The mean return of the greedy policy, over so many episodes on each rank."""
     stepper = Stepper(gymnasium.make_vec("CartPole-v1", episodes))
-    stepper.reset(seed=seed)
+    stepper.reset(seed=seed + rank * episodes)  # Gymnasium gives the environments consecutive seeds.
     returns, playing = torch.zeros(episodes, 1), torch.ones(episodes, 1, dtype=torch.bool)
     while playing.any():
         step, _ = stepper.step(agent.actor(stepper.observation).argmax(-1))
         returns += step["next", "reward"] * playing
         playing &= ~step["next", "done"]
-    return bw.td_all_gather(TensorDict({"return": returns}, [episodes]), mode="cat")["return"].mean().item()
+    return bw.td_all_reduce(returns.mean()).item()
 
 
 def main(steps: int, seed: int) -> None:
@@ -70,8 +70,8 @@ def main(steps: int, seed: int) -> None:
     fabric = Fabric(accelerator="cpu", devices=2)
     fabric.launch()
     rank, ranks = fabric.global_rank, fabric.world_size
-    own_seed = seed * ranks + rank
-    torch.manual_seed(own_seed)
+    rank_seed = seed * ranks + rank
+    torch.manual_seed(rank_seed)
 
     agent = Agent()
     steps_per_update = ranks * NUM_ENVS * ROLLOUT_STEPS
@@ -80,7 +80,7 @@ def main(steps: int, seed: int) -> None:
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, updates)
     model, wrapped_optimizer = fabric.setup(agent, optimizer)  # Every rank now has rank 0's weights.
     stepper = Stepper(gymnasium.make_vec("CartPole-v1", NUM_ENVS))
-    stepper.reset(seed=own_seed)
+    stepper.reset(seed=rank_seed)
     rollout = bw.RolloutBuffer(ROLLOUT_STEPS, NUM_ENVS, seed=seed)
 
     progress = trange(1, updates + 1, desc="PPO", unit=" updates", disable=rank > 0)
@@ -94,10 +94,10 @@ def main(steps: int, seed: int) -> None:
             wrapped_optimizer.step()
         schedule.step()
         if update % 8 == 0:
-            score = evaluate(agent, 5, seed=1000 + own_seed)
+            score = evaluate(agent, rank, 5, seed=1000 + seed)
             if rank == 0:
                 progress.write(f"step {update * steps_per_update}: return {score:.1f}")
-    fabric.print(f"Evaluation return: {evaluate(agent, 25, seed=2000 + own_seed):.1f}")
+    fabric.print(f"Evaluation return: {evaluate(agent, rank, 25, seed=2000 + seed):.1f}")
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ def errors(policy: nn.Module, batch: TensorDict) -> torch.Tensor:
 @torch.no_grad()
 def held_out_error(policy: nn.Module, loader: bw.Loader) -> float:
     found = torch.cat([errors(policy, batch) for batch in loader])
-    return bw.td_all_gather(TensorDict({"error": found}, found.shape), mode="cat")["error"].mean().item()
+    return bw.td_all_gather(found, mode="cat").mean().item()
 
 
 def main(fabric: Fabric, folder: Path, epochs: int) -> None:

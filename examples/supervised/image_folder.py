@@ -6,7 +6,8 @@
     python examples/supervised/image_folder.py evaluate packed/val --checkpoint run.ckpt
     python examples/supervised/image_folder.py evaluate packed/val        # the model's published weights
 
-Training goes on from the checkpoint if there is one.
+`pack` keeps each file as it is. With `--max-side 500 --quality 90` it re-encodes them, which loses a little detail and
+loads faster. Training goes on from the checkpoint if there is one.
 """
 
 import argparse
@@ -14,7 +15,6 @@ from pathlib import Path
 
 import timm
 import torch
-from tensordict import TensorDict
 from tqdm import tqdm
 
 import batchwire as bw
@@ -44,16 +44,13 @@ def evaluate(fabric, model, loader, output_of_label):
     model.eval()
     results = []
     for batch in tqdm(loader, desc="Evaluating", disable=not fabric.is_global_zero):
-        correct = model(batch["image"]).argmax(1) == output_of_label.to(fabric.device)[batch["label"]]
-        results.append(TensorDict({"correct": correct}, batch.batch_size))
-    correct = bw.td_all_gather(torch.cat(results), mode="cat")["correct"]
+        results.append(model(batch["image"]).argmax(1) == output_of_label.to(fabric.device)[batch["label"]])
+    correct = bw.td_all_gather(torch.cat(results), mode="cat")
     fabric.print(f"Top-1: {int(correct.sum())} of {len(correct)} ({correct.double().mean():.2%})")
 
 
 def train(fabric, data, args):
-    val = bw.open(args.val) if args.val else None
-    if val is not None and val.classes != data.classes:
-        raise SystemExit("the two sets have different classes, so their labels would not match")
+    val = bw.open(args.val, classes=data.classes) if args.val else None  # Its labels then mean the same classes.
     network = timm.create_model(args.model, num_classes=len(data.classes)).to(memory_format=torch.channels_last)
     loader = loader_for(fabric, network, data, args, training=True)
     val_loader = val and loader_for(fabric, network, val, args, training=False)
@@ -102,11 +99,11 @@ def evaluate_saved(fabric, data, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
-    pack = commands.add_parser("pack", help="re-encode an image folder in the form that loads fastest")
+    pack = commands.add_parser("pack", help="store an image folder in a few large files")
     pack.add_argument("folder")
     pack.add_argument("destination")
-    pack.add_argument("--max-side", type=int, default=500)
-    pack.add_argument("--quality", type=int, default=90)
+    pack.add_argument("--max-side", type=int, help="shrink larger images to this size, such as 500")
+    pack.add_argument("--quality", type=int, help="re-encode at this JPEG quality; by default files are kept")
     for name in ("train", "evaluate"):
         command = commands.add_parser(name)
         command.add_argument("data", help="a packed dataset, or an image folder")
