@@ -3,10 +3,24 @@
 import importlib.util
 from typing import Any
 
+_REQUIREMENTS = {
+    "accelerate": ["accelerate"],
+    "gymnasium": ["gymnasium>=1.4"],
+    "hdf5": ["h5py>=3.11"],
+    "lightning": ["lightning"],
+    "media": ["av>=18"],
+    "s3": ["s3fs"],
+    "transformers": ["transformers>=5.27", "accelerate"],
+}
+
 
 def advice(extra: str) -> str:
-    """The sentence that tells a user how to install an extra."""
-    return f'Install the {extra} extra: pip install ".[{extra}]" in a clone of batchwire'
+    """The sentence that tells a user how to install an extra.
+
+    It names the extra's packages and not batchwire, which is on no index, so it works however batchwire was installed.
+    """
+    requirements = " ".join(f'"{requirement}"' for requirement in _REQUIREMENTS[extra])
+    return f"Install the packages of the {extra} extra: pip install {requirements}"
 
 
 def require(package: str, module: str) -> None:

@@ -286,5 +286,5 @@ def test_damaged_metadata_gives_rows_or_an_error_that_names_the_file(tmp_path):
 def test_a_missing_h5py_names_the_extra(tmp_path, monkeypatch):
     path = saved(tmp_path / "a.h5", {"x": [1]})
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(ModuleNotFoundError, match=re.escape('pip install ".[hdf5]"')):
+    with pytest.raises(ModuleNotFoundError, match=re.escape('the hdf5 extra: pip install "h5py')):
         bw.open(path)

@@ -195,7 +195,7 @@ def test_a_web_server_that_knows_no_ranges_will_do(store, monkeypatch):
 
 def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[s3\]"'):
+    with pytest.raises(ImportError, match='pip install "s3fs"'):
         bw.open("memory://train")
 
 
