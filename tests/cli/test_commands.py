@@ -94,6 +94,10 @@ def test_sizes_have_gnu_units():
     assert list(map(terminal.in_units, (1, 1023, 1024, 3 << 29))) == ["1 byte", "1,023 bytes", "1.0 KiB", "1.5 GiB"]
 
 
+def test_verify_says_that_only_packed_datasets_have_checksums(fails, folder):
+    assert "Only a packed dataset has checksums" in fails("verify", folder)
+
+
 def test_an_argument_that_has_no_flag_is_shown_as_python(fails):
     Path("tokens.bin").write_bytes(bytes(40))
     assert 'batchwire.open(..., fields={"input_ids": fields.Ragged("uint16")}) in Python' in fails("info", "tokens.bin")

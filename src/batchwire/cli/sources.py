@@ -1,7 +1,6 @@
 """Opens what the SOURCE arguments name."""
 
 import contextlib
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from batchwire.data.dataset import Dataset
 from batchwire.data.remote.location import Location, is_remote, is_url
 from batchwire.data.sources.options import Options
 from batchwire.data.views.relabelled import ClassesLike
-from batchwire.errors import BatchwireError
+from batchwire.errors import BatchwireError, warn_user
 from batchwire.fields.audio import Audio
 from batchwire.fields.base import Field
 from batchwire.fields.table import FIELDS
@@ -50,7 +49,7 @@ def open_sources(arguments: Namespace, *others: str) -> Dataset:
             "tar shards. Other data keeps the fields that it has"
         ) from error
     for doubt in doubts:
-        warnings.warn(doubt.message, stacklevel=1)
+        warn_user(doubt.message)
     return Dataset(source)
 
 

@@ -1,7 +1,6 @@
 """`batchwire.mix`: checks the sources and their weights."""
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -11,7 +10,7 @@ from batchwire.data.dataset import Dataset, source_of
 from batchwire.data.source import Source
 from batchwire.data.views.interleaving import MOST_PLACES
 from batchwire.data.views.mixture import Mixture
-from batchwire.errors import PlanError, SchemaError
+from batchwire.errors import PlanError, SchemaError, warn_user
 from batchwire.schema import KeyLike, as_key, clash, key_name, quote
 
 _check = Checks("mix")
@@ -52,7 +51,7 @@ def mix(
         raise SchemaError(f"mix: the sources have the key {key_name(taken)} already. Choose another source_key=")
     mixture = Mixture(sources, shares, length, key)
     for doubt in mixture.inner.doubts:
-        warnings.warn(doubt.message, stacklevel=2)
+        warn_user(doubt.message)
     return Dataset(mixture)
 
 

@@ -41,7 +41,10 @@ def verify(
     destination, workers = destination_of(path, storage_options), thread_count(num_workers)
     manifest = destination.manifest()
     if manifest is None:
-        raise FileNotFoundError(f"there is no dataset at {quote(destination.name)}: it has no {MANIFEST}")
+        raise FileNotFoundError(
+            f"there is no dataset at {quote(destination.name)}: it has no {MANIFEST}. Only a packed dataset has "
+            "checksums to verify"
+        )
     while faults := _faults(destination, manifest, workers, progress):
         latest = destination.manifest()
         if latest is None or set(manifest.parts) <= set(latest.parts):

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
@@ -16,6 +15,7 @@ from batchwire.data.remote.download import download
 from batchwire.data.remote.location import Location, Stopped
 from batchwire.data.remote.locks import Hold
 from batchwire.data.store.manifest import Part
+from batchwire.errors import warn_user
 from batchwire.schema import quote
 from batchwire.threads import is_dismissed
 
@@ -122,10 +122,9 @@ class Fetcher:
             raise
         if self.cache.exceeded and not self._warned:
             self._warned = True
-            warnings.warn(
+            warn_user(
                 f"The cache in {quote(self.cache.folder)} is over its limit of {self.cache.limit:,} bytes, since all "
-                "its parts are in use. Raise cache_limit=, or lower the loader's window_bytes=.",
-                stacklevel=2,
+                "its parts are in use. Raise cache_limit=, or lower the loader's window_bytes=."
             )
         return hold
 

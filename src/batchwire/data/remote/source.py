@@ -3,7 +3,6 @@
 import contextlib
 import operator
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from batchwire.data.remote.location import Location
 from batchwire.data.remote.reader import Reader
 from batchwire.data.source import ReadAhead, Source, counts_in
 from batchwire.data.store.manifest import MANIFEST, Manifest
+from batchwire.errors import warn_user
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs
 from batchwire.schema import Key, quote
@@ -101,11 +101,10 @@ class RemoteSource(Source):
                 everything = np.roll(np.arange(len(self._parts)), os.getpid() * 7919).tolist()
             elif scattered and not self._warned:
                 self._warned = True
-                warnings.warn(
+                warn_user(
                     f"A cache of {cache.limit:,} bytes has no room for the {self.stored_bytes():,} of "
                     f"{quote(self._location)}, so a random order downloads each part many times. "
-                    'Give the loader shuffle="quasi", or raise cache_limit=.',
-                    stacklevel=2,
+                    'Give the loader shuffle="quasi", or raise cache_limit=.'
                 )
             with self._reader.looping(everything):
                 yield

@@ -5,7 +5,6 @@ import functools
 import io
 import tempfile
 import threading
-import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -17,7 +16,7 @@ from batchwire.data.remote.download import PartReader, read_manifest
 from batchwire.data.remote.location import Location
 from batchwire.data.store.base import Change, Destination
 from batchwire.data.store.manifest import MANIFEST, PART_NAME, Manifest, Part
-from batchwire.errors import FormatError
+from batchwire.errors import FormatError, warn_user
 from batchwire.schema import quote
 
 _UPLOADS = 2
@@ -126,9 +125,7 @@ class RemoteDestination(Destination):
             if attempt:
                 self._check_still_there(new.parts[-1])
             elif old is not None and self._spelling is None:
-                warnings.warn(
-                    f"{quote(self.name)} has no conditional writes. Let one process at a time write", stacklevel=2
-                )
+                warn_user(f"{quote(self.name)} has no conditional writes. Let one process at a time write")
             if self._spelling is None:
                 self._replace(new.to_bytes())
                 continue
@@ -164,7 +161,7 @@ class RemoteDestination(Destination):
             except FileNotFoundError:
                 continue
             except OSError as error:
-                warnings.warn(f"Parts that no manifest lists are left in {quote(self.name)}. {error}", stacklevel=2)
+                warn_user(f"Parts that no manifest lists are left in {quote(self.name)}. {error}")
                 return
 
 

@@ -9,14 +9,13 @@ import contextlib
 import os
 import re
 import shutil
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from batchwire.data.store.base import Change, Destination
 from batchwire.data.store.manifest import MANIFEST, PART_NAME, Manifest, Part
-from batchwire.errors import FormatError
+from batchwire.errors import FormatError, warn_user
 from batchwire.files import NO_ROOM, Held, locked, sync, sync_folder
 from batchwire.schema import quote
 
@@ -72,7 +71,7 @@ class LocalDestination(Destination):
                         "rank that does not share this folder"
                     )
             if old is not None and not exclusive:
-                warnings.warn(f"{quote(self.name)} has no file locks. Let one process at a time write", stacklevel=2)
+                warn_user(f"{quote(self.name)} has no file locks. Let one process at a time write")
             with os.fdopen(self._lease.descriptor, "wb", closefd=False) as lease:
                 lease.write("".join(f"{file}\n" for file in before - after).encode())
                 sync(lease)

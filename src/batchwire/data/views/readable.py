@@ -1,13 +1,11 @@
 """The view for `open(on_error="skip")`: the rows that can be read."""
 
-import warnings
-
 import numpy as np
 
 from batchwire.data.costs import read_through
 from batchwire.data.source import Source
 from batchwire.data.views.view import Selection
-from batchwire.errors import FormatError, SchemaError, faults_in
+from batchwire.errors import FormatError, SchemaError, faults_in, warn_user
 from batchwire.fields.layouts.sound import SoundLayout, check_files
 from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints
@@ -35,7 +33,7 @@ def without_unreadable(source: Source) -> Source:
         raise FormatError(f"none of the {len(source)} samples can be read. The first is {messages[0]}")
     more = [f"and {len(faults) - _SKIPS_TO_SHOW} more"] if len(faults) > _SKIPS_TO_SHOW else []
     head = f"left out {len(faults)} of {len(source)} samples, which dataset.skipped lists:"
-    warnings.warn("\n  ".join([head, *messages[:_SKIPS_TO_SHOW], *more]), stacklevel=4)
+    warn_user("\n  ".join([head, *messages[:_SKIPS_TO_SHOW], *more]))
     selection = Selection(source, np.delete(np.arange(len(source)), list(faults)))
     selection.skipped = [*source.skipped, *messages]
     return selection

@@ -28,6 +28,7 @@ from batchwire.schema import Key, Spec, clash, key_name
 _MOST_TOKENS = 1 << 24
 _MASKS_TO_CHECK, _DOCUMENTS_TO_NAME = 64, 8
 _LEAVE_OUT = "Leave it out with batchwire.open(dataset, keys=...)"
+_TOKENISE = "Name the tokens with key=. If there are none yet, tokenise the text and write it as fields.Ragged()"
 
 
 class Rules(NamedTuple):
@@ -196,7 +197,7 @@ def _packed_keys(source: Source, key: Key) -> list[Key]:
     specs = source.specs
     if key in (POSITIONS, LABELS, MASK):
         raise SchemaError(f"pack_sequences: {key_name(key)} cannot be the tokens. Give them another name with rename")
-    for checked, fix in ((key, "Name the tokenised text with key="), (LABELS, f"{_LEAVE_OUT}, or rename it")):
+    for checked, fix in ((key, _TOKENISE), (LABELS, f"{_LEAVE_OUT}, or rename it")):
         spec = specs.get(checked)
         if spec is not None and not (_is_sequence(spec) and len(spec.shape) == 1 and holds_integers(spec)):
             raise SchemaError(f"pack_sequences: {key_name(checked)} is {spec}, not a sequence of integers. {fix}")

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
@@ -15,7 +14,7 @@ from batchwire.arguments import Checks
 from batchwire.data import scans
 from batchwire.data.source import ReadAhead, Source
 from batchwire.data.views.view import MappedReadAhead, View
-from batchwire.errors import PlanError, SchemaError, quote
+from batchwire.errors import PlanError, SchemaError, quote, warn_user
 from batchwire.fields.json import JSON
 from batchwire.fields.table import field_of, layout_of
 from batchwire.native.jit import Ints
@@ -185,10 +184,9 @@ def _check_frames(source: Source, groups: Ints) -> None:
     for row in np.flatnonzero(goes_on & (steps < 1))[:1].tolist():
         raise SchemaError(f"{told(row, 2)}. {_PUT_IN_ORDER}. {renaming}")
     for row in np.flatnonzero(goes_on[:-1] & goes_on[1:] & (np.diff(steps) != 0))[:1].tolist():
-        warnings.warn(
+        warn_user(
             f"{told(row, 3)}, so a window there jumps in time. Split with by={key_name(EPISODE)}, select single rows "
-            f"after windows, and leave out the whole of an episode that has lost rows. {renaming}",
-            stacklevel=4,
+            f"after windows, and leave out the whole of an episode that has lost rows. {renaming}"
         )
 
 

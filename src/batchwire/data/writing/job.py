@@ -1,7 +1,6 @@
 """The course of one write on one rank: settle the keys, pack the parts, commit."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,13 +23,10 @@ from batchwire.data.writing.sharing import commit_together, common_model
 from batchwire.data.writing.skipping import Skipped
 from batchwire.data.writing.team import Team
 from batchwire.dtypes import dtype_name
-from batchwire.errors import FormatError, SchemaError
+from batchwire.errors import FormatError, SchemaError, warn_user
 from batchwire.fields.base import Field
 from batchwire.fields.image import Image
 from batchwire.schema import Key, key_name, quote
-
-_CALLER = 3
-"""The stack level, in `run`, of whoever called `write`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +54,7 @@ class Job:
                     written = self._pack(transaction, feed, fields, model, "Packing", found)
                 else:
                     written = self._pack_twice(transaction, feed, fields, model, seed, found)
-                self.skipped.report(_CALLER)
+                self.skipped.report()
                 if not self.team.decide(bool(written.parts), any):
                     first = "".join(f". All were left out, the first as {why}" for why in self.skipped.reasons[:1])
                     raise SchemaError(f"there are no samples to write{first}")
@@ -97,7 +93,7 @@ class Job:
                 common = common_model(self.team, packer.specs)
                 packer.prime(model or common)
             for message in _doubts(feed, fields, names, model, found):
-                warnings.warn(message, stacklevel=_CALLER + 1)
+                warn_user(message)
             with packer.batches(self.workers) as batches:
                 for rows in batches:
                     transaction.parts.add(rows)

@@ -1,10 +1,9 @@
 """What `on_error=` does with a sample that cannot be stored."""
 
-import warnings
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-from batchwire.errors import BatchwireError
+from batchwire.errors import BatchwireError, warn_user
 
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[BatchwireError], object]
 
@@ -30,10 +29,10 @@ class Skipped:
         if len(self.reasons) < _MOST_NAMED:
             self.reasons.append(str(error))
 
-    def report(self, stacklevel: int) -> None:
+    def report(self) -> None:
         """Warns of the samples that were left out, unless the user's function was told of each."""
         if self._on_error == "skip" and self.count:
             rest = self.count - len(self.reasons)
             more = [f"and {rest:,} more. To be given every one, pass a function as on_error"] if rest else []
             lines = [f"write left out {self.count:,} sample(s):", *self.reasons, *more]
-            warnings.warn("\n  ".join(lines), stacklevel=stacklevel + 1)
+            warn_user("\n  ".join(lines))
