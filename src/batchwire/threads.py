@@ -63,15 +63,6 @@ def ordered_map(
         yield results(threads)
 
 
-class LoopStack(contextlib.ExitStack):
-    """An `ExitStack` for a loop, which may end only when the names that `contextlib` needs are gone."""
-
-    _exiting = staticmethod(sys.is_finalizing)
-
-    def __exit__(self, *failure: Any) -> bool:
-        return not self._exiting() and bool(super().__exit__(*failure))
-
-
 class Workers:
     """Threads that start with the first tasks. Leaving the block drops waiting tasks, and waits for the threads.
 

@@ -176,8 +176,8 @@ def _frame_of(ref: np.void) -> tuple[bytes, int]:
 
 
 def videos_to_send(table: np.ndarray) -> list[VideoFile]:
-    """The videos that another process needs for any table of refs: those of its frames that are in no file."""
-    frames = table[table["encoding"] == VIDEO] if table.dtype == IMAGE_REF else ()
+    """The videos that another process needs for a table of image refs: those of its frames that are in no file."""
+    frames = table[table["encoding"] == VIDEO]
     videos = map(_held.get, {_frame_of(frame)[0] for frame in frames})
     return [video for video in videos if video and not isinstance(video.content, Path)]
 

@@ -17,7 +17,6 @@ from batchwire.errors import FormatError, SchemaError, quote
 from batchwire.fields.layouts.sound import Sound, SoundLayout, check_files
 from batchwire.fields.numbers import with_dtype
 from batchwire.fields.padded import PaddedField
-from batchwire.fields.ragged import Ragged
 from batchwire.schema import Key, Spec
 
 
@@ -83,7 +82,7 @@ class Audio(PaddedField):
     def changed_spec(cls, before: Spec, found: Spec) -> Spec:
         """Items of more numbers than it had channels, as in a spectrogram, lose the sound's rate and length."""
         if math.prod(found.dims) > math.prod(before.dims):
-            return replace(found, kind=Ragged.kind, pad_value=before.pad_value)
+            return replace(found, kind="ragged", pad_value=before.pad_value)
         return super().changed_spec(before, found)
 
     def capture(self, value: object, spec: Spec | None) -> tuple[Sound, Spec]:

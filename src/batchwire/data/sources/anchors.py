@@ -6,7 +6,6 @@ points to it. No byte is copied. Sharing then leaves the old memory with the anc
 """
 
 import contextlib
-import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -31,20 +30,14 @@ def anchored(storage: UntypedStorage) -> Iterator[None]:
             movable = CAN_ANCHOR and storage.nbytes() and not storage.is_shared()
             _anchors[storage] = storage[:] if movable else storage
             _swap_owner(storage, _anchors[storage])
-    is_finalizing = sys.is_finalizing  # A loop may outlive this module's names.
     try:
         yield
     finally:
-        if not is_finalizing():
-            _release(storage)
-
-
-def _release(storage: UntypedStorage) -> None:
-    with _lock:
-        _users[storage] -= 1
-        if not _users[storage]:
-            del _users[storage]
-            _swap_owner(storage, _anchors.pop(storage))
+        with _lock:
+            _users[storage] -= 1
+            if not _users[storage]:
+                del _users[storage]
+                _swap_owner(storage, _anchors.pop(storage))
 
 
 def anchor_of(storage: UntypedStorage) -> UntypedStorage | None:

@@ -25,7 +25,6 @@ from batchwire.native.in_place import Strided
 from batchwire.native.jit import Ints
 from batchwire.native.refs import Refs, object_refs
 from batchwire.schema import Key, Spec, key_name
-from batchwire.threads import LoopStack
 
 _ROWS_TO_IDENTIFY = 64
 
@@ -76,7 +75,7 @@ class TensorSource(Source):
 
     @contextlib.contextmanager
     def looping(self, scattered: bool) -> Iterator[None]:
-        with LoopStack() as loop:
+        with contextlib.ExitStack() as loop:
             for leaf in self._leaves.values():
                 loop.enter_context(anchored(leaf.untyped_storage()))
             self._open_loops.append(loop)

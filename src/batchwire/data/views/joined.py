@@ -16,7 +16,6 @@ from batchwire.fields.table import layout_of
 from batchwire.native.jit import Ints, Records
 from batchwire.native.refs import Refs, Typed
 from batchwire.schema import Key, Spec, key_name, key_names
-from batchwire.threads import LoopStack
 
 
 class JoinedSource(Source):
@@ -116,7 +115,7 @@ class JoinedSource(Source):
 
     @contextlib.contextmanager
     def looping(self, scattered: bool) -> Iterator[None]:
-        with LoopStack() as stack:
+        with contextlib.ExitStack() as stack:
             for source in self._sources:
                 stack.enter_context(source.looping(scattered))
             yield

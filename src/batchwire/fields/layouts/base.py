@@ -81,6 +81,10 @@ class Layout(ABC):
         """The spec for a batch that rounds the values' height and width up, if it pads those by itself."""
         return self.spec
 
+    def owner_to_send(self, table: np.ndarray) -> object:
+        """What another process needs to read these refs, beside the bytes that they lead to."""
+        return None
+
     def no_refs(self) -> Refs:
         """The refs of no rows."""
         return Refs(np.empty(0, self.ref_dtype), None)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from batchwire.codecs.decode import decode_image
+from batchwire.codecs.video import videos_to_send
 from batchwire.dtypes import to_torch
 from batchwire.errors import FormatError
 from batchwire.fields.layouts.base import Layout, buffer_address, whole
@@ -75,6 +76,9 @@ class EncodedLayout(Layout):
 
     def refs_of_values(self, values: Sequence[np.ndarray]) -> Refs:
         return image_refs([_raw(pixels) for pixels in values])
+
+    def owner_to_send(self, table: np.ndarray) -> object:
+        return videos_to_send(table)
 
     def value(self, refs: Refs, at: int = 0) -> Any:
         shared = StoredImage.of_ref(refs.table[at], self.spec.channels, self.spec.dtype)

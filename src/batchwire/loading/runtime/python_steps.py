@@ -14,13 +14,13 @@ import numpy as np
 import torch
 
 from batchwire import processes
-from batchwire.codecs.video import videos_to_send
 from batchwire.data import costs
 from batchwire.data.source import Source
 from batchwire.data.sources.indexed import IndexedSource, indexed_sources_in
 from batchwire.data.sources.sample_reader import on_cpu
 from batchwire.data.views.view import View
 from batchwire.errors import BatchwireError
+from batchwire.fields.table import layout_of
 from batchwire.loading.runtime.portions import Finish, Portions, made_by
 from batchwire.loading.sampling.protocol import Rows, Work
 from batchwire.loading.steps.base import Chunk, Step
@@ -154,7 +154,8 @@ def _portions(channel: Channel, chunk: Chunk, given: dict[Key, Spec]) -> Iterato
 
 def _send(channel: Channel, chunk: Chunk, specs: dict[Key, Spec]) -> None:
     refs, buffer = parcels.packed(chunk.refs, specs, channel.room)
-    refs = {key: sent._replace(owner=videos_to_send(chunk.refs[key].table)) for key, sent in refs.items()}
+    for key, sent in refs.items():
+        refs[key] = sent._replace(owner=layout_of(specs[key]).owner_to_send(chunk.refs[key].table))
     channel.send(dataclasses.replace(chunk, targets={}, refs=refs), buffer)
 
 

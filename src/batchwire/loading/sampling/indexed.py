@@ -157,10 +157,9 @@ class IndexedSampler(ShardedSampler):
         except MismatchError:  # The run goes on with other data.
             return False
         start, following = self.next_start(), Place(state["epoch"] + bool(state["position"]), 0)
-        schedule = self.schedule()
-        return start <= following and self.order.progress(start, schedule) != resumed.order.progress(
-            following, schedule
-        )
+        if start > following:  # Trainer has asked for a new loader since it resumed.
+            return False
+        return self.order.progress(start, self.schedule()) != resumed.order.progress(following, self.schedule())
 
 
 def _once_announced(items: Iterable[WorkItem], announcers: list[Announcer]) -> Iterator[WorkItem]:
