@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from batchwire.buffers.processes import WriteCounter
-from batchwire.native.jit import Bytes, routine
-from batchwire.native.memory import array_at
+from batchwire.native.jit import Bytes
 
 _PRIVATE: dict[str, int] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
 
@@ -104,10 +103,3 @@ def claim_disk(descriptor: int, start: int, nbytes: int) -> None:
     """Makes a full disk an error at once, and not a SIGBUS at some later write."""
     if sys.platform == "linux":
         os.posix_fallocate(descriptor, start, nbytes)
-
-
-@routine
-def clear(target: int, nbytes: int) -> None:
-    out = array_at(target, nbytes, np.uint8)
-    for i in range(nbytes):
-        out[i] = 0

@@ -4,16 +4,15 @@ A frame is shared only after its bytes were compared, so a sample equals what wa
 reset, a skipped step or a stack in another order costs memory, and nothing else.
 """
 
-import warnings
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwire.buffers.arena import Arena, Block, clear
+from batchwire.buffers.arena import Arena, Block
 from batchwire.buffers.columns import IS_INIT, REWARD, Columns
-from batchwire.errors import FormatError, PlanError, SchemaError
+from batchwire.errors import FormatError, PlanError, SchemaError, warn_user
 from batchwire.native.jit import Bytes, Ints, Record, kernel, routine
-from batchwire.native.memory import address_of, array_at, copy
+from batchwire.native.memory import address_of, array_at, clear, copy
 from batchwire.schema import Key, Spec, key_name
 
 _SMALL_BYTES = 16  # The links to a frame of this size would cost as much as they save.
@@ -104,10 +103,9 @@ class Pool:
         if short > 0:
             larger = min(size + max(short, size // 32), self._limit)
             if size <= max(1.5 * self._slots, _WARN_BYTES // self._frame_bytes) < larger:
-                warnings.warn(
+                warn_user(
                     f"compact storage saves little on {key_name(self._key)}: few steps start where the one before "
-                    "ended, or stacks do not have their oldest frame first",
-                    stacklevel=5,
+                    "ended, or stacks do not have their oldest frame first"
                 )
             self._resize(larger)
 

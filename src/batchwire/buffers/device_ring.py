@@ -4,7 +4,6 @@ No shape may depend on a value, since the host would have to read it. So what is
 slot after the last one. The slot after that, which is also slot -1, stays zeros for padding.
 """
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from batchwire.buffers.priorities import LIMIT, Prioritized, as_update
 from batchwire.buffers.ring import Ring
 from batchwire.buffers.ring_tensors import HostTensors, RingTensors
 from batchwire.dtypes import as_dtype, dtype_name
-from batchwire.errors import PlanError
+from batchwire.errors import PlanError, warn_user
 from batchwire.native.jit import Ints
 from batchwire.schema import Key
 
@@ -78,10 +77,9 @@ class DeviceRing(RingTensors):
 
     def to_host(self) -> Ring:
         if self._refused:
-            warnings.warn(
+            warn_user(
                 "An update of this buffer changed nothing, since it had a td_error that was not finite, or an index "
-                "that was not from a sample. With storage_device=, the update itself cannot raise.",
-                stacklevel=2,
+                "that was not from a sample. With storage_device=, the update itself cannot raise."
             )
             self._refused.zero_()
         ring = Ring(self.columns, len(self.counts), self.length, {}, self._priorities is not None, Arena())

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -25,7 +24,7 @@ from batchwire.buffers.settings import Settings
 from batchwire.buffers.sharing import SharedState
 from batchwire.buffers.steps import many_steps
 from batchwire.buffers.tensors import as_mask, on_host
-from batchwire.errors import PlanError
+from batchwire.errors import PlanError, warn_user
 from batchwire.native.jit import Ints
 from batchwire.rng import rng_key_of
 
@@ -130,9 +129,8 @@ class Holder:
                 raise PlanError(
                     f"a forked process cannot change a buffer with path=, whose files are its parent's. {fix}"
                 )
-            warnings.warn(
-                f"This process was forked, so it changes a copy of the buffer that no other process sees. {fix}.",
-                stacklevel=3,
+            warn_user(
+                f"This process was forked, so it changes a copy of the buffer that no other process sees. {fix}."
             )
             self.forked = False
         if adds and self.limit:

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from batchwire.buffers.arena import clear
 from batchwire.native.jit import Bytes, Ints, Record, kernel, routine
-from batchwire.native.memory import CACHE_LINE, array_at, copy, prefetch
+from batchwire.native.memory import CACHE_LINE, array_at, clear, copy, prefetch
 
 # The table has a row for each leaf that is not pooled: its place in the schema, its bytes in a slot, and its roles.
 PLACE, OFFSET, NBYTES, IS_NEXT, IS_FLAG, IS_INIT_MARK, IS_ID = range(7)

@@ -155,6 +155,13 @@ def copy_bytes(target: Bytes, source: Bytes) -> None:
     copy(target, 0, address_of(source), min(len(target), len(source)))
 
 
+@routine
+def clear(address: int, nbytes: int) -> None:
+    target = array_at(address, nbytes, np.uint8)
+    for i in range(nbytes):
+        target[i] = 0
+
+
 @brief_kernel
 def bytes_at(address: int, count: int) -> Bytes:
     """`array_at` for Python code, as bytes."""
