@@ -56,13 +56,26 @@ def test_move_moves_everything_and_casts_nothing():
 
 
 @pytest.mark.parametrize("known", [True, False])
+def test_a_batch_is_the_tensordict_that_the_constructor_would_make(monkeypatch, known):
+    if not known:
+        monkeypatch.setattr("batchwire.batch._SKIPS_CONSTRUCTORS", False)
+    x, y = torch.zeros(3, 2), torch.ones(3)
+    made, stock = to_tensordict({("a", "x"): x, ("y",): y}, [3]), TensorDict({"a": {"x": x}, "y": y}, [3], "cpu")
+    assert (repr(made), made.names, made.is_locked) == (repr(stock), stock.names, False)
+    assert all(value == getattr(stock["a"], name) for name, value in vars(made["a"]).items())
+    assert pickle.loads(pickle.dumps(made.lock_()[1:]))["a", "x"].shape == (2, 2)
+
+
+@pytest.mark.parametrize("known", [True, False])
 def test_each_text_in_a_batch_is_wrapped_as_tensordict_would_and_by_itself(monkeypatch, known):
     if not known:
-        monkeypatch.setattr("batchwire.batch._WRAPPER_ATTRIBUTES", set())
+        monkeypatch.setattr("batchwire.batch._SKIPS_CONSTRUCTORS", False)
     values = ["a", "a", {"b": [1]}, None]
     batch = to_tensordict({("text",): values}, [4])
     made, stock = batch.get("text")[0], NonTensorData(data="a", device="cpu")
     assert (type(made), repr(vars(made))) == (NonTensorData, repr(vars(stock)))
+    assert vars(made._tensordict) == vars(stock._tensordict)
+    assert repr(vars(batch.get("text"))) == repr(vars(NonTensorStack(*batch.get("text").tensordicts)))
     assert pickle.loads(pickle.dumps(batch)).get("text").tolist() == values
     batch[0] = TensorDict({"text": "z"})
     assert batch.get("text").tolist() == ["z", *values[1:]]

@@ -9,7 +9,7 @@ import torch
 
 import batchwire as bw
 from batchwire import stages as S
-from batchwire.native import memory
+from batchwire.native import memory, uncached
 from batchwire.native import targets as native_targets
 from batchwire.native.targets import batch_targets
 from tests.helpers import python
@@ -18,7 +18,8 @@ checked = pytest.mark.skipif(os.environ.get("NUMBA_BOUNDSCHECK") != "1", reason=
 
 RAISES = """
 import numba, numpy as np
-from batchwire.native.memory import copy, store_uncached
+from batchwire.native.memory import copy
+from batchwire.native.uncached import store_uncached
 for write in (copy, store_uncached):
     kernel = numba.njit(lambda target, at, source, nbytes: write(target, at, source, nbytes))
     kernel(np.empty(8), 0, 0, 0)
@@ -27,7 +28,7 @@ for write in (copy, store_uncached):
 
 
 @checked
-@pytest.mark.parametrize("write", [memory.copy, memory.store_uncached])
+@pytest.mark.parametrize("write", [memory.copy, uncached.store_uncached])
 def test_a_write_may_fill_its_target_but_not_pass_either_end(write):
     kernel = numba.njit(lambda target, at, source, nbytes: write(target, at, memory.address_of(source), nbytes))
     block, ones = torch.zeros(256).numpy(), np.ones(256, np.float32)  # torch starts it on a cache line.

@@ -15,14 +15,34 @@ CPU = torch.device("cpu")
 Leaves: TypeAlias = dict[Key, Any]
 """Tensors; and for text, bytes and JSON a list of each row's value, or at batch size `[]` the value itself."""
 
-assemble: Callable[..., TensorDict] = getattr(TensorDict, "_new_unsafe", TensorDict)
-"""Makes a TensorDict of tensors that are known to fit its `batch_size`, a `torch.Size`, and its `device`.
-
-It is a private name of tensordict. The constructor would check them again, which shows in small calls.
-"""
-
 _Value = TypeVar("_Value")
-_WRAPPER_ATTRIBUTES = {"_tensordict", "_non_tensordict", "_is_initialized"}
+
+
+def _has_known_attributes() -> bool:
+    """Whether tensordict's private attributes are those that `assemble` and `_stacked` set."""
+    wrapper = NonTensorData(data=None, device=CPU)
+    examples = NonTensorStack(wrapper), wrapper, getattr(wrapper, "_tensordict", wrapper)
+    return [set(vars(example)) for example in examples] == [
+        {"_is_locked", "stack_dim", "_batch_size", "tensordicts", "_hook_out", "_hook_in"},
+        {"_tensordict", "_non_tensordict", "_is_initialized"},
+        {"_device", "_tensordict", "_batch_size", "_td_dim_names"},
+    ]
+
+
+_SKIPS_CONSTRUCTORS = _has_known_attributes()
+"""tensordict's constructors check what we know already, which takes most of a small sample, or of a batch of text."""
+
+
+def assemble(entries: dict[str, Any], batch_size: torch.Size, device: torch.device | None) -> TensorDict:
+    """Makes a TensorDict of entries that are known to fit its batch size and device. It takes over the dicts."""
+    if not _SKIPS_CONSTRUCTORS:
+        return TensorDict(entries, batch_size, device)
+    for name, entry in entries.items():
+        if type(entry) is dict:
+            entries[name] = assemble(entry, batch_size, device)
+    made = object.__new__(TensorDict)
+    made._device, made._tensordict, made._batch_size, made._td_dim_names = device, entries, batch_size, None
+    return made
 
 
 def nest(leaves: Mapping[Key, _Value]) -> dict[str, Any]:
@@ -30,8 +50,9 @@ def nest(leaves: Mapping[Key, _Value]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, leaf in leaves.items():
         node = tree
-        for part in key[:-1]:
-            node = node.setdefault(part, {})
+        if len(key) > 1:
+            for part in key[:-1]:
+                node = node.get(part) or node.setdefault(part, {})
         node[key[-1]] = leaf
     return tree
 
@@ -39,34 +60,42 @@ def nest(leaves: Mapping[Key, _Value]) -> dict[str, Any]:
 def to_tensordict(leaves: Leaves, batch_size: Iterable[int], device: torch.device = CPU) -> TensorDict:
     """Makes an unlocked TensorDict of leaves that are on `device` already."""
     size = torch.Size(batch_size)
-    if device == CPU and all(type(leaf) is torch.Tensor and leaf.shape[:1] == size for leaf in leaves.values()):
-        return assemble(nest(leaves), size, device)
+    if device == CPU and all(_has_rows(leaf, size) for leaf in leaves.values()):
+        made = {key: _stacked(leaf, device) if type(leaf) is list else leaf for key, leaf in leaves.items()}
+        return assemble(nest(made), size, device)
 
     def wrapped(leaf: Any) -> Any:
         # Each value is given the device here. TensorDict would take three times as long to do that.
         if not size and not isinstance(leaf, torch.Tensor):
             return NonTensorData(data=leaf, device=device)
-        if type(leaf) is list:
-            return NonTensorStack(*_each_wrapped(leaf, device))
-        return leaf
+        return _stacked(leaf, device) if type(leaf) is list else leaf
 
     return TensorDict(nest({key: wrapped(leaf) for key, leaf in leaves.items()}), batch_size=size, device=device)
 
 
-def _each_wrapped(values: list[Any], device: torch.device) -> list[NonTensorData]:
-    """Wraps each value. The constructor takes longer than all else in a batch of text, so this copies one wrapper.
+def _has_rows(leaf: Any, size: torch.Size) -> bool:
+    if type(leaf) is list:
+        return bool(leaf) and (len(leaf),) == size
+    return type(leaf) is torch.Tensor and leaf.shape[:1] == size
 
-    That rests on tensordict's private attributes. If they are not as expected, the constructor is used.
-    """
-    model = vars(NonTensorData(data=None, device=device))
-    if model.keys() != _WRAPPER_ATTRIBUTES or "data" not in model["_non_tensordict"]:
-        return [NonTensorData(data=value, device=device) for value in values]
-    wrappers, fields, no_batch = [], model["_non_tensordict"], torch.Size()
+
+def _stacked(values: list[Any], device: torch.device) -> NonTensorStack:
+    """Gives each value a wrapper of its own, so that changing one row changes no other."""
+    if not (_SKIPS_CONSTRUCTORS and values):
+        return NonTensorStack(*(NonTensorData(data=value, device=device) for value in values))
+    model = NonTensorData(data=None, device=device)
+    wrappers, no_batch, new, put = [], torch.Size(), object.__new__, object.__setattr__
     for value in values:
-        wrapper, empty = object.__new__(NonTensorData), assemble({}, no_batch, device)
-        vars(wrapper).update(model, _tensordict=empty, _non_tensordict={**fields, "data": value})
+        empty, wrapper, fields = new(TensorDict), new(NonTensorData), model._non_tensordict.copy()
+        empty._device, empty._tensordict, empty._batch_size, empty._td_dim_names = device, {}, no_batch, None
+        fields["data"] = value
+        put(wrapper, "_tensordict", empty)
+        put(wrapper, "_non_tensordict", fields)
+        put(wrapper, "_is_initialized", True)
         wrappers.append(wrapper)
-    return wrappers
+    stack = NonTensorStack(model)
+    stack.tensordicts, stack._batch_size = wrappers, torch.Size([len(values)])
+    return stack
 
 
 class _ByPredicate(type):

@@ -1,5 +1,7 @@
 import copy
+import ctypes
 import itertools
+import mmap
 
 import numpy as np
 import pytest
@@ -114,6 +116,30 @@ def test_values_of_every_width_come_back_with_and_without_torchs_private_helpers
     for _ in range(2):
         batch = replay.sample(50)
         assert_same(batch.exclude("index"), steps.flatten()[batch["index"]].to("cpu"))
+
+
+def between_unreadable_pages(values, at_end):
+    """A copy of some bytes that touches a page which cannot be read."""
+    size = -(-values.size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
+    for start in (0, mmap.PAGESIZE + size):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), mmap.PAGESIZE, 0) == 0
+    placed = memory[mmap.PAGESIZE + at_end * (size - values.size) :][: values.size].reshape(values.shape)
+    placed[:] = values
+    return torch.from_numpy(placed)
+
+
+@pytest.mark.parametrize("num_envs", [128, 129, 333])
+@pytest.mark.parametrize("widths", [[1], [64], [0, 1, 2, 63, 64, 65, 0, 200, 1]], ids=str)
+def test_a_step_of_many_environments_is_stored_whole_and_nothing_around_it_is_touched(num_envs, widths):
+    rng, replay, added = np.random.default_rng(0), bw.ReplayBuffer(3 * num_envs, num_envs), []
+    for turn in range(5):
+        values = (rng.integers(256, size=(num_envs, width), dtype=np.uint8) for width in widths)
+        leaves = {str(place): between_unreadable_pages(each, turn % 2) for place, each in enumerate(values)}
+        added.append(TensorDict(leaves, [num_envs], "cpu"))
+        replay.add(added[-1])
+        batch = replay.sample(40 * num_envs)
+        assert_same(batch.exclude("index"), torch.cat(added)[batch["index"]])
 
 
 def chi_square(ids, chances):

@@ -225,7 +225,7 @@ def test_no_rows_give_no_batches():
 
 @pytest.mark.parametrize(("length", "rows"), [(4, [4, 2]), (7, [2, 2, 2])])
 def test_a_key_that_is_cut_into_segments_counts_by_their_length(length, rows):
-    data, stages = documents([100, 2, 3, 1, 2, 50]), [S.CenterSegment(length), S.PadSequences(multiple=4)]
+    data, stages = numbered_corpus([100, 2, 3, 1, 2, 50]), [S.CenterSegment(length), S.PadSequences(multiple=4)]
     batches = list(bw.Loader(data, max_tokens=16, stages=stages))
     assert [batch["input_ids"].shape for batch in batches] == [(count, 16 // rows[0]) for count in rows]
     with pytest.raises(bw.PlanError, match='"input_ids" has rows of 17 items, which is over max_tokens=16'):

@@ -115,7 +115,7 @@ class Columns:
 
     def build(self, leaves: Tensors, batch: tuple[int, ...], device: torch.device = CPU) -> TensorDict:
         """Makes a TensorDict of leaves whose shapes start with `batch` and which are on `device`."""
-        result: TensorDict = assemble(nest(leaves), batch_size=torch.Size(batch), device=device)
+        result = assemble(nest(leaves), torch.Size(batch), device)
         for key, dims in self.nodes.items():
             result[key].batch_size = (*batch, *dims)
         return result

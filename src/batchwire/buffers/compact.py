@@ -4,7 +4,6 @@ A frame is shared only after its bytes were compared, so a sample equals what wa
 reset, a skipped step or a stack in another order costs memory, and nothing else.
 """
 
-
 import numpy as np
 from numpy.typing import NDArray
 

@@ -11,7 +11,7 @@ from batchwire.buffers.ring import Ring
 from batchwire.buffers.ring_tensors import HostTensors, RingTensors
 from batchwire.errors import PlanError
 from batchwire.native.indices import stretch_of
-from batchwire.native.jit import Ints, hot_brief_kernel
+from batchwire.native.jit import Ints, hot_brief_kernel, routine
 from batchwire.rng import below
 
 
@@ -110,6 +110,11 @@ def _by_priority(ring: RingTensors, priorities: Tensor, request: Request) -> Dra
 
 @hot_brief_kernel
 def _draw(counts: Ints, length: int, rng_key: int, call: int, slots: Ints) -> None:
+    draw_stored(counts, length, rng_key, call, slots)
+
+
+@routine
+def draw_stored(counts: Ints, length: int, rng_key: int, call: int, slots: Ints) -> None:
     total, before = 0, np.empty(len(counts) + 1, np.int64)
     for env in range(len(counts)):
         before[env] = total

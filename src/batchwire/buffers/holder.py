@@ -129,9 +129,7 @@ class Holder:
                 raise PlanError(
                     f"a forked process cannot change a buffer with path=, whose files are its parent's. {fix}"
                 )
-            warn_user(
-                f"This process was forked, so it changes a copy of the buffer that no other process sees. {fix}."
-            )
+            warn_user(f"This process was forked, so it changes a copy of the buffer that no other process sees. {fix}.")
             self.forked = False
         if adds and self.limit:
             self.limit.before_adding(self.current_ring)

@@ -8,7 +8,7 @@ from typing import Any
 
 from batchwire.errors import PlanError
 from batchwire.native.jit import brief_kernel
-from batchwire.native.memory import finish_uncached_stores
+from batchwire.native.uncached import finish_uncached_stores
 
 _MAY_REORDER = platform.machine() not in ("x86_64", "AMD64")
 """Whether a core may see another's stores in a different order than they were made, as on Arm."""

@@ -68,7 +68,7 @@ class Ring:
                 width += spec.nbytes
         self._table = np.array(list(entries.values()), np.int64).reshape(-1, 7)
         self._in_rows = list(entries)
-        self._allocate, self._forms = allocator(), dict[tuple[int, ...], list[Any]]()
+        self.allocate, self._forms = allocator(), dict[tuple[int, ...], list[Any]]()
         by_step = num_envs >= _MANY_ENVS and 0 < width <= _NARROW_BYTES
         strides = (width, num_envs * width) if by_step else (length * width, width)
         memory = arena.array((slots * width,), np.uint8, bulk=True)
@@ -83,7 +83,7 @@ class Ring:
         addresses = [0 if array is None else address_of(array) for array in (*arrays, self._writers, self._undo)]
         sizes = (num_envs, length, width, *strides, len(self._table), *map(len, self._nodes), os.getpid())
         self._record = np.array([(*addresses, *sizes)], RING)
-        self._address, self._pack = address_of(self._record), struct.Struct(f"{len(columns.specs)}q").pack
+        self.address, self._pack = address_of(self._record), struct.Struct(f"{len(columns.specs)}q").pack
 
     @property
     def stored(self) -> Ints:
@@ -127,14 +127,14 @@ class Ring:
         sources = self._pack(*addresses)
         if self._has_extras:
             self._append(sources, 1, mask, 0, 0, None)
-        elif not (self._is_by_step and ring_writes.append_in_lockstep(self._address, sources, mask)):
-            ring_writes.append(self._address, sources, mask, 0, 0, 0, self._num_envs, 0, 1, 1, None)
+        elif not (self._is_by_step and ring_writes.append_in_lockstep(self.address, sources, mask)):
+            ring_writes.append(self.address, sources, mask, 0, 0, 0, self._num_envs, 0, 1, 1, None)
 
     def _append(self, sources: bytes, steps: int, mask: int, cuts: int, priorities: int, envs: Ints | None) -> None:
         chosen, count = (0, len(self.counts)) if envs is None else (address_of(envs), len(envs))
         if self.arena.writes:
             self.arena.writes.begin()
-        given = (self._address, sources, mask, cuts, priorities, chosen, count)
+        given = (self.address, sources, mask, cuts, priorities, chosen, count)
         if not self.pools:
             ring_writes.append(*given, 0, steps, steps, None)
             return
@@ -152,7 +152,7 @@ class Ring:
         sources = np.array([leaves[key].data_ptr() if key in leaves else 0 for key in self._in_rows], np.int64)
         if self.arena.writes:
             self.arena.writes.begin()
-        ring_writes.overwrite(self._address, sources, slots, self._records)
+        ring_writes.overwrite(self.address, sources, slots, self._records)
 
     def recover(self) -> None:
         """Makes a shared ring whole after a process died with the lock. It may itself be cut short and run again."""
@@ -184,7 +184,7 @@ class Ring:
 
     def cut_before_starts(self) -> None:
         """Ends a trajectory wherever the next stored step starts one. A save need not have those ends."""
-        ring_writes.cut_before_starts(self._address)
+        ring_writes.cut_before_starts(self.address)
 
     def require_unchanged(self) -> None:
         """Raises if another process has written to the rows, or replaced the ring. Call it after a read."""
@@ -192,17 +192,21 @@ class Ring:
 
     def read(self, firsts: Ints, lasts: Ints, batch: tuple[int, ...]) -> Tensors:
         """Returns new tensors, with the keys under "next" from the slots `lasts`, and the others from `firsts`."""
-        leaves = self._empty_leaves(batch)
-        targets = self._pack(*map(torch.Tensor.data_ptr, leaves))
-        read_rows(self._address, targets, firsts, lasts)
+        leaves, targets = self.room_for(batch)
+        read_rows(self.address, targets, firsts, lasts)
         for pool in self.pools:
             pool.read(firsts, lasts, np.frombuffer(targets, np.int64))
-        return dict(zip(self.columns.specs, leaves, strict=False))
+        return leaves
+
+    def room_for(self, batch: tuple[int, ...]) -> tuple[Tensors, bytes]:
+        """Returns an empty tensor for each key, and their addresses as kernels take them."""
+        leaves = self._empty_leaves(batch)
+        return dict(zip(self.columns.specs, leaves, strict=False)), self._pack(*map(torch.Tensor.data_ptr, leaves))
 
     def _empty_leaves(self, batch: tuple[int, ...]) -> list[torch.Tensor]:
         """NumPy makes large ones, since it asks for huge pages. torch is quicker for a small batch like the last."""
         if batch in self._forms:
-            return list(starmap(self._allocate, self._forms[batch]))
+            return list(starmap(self.allocate, self._forms[batch]))
         specs = self.columns.specs.values()
         leaves = [torch.from_numpy(np.empty(batch + spec.dims, carrier(spec.dtype))).view(spec.dtype) for spec in specs]
         if sum(leaf.nbytes for leaf in leaves) < _HUGE_BYTES:
@@ -215,7 +219,7 @@ class Ring:
         leaf = torch.empty(slots.shape + spec.dims, dtype=spec.dtype, device=CPU)
         if key in self._in_rows:
             targets = (leaf.data_ptr() if other == key else 0 for other in self.columns.specs)
-            read_rows(self._address, self._pack(*targets), flat, flat)
+            read_rows(self.address, self._pack(*targets), flat, flat)
         else:
             self.pools[list(self.pooled).index(key[1:])].read_twin(flat, leaf.data_ptr())
         return leaf

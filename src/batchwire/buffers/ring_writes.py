@@ -23,16 +23,8 @@ from batchwire.buffers.rows import (
     table_of,
 )
 from batchwire.native.jit import Ints, Record, Records, hot_brief_kernel, intrinsic, kernel, routine
-from batchwire.native.memory import (
-    CACHE_LINE,
-    address_of,
-    array_at,
-    copy,
-    finish_uncached_stores,
-    keep_until_here,
-    prefetch,
-    store_uncached,
-)
+from batchwire.native.memory import CACHE_LINE, array_at, check_room, copy, prefetch
+from batchwire.native.uncached import appended, finish_uncached_stores, line_at, store_line
 
 UNDO = np.dtype(
     [(name, np.int64) for name in ("pending", "slot", "count", "end", "dropped_end")] + [("priority", "f8")]
@@ -40,7 +32,6 @@ UNDO = np.dtype(
 """What a slot held before the write that is pending. The bytes of its row follow."""
 _UNDO_BYTES = UNDO.itemsize
 _ENVS_AHEAD = 8
-_ROWS_AT_ONCE = 8  # Few enough that their stores drain while the next ones are put together.
 
 
 @routine
@@ -186,10 +177,10 @@ def append_in_lockstep(address: int, packed: bytes, mask: int) -> bool:
     """A quicker `append` of one step of every environment, for a private ring whose rows lie step by step.
 
     It does nothing and returns False unless all steps are real and all environments are at one position. Their rows
-    are then adjacent, so it puts a few together at a time, and stores those past the cache.
+    are then adjacent, and can be stored past the cache.
     """
     ring, sources = array_at(address, 1, RING)[0], np.frombuffer(packed, np.int64)
-    table, envs, length, width = table_of(ring), ring.num_envs, ring.length, ring.width
+    table, envs, length = table_of(ring), ring.num_envs, ring.length
     counts, real = array_at(ring.counts, envs, np.int64), array_at(mask, envs, np.uint8)
     count, apart = counts[0], 0
     for env in range(envs):
@@ -200,32 +191,13 @@ def append_in_lockstep(address: int, packed: bytes, mask: int) -> bool:
         return False
 
     ends, dropped_ends = array_at(ring.ends, envs * length, np.uint8), array_at(ring.dropped_ends, envs, np.uint8)
-    position, memory = remainder(count, length), np.empty(_ROWS_AT_ONCE * width + 3 * CACHE_LINE, np.uint8)
-    staged = array_at((address_of(memory) + CACHE_LINE) & -CACHE_LINE, len(memory) - CACHE_LINE, np.uint8)
+    position = remainder(count, length)
     for env in range(envs):
         slot = np.uint64(env * length + position)
         dropped_ends[env], counts[env] = ends[slot], count + 1
         if ends[slot]:  # Most are 0, and need not be written back to memory.
             ends[slot] = 0
-    held = position * envs * width % CACHE_LINE  # `staged` starts where a cache line of the ring does.
-    at = position * envs * width - held
-    copy(staged, 0, ring.rows + at, held)
-    for first in range(0, envs, _ROWS_AT_ONCE):
-        size = min(_ROWS_AT_ONCE, envs - first)
-        for leaf in range(len(table)):
-            offset, nbytes = held + table[leaf, OFFSET], table[leaf, NBYTES]
-            source = sources[table[leaf, PLACE]] + first * nbytes
-            for i in range(size):
-                copy_value(staged, i * width + offset, source + i * nbytes, nbytes)
-        whole, held = (held + size * width) & -CACHE_LINE, (held + size * width) & (CACHE_LINE - 1)
-        store_uncached(bytes_of(ring), at, address_of(staged), whole)
-        if whole:
-            copy(staged, 0, address_of(staged) + whole, CACHE_LINE)
-        at += whole
-    copy(bytes_of(ring), at, address_of(staged), held)
-    finish_uncached_stores()
-    keep_until_here(memory)
-
+    _write_step(ring, sources, position)
     for leaf in range(len(table)):
         flags = array_at(sources[table[leaf, PLACE]], envs, np.uint8)
         for env in range(envs if table[leaf, IS_FLAG] else 0):
@@ -237,6 +209,40 @@ def append_in_lockstep(address: int, packed: bytes, mask: int) -> bool:
     for env in range(envs if len(sums) else 0):
         admit(sums, lows, env * length + position, -1.0)
     return True
+
+
+@routine
+def _write_step(ring: Record, sources: Ints, position: int) -> None:
+    """Writes the adjacent rows of one step.
+
+    The first and the last rows are copied plainly, since `appended` would read past the ends of their leaves.
+    """
+    table, start = table_of(ring), ring.rows + position * ring.step_stride
+    first = min(CACHE_LINE, ring.num_envs)
+    last = max(ring.num_envs - CACHE_LINE, first)
+    _copy_rows(ring, sources, position, np.int64(0), first)
+    if first < last:
+        address = start + first * ring.width
+        check_room(bytes_of(ring), address - ring.rows, (last - first) * ring.width + CACHE_LINE)
+        line = line_at(address & -CACHE_LINE)
+        for env in range(first, last):
+            for leaf in range(len(table)):
+                nbytes = table[leaf, NBYTES]
+                if nbytes:
+                    line = appended(line, address, sources[np.uint64(table[leaf, PLACE])] + env * nbytes, nbytes)
+                    address += nbytes
+        store_line(address & -CACHE_LINE, line)
+        finish_uncached_stores()
+    _copy_rows(ring, sources, position, last, ring.num_envs)
+
+
+@routine
+def _copy_rows(ring: Record, sources: Ints, position: int, first: int, stop: int) -> None:
+    table, rows = table_of(ring), bytes_of(ring)
+    for env in range(first, stop):
+        for leaf in range(len(table)):
+            at, nbytes = position * ring.step_stride + env * ring.width + table[leaf, OFFSET], table[leaf, NBYTES]
+            copy_value(rows, at, sources[table[leaf, PLACE]] + env * nbytes, nbytes)
 
 
 @kernel

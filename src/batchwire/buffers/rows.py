@@ -66,7 +66,11 @@ def copy_value(target: Bytes, at: int, source: int, nbytes: int) -> None:
 @kernel
 def read_rows(address: int, packed: bytes, firsts: Ints, lasts: Ints) -> None:
     """`packed` has the address of each leaf to fill, in the schema's order, or 0 for one that is not wanted."""
-    ring, targets = array_at(address, 1, RING)[0], np.frombuffer(packed, np.int64)
+    copy_out(array_at(address, 1, RING)[0], np.frombuffer(packed, np.int64), firsts, lasts)
+
+
+@routine
+def copy_out(ring: Record, targets: Ints, firsts: Ints, lasts: Ints) -> None:
     table, rows = table_of(ring), np.empty((len(firsts), 2), np.int64)
     for start in range(-_ROWS_AHEAD, len(firsts), _ROWS_AHEAD):
         stop = min(start + _ROWS_AHEAD, len(firsts))

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from batchwire.arguments import Checks, integer
 from batchwire.buffers.columns import INDEX, IS_INIT, MASK, REWARD, STEPS, WEIGHT, Tensors
-from batchwire.buffers.draws import Request, draw_episodes, draw_runs, draw_steps, draw_uniform
+from batchwire.buffers.draws import Request, draw_episodes, draw_runs, draw_steps, draw_stored, draw_uniform
 from batchwire.buffers.hindsight import Hindsight, relabel
 from batchwire.buffers.ring import Ring
 from batchwire.buffers.ring_tensors import RingTensors
-from batchwire.buffers.rows import remainder
+from batchwire.buffers.rows import RING, copy_out, remainder
 from batchwire.buffers.stretches import Stretches, follow
 from batchwire.buffers.tensors import spread
 from batchwire.buffers.trajectories import before, stopping_flags
 from batchwire.errors import PlanError
-from batchwire.native.jit import Ints, hot_brief_kernel
+from batchwire.native.jit import Ints, hot_brief_kernel, kernel, routine
+from batchwire.native.memory import array_at
 
 
 class Sequences(NamedTuple):
@@ -42,6 +43,11 @@ class Sequences(NamedTuple):
 
 def plain_sample(ring: Ring, size: int, rng_key: int, call: int, beta: float) -> Tensors:
     """Returns one-step transitions from the host, in as few calls as can be."""
+    if not (ring.tree or ring.pools):
+        leaves, targets = ring.room_for((size,))
+        leaves[INDEX] = numbers = ring.allocate((size,), (1,), torch.int64)
+        _sample_evenly(ring.address, targets, numbers.data_ptr(), size, rng_key, call)
+        return leaves
     slots, index, weights = np.empty(size, np.int64), np.empty(size, np.int64), None
     if ring.tree:
         weights = ring.tree.draw(slots, rng_key, call, beta)
@@ -128,8 +134,23 @@ def _discounted(rewards: Tensor, dim: int, gamma: float) -> Tensor:
     return total.reshape(outer + inner).to(rewards.dtype if rewards.is_floating_point() else torch.float32)
 
 
+@kernel
+def _sample_evenly(address: int, packed: bytes, index: int, size: int, rng_key: int, call: int) -> None:
+    """`draw_uniform`, `_index` and `read_rows` in one call."""
+    ring, slots = array_at(address, 1, RING)[0], np.empty(size, np.int64)
+    counts = array_at(ring.counts, ring.num_envs, np.int64)
+    draw_stored(counts, ring.length, rng_key, call, slots)
+    _write_index(slots, counts, ring.length, array_at(index, size, np.int64))
+    copy_out(ring, np.frombuffer(packed, np.int64), slots, slots)
+
+
 @hot_brief_kernel
 def _index(slots: Ints, counts: Ints, length: int, index: Ints) -> None:
+    _write_index(slots, counts, length, index)
+
+
+@routine
+def _write_index(slots: Ints, counts: Ints, length: int, index: Ints) -> None:
     for i in range(len(slots)):
         env = np.uint64(slots[i]) // np.uint64(length)  # Without signs, a division is one instruction.
         newest = counts[env] - 1

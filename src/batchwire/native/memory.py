@@ -31,7 +31,9 @@ def _checked_pointer(context: Any, builder: Any, kind: Any, target: Any, at: Any
 
 
 @intrinsic
-def _check_room(_: Any, target: Any, at: Any, nbytes: Any) -> Any:
+def check_room(_: Any, target: Any, at: Any, nbytes: Any) -> Any:
+    """The check that `copy` makes under `NUMBA_BOUNDSCHECK=1`."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         _checked_pointer(context, builder, target, *args)
 
@@ -54,14 +56,17 @@ def copy(_: Any, target: Any, at: Any, source: Any, nbytes: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
-    """Asks the CPU to fetch a cache line. A wrong address is harmless."""
+    """Asks the CPU to fetch a cache line. A wrong address is harmless.
+
+    It asks for the second-level cache, which can wait for several times as many lines at once as the first.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         i32 = ir.IntType(32)
         prototype = ir.FunctionType(ir.VoidType(), [_POINTER, i32, i32, i32])
         function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=prototype)
-        read, keep, data = i32(0), i32(3), i32(1)
-        builder.call(function, [builder.inttoptr(args[0], _POINTER), read, keep, data])
+        read, second_level, data = i32(0), i32(2), i32(1)
+        builder.call(function, [builder.inttoptr(args[0], _POINTER), read, second_level, data])
 
     return types.void(types.int64), generate
 
@@ -114,39 +119,6 @@ def borrowed(_: Any, array: Any) -> Any:
 def keep_until_here(_: Any, arrays: Any) -> Any:
     """Keeps the arrays alive up to this call, since numba frees an array after its last use."""
     return types.void(arrays), lambda *_: None
-
-
-@intrinsic
-def _store_line(_: Any, target: Any, source: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        line = ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()
-        to, at = (builder.inttoptr(address, line) for address in args)
-        store = builder.store(builder.load(at, align=1), to, align=CACHE_LINE)
-        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
-
-    return types.void(types.int64, types.int64), generate
-
-
-@intrinsic
-def finish_uncached_stores(_: Any) -> Any:
-    """Only after this are other threads sure to see what `store_uncached` wrote."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.fence("seq_cst")
-
-    return types.void(), generate
-
-
-@routine
-def store_uncached(target: NDArray[Any], at: int, source: int, nbytes: int) -> None:
-    """Like `copy`, but past the cache if it starts on a cache line. A plain store first reads its line from memory."""
-    _check_room(target, at, nbytes)
-    start, done = address_of(target) + at, 0
-    while start % CACHE_LINE == 0 and done + CACHE_LINE <= nbytes:
-        _store_line(start + done, source + done)
-        done += CACHE_LINE
-    if done < nbytes:
-        copy(target, at + done, source + done, nbytes - done)
 
 
 @routine

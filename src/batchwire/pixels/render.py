@@ -14,12 +14,11 @@ from batchwire.native.memory import (
     array_at,
     borrowed,
     copy,
-    finish_uncached_stores,
     keep_until_here,
     prefetch,
-    store_uncached,
 )
 from batchwire.native.targets import elements_of
+from batchwire.native.uncached import finish_uncached_stores, store_uncached
 from batchwire.pixels.edits import FIRST_NOISE_DRAW
 from batchwire.pixels.resample import resample
 from batchwire.pixels.viewport import X, Y
