@@ -20,7 +20,7 @@ from batchwire import stages as S
 from batchwire.codecs import image_files, jpeg_index, jpeg_tiles
 from batchwire.codecs.decode import REGION, decode
 from batchwire.codecs.jpeg_header import untagged_size
-from batchwire.codecs.jpeg_plain import decode_region
+from batchwire.codecs.jpeg_plain import Crop, decode_crops
 from batchwire.data.dataset import source_of
 from batchwire.fields.table import layout_of
 from batchwire.native.memory import bytes_at
@@ -218,7 +218,8 @@ def test_a_damaged_jpeg_that_can_be_cropped_has_the_pixels_of_a_whole_decode_whi
             data = data[: rng.randrange(len(data))] + rng.choice([b"", b"\xff", b"\xff\xd9"])
         file = bytes_at(fence.place(data, rng.random() < 0.8), len(data))
         image, (top, left, height, width, _) = StoredImage(file, *size, 3, UNCHECKED_JPEG), region_in(*size, rng)
-        pixels = decode_region(image, jpeg_index.build(file, rng.choice([1, 5, 99])), (top, left, height, width))
+        points = jpeg_index.build(file, rng.choice([1, 5, 99]))
+        (pixels,) = decode_crops([Crop(image, points, (top, left, height, width))])
         if pixels is not None:
             whole = image_files.decode_jpeg(image).raw_pixels()
             assert np.array_equal(pixels, whole[top : top + height, left : left + width])
@@ -242,7 +243,7 @@ def test_any_points_give_a_region_of_the_right_shape_or_none():
             for fence, value in zip(fences, (data, points), strict=True)
         )
         region = region_in(*size, rng)[:4]
-        pixels = decode_region(StoredImage(file, *size, 3, UNCHECKED_JPEG), points.view(np.int64), region)
+        (pixels,) = decode_crops([Crop(StoredImage(file, *size, 3, UNCHECKED_JPEG), points.view(np.int64), region)])
         assert pixels is None or pixels.shape == (*region[2:], 3)
         cropped += pixels is not None
     assert rounds / 20 < cropped < rounds * 0.9

@@ -10,8 +10,8 @@ import pytest
 import simplejpeg
 
 from batchwire.codecs import image_files, jpeg_index
-from batchwire.codecs.jpeg_plain import decode_region
-from batchwire.codecs.jpeg_splice import splice
+from batchwire.codecs.jpeg_plain import Crop, decode_crops
+from batchwire.codecs.jpeg_splice import CUT, splice
 from batchwire.native.words import xxh64
 from tests.helpers import encoded, photo
 
@@ -38,9 +38,10 @@ def assert_crops_are_exact(data, most_points, rng, count=8):
     image, whole = opened(data), pillows(data)
     points = jpeg_index.build(image.data, most_points)
     assert 0 < len(points) <= most_points
-    for region in regions_in(image.height, image.width, rng, count):
+    regions = list(regions_in(image.height, image.width, rng, count))
+    for region, pixels in zip(regions, decode_crops([Crop(image, points, each) for each in regions]), strict=True):
         top, left, height, width = region
-        assert np.array_equal(decode_region(image, points, region), whole[top:, left:][:height, :width]), region
+        assert np.array_equal(pixels, whole[top:, left:][:height, :width]), region
 
 
 def noise(height, width):
@@ -97,7 +98,7 @@ def test_each_edge_of_a_crop_is_exact_at_every_pixel():
         image = opened(data := encoded(noise(side, side), subsampling="4:2:0"))
         points, whole = jpeg_index.build(image.data, 3), pillows(data)
         for at in range(side):
-            assert np.array_equal(decode_region(image, points, (at, at, 1, 1)), whole[at, at][None, None]), (side, at)
+            assert np.array_equal(*decode_crops([Crop(image, points, (at, at, 1, 1))]), whole[at, at][None, None]), at
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -116,8 +117,10 @@ def test_crops_of_real_photos_are_exact(public_data):
 
 def test_only_the_mcus_under_a_crop_are_left_to_decode():
     image = opened(encoded(photo(300, 400), subsampling="4:2:0"))
-    jpeg, top, left = splice(image.data, jpeg_index.build(image.data, 20), (300, 400), (100, 200, 40, 20))
-    assert (simplejpeg.decode_jpeg_header(jpeg)[:2], top, left) == ((48, 32), 4, 8)
+    points = jpeg_index.build(image.data, 20)
+    cut = (*image.ref()[:2], points.ctypes.data, len(points), 300, 400, 100, 200, 40, 20)
+    jpegs, [(start, end, pixel_bytes, top, left)] = splice(np.array([cut], CUT))
+    assert (simplejpeg.decode_jpeg_header(jpegs[start:end])[:2], pixel_bytes, top, left) == ((48, 32), 4608, 4, 8)
 
 
 WHOLE = encoded(photo(75, 131))

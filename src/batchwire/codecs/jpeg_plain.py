@@ -4,19 +4,30 @@ With a seek index, only the MCUs under a region are decoded. A file that can hav
 doubt, is decoded whole, and that decides whether it is refused.
 """
 
+from itertools import accumulate, pairwise, starmap
+from typing import NamedTuple
+
 import numpy as np
 import simplejpeg
 
 from batchwire.codecs import image_files, jpeg_index
 from batchwire.codecs.image_files import Rectangle
-from batchwire.codecs.jpeg_splice import splice
+from batchwire.codecs.jpeg_splice import CUT, splice
 from batchwire.native.jit import Bytes, Ints, Records, brief_kernel
 from batchwire.native.memory import address_of
 from batchwire.native.refs import JPEG, UPRIGHT, StoredImage, check_pixels
 
-BYTES_AT_ONCE = 1 << 20  # So little that the images are drawn while they are still in the cache.
+BYTES_AT_ONCE = 16 << 20  # Enough that the Python around each call is lost in the decoding.
 
 _MARGIN = 16  # Whole MCUs reach about so much past a region, on its two sides together.
+
+
+class Crop(NamedTuple):
+    """A region of an upright image, and the points of its file's seek index."""
+
+    image: StoredImage
+    points: Ints
+    region: Rectangle
 
 
 @brief_kernel
@@ -30,15 +41,19 @@ def weigh(refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, costs
 
 
 def decode(refs: Records, regions: Records, pixel_bytes: int, chosen: Ints, lines: Ints) -> list[Bytes]:
-    images = {i: (StoredImage.of_ref(refs[i], pixel_bytes), regions[i].item()) for i in chosen.tolist()}
-    croppable = [i for i, (image, region) in images.items() if _is_worth_cropping(image, region[:4])]
-    points = dict(zip(croppable, jpeg_index.points_of(refs, np.array(croppable)) if croppable else (), strict=True))
-    buffers = []
-    for i, (image, region) in images.items():
-        pixels = decode_region(image, points[i], region[:4]) if len(points.get(i, ())) else None
+    images = {i: StoredImage.of_ref(refs[i], pixel_bytes) for i in chosen.tolist()}
+    wanted = {i: regions[i].item()[:4] for i in images}
+    worth, cropped = [i for i, image in images.items() if _is_worth_cropping(image, wanted[i])], {}
+    if worth:
+        indexes = zip(worth, jpeg_index.points_of(refs, np.array(worth)), strict=True)
+        crops = [Crop(images[i], points, wanted[i]) for i, points in indexes]
+        cropped = dict(zip(worth, decode_crops(crops), strict=True))
+    buffers, first_lines = [], regions["line"].tolist()
+    for i, image in images.items():
+        pixels = cropped.get(i)
         if pixels is None:
-            pixels = _from_whole(image, region[:4])
-        _find_lines(lines, region[4], len(pixels), address_of(pixels), pixels.strides[0])
+            pixels = _from_whole(image, wanted[i])
+        _find_lines(lines, first_lines[i], len(pixels), address_of(pixels), pixels.strides[0])
         buffers.append(pixels)
     return buffers
 
@@ -50,19 +65,37 @@ def _is_worth_cropping(image: StoredImage, region: Rectangle) -> bool:
     return saves_time and image.channels == 3 and image.orientation in range(1, 9)
 
 
-def decode_region(image: StoredImage, points: Ints, region: Rectangle) -> Bytes | None:
-    """A region as `[H, W, 3]`, with the pixels of a whole decode. None if the splice or libjpeg finds any flaw."""
-    size = image.height, image.width
-    if image.orientation != UPRIGHT:
-        size, region = image_files.as_stored(size, region, image.orientation)
-    jpeg, top, left = splice(image.data, points, size, region)
-    if not len(jpeg):
-        return None
+def decode_crops(crops: list[Crop]) -> list[Bytes | None]:
+    """Each region as `[H, W, 3]`, with the pixels of a whole decode. None if the splice or libjpeg finds any flaw.
+
+    It takes each step for all of them before the next, since a decode drives Python's own code out of the cache.
+    """
+    cuts = [_cut_of(*crop) for crop in crops]
+    jpegs, places = splice(np.array(cuts, CUT))
+    starts, ends, sizes, tops, lefts = places.T.tolist()
+    memory = np.empty(sum(sizes), np.uint8)  # malloc keeps one large block for the next call, but frees small ones.
+    bounds = pairwise(accumulate(sizes, initial=0))
+    work = [(jpegs[start:end], memory[slice(*room)]) for start, end, room in zip(starts, ends, bounds, strict=True)]
+    regions: list[Bytes | None] = []
+    for crop, cut, pixels, top, left in zip(crops, cuts, list(starmap(_pixels_of, work)), tops, lefts, strict=True):
+        if pixels is not None:
+            pixels = pixels[top : top + cut[-2], left : left + cut[-1]]
+            if crop.image.orientation != UPRIGHT:
+                pixels = image_files.turned(pixels, crop.image.orientation).copy()
+        regions.append(pixels)
+    return regions
+
+
+def _cut_of(image: StoredImage, points: Ints, region: Rectangle) -> tuple[int, ...]:
+    size, region = image_files.as_stored((image.height, image.width), region, image.orientation)
+    return address_of(image.data), len(image.data), address_of(points), len(points), *size, *region
+
+
+def _pixels_of(jpeg: Bytes, memory: Bytes) -> Bytes | None:
     try:
-        pixels: Bytes = simplejpeg.decode_jpeg(jpeg)[top : top + region[2], left : left + region[3]]
+        return simplejpeg.decode_jpeg(jpeg, buffer=memory) if len(jpeg) else None
     except (ValueError, KeyError):  # It has no name for 4:4:1 sampling.
         return None
-    return pixels if image.orientation == UPRIGHT else image_files.turned(pixels, image.orientation).copy()
 
 
 def _from_whole(image: StoredImage, region: Rectangle) -> Bytes:

@@ -22,9 +22,13 @@ from batchwire.codecs.jpeg_huffman import (
     walk,
 )
 from batchwire.codecs.jpeg_index import mcu_count, rounded_up, start_from
-from batchwire.native.jit import Bytes, Ints, kernel, routine
-from batchwire.native.memory import address_of, copy
+from batchwire.native.jit import Bytes, Ints, Record, Records, kernel, routine
+from batchwire.native.memory import address_of, array_at, copy, keep_until_here
 from batchwire.native.words import find_byte, set_word, swapped, word_at
+
+_FILE = ("address", "length", "points", "count", "image_height", "image_width")
+CUT = np.dtype([(name, np.int64) for name in (*_FILE, "top", "left", "height", "width")])
+"""A file's bytes, the points of its seek index, its size, and a region of it."""
 
 _DC_SIZES = 12  # A difference of two DCs has from 0 to 11 bits.
 _RECODED_BYTES = 12  # The most that new DC codes add to a run.
@@ -33,25 +37,45 @@ _PADDING = 512 * 10  # libjpeg-turbo leaves its fast path once there are fewer t
 
 
 @kernel
-def splice(
-    data: Bytes, points: Ints, size: tuple[int, int], region: tuple[int, int, int, int]
-) -> tuple[Bytes, int, int]:
-    """A JPEG that holds a region (top, left, height and width), and the region's top and left in it.
+def splice(cuts: Records) -> tuple[Bytes, Ints]:
+    """Makes a JPEG for each `CUT`, all in one buffer.
 
-    It is empty if the file is not of this size, or if the points do not fit it.
+    It also returns, for each, where it starts and ends there, the bytes of its pixels, and the region's top and left in
+    it. A JPEG is empty if its file is not of the size given, or if the points do not fit the file.
     """
-    scan, nothing = read_scan(data), (np.empty(0, np.uint8), 0, 0)
-    if not len(scan.components) or not len(points) or scan.height != size[0] or scan.width != size[1]:
+    room = _PADDING
+    for i in range(len(cuts)):
+        room += cuts[i]["length"] + _RECODED_BYTES * cuts[i]["image_height"] + 3 * _TABLE_BYTES
+    jpegs, places, at = np.empty(room, np.uint8), np.empty((len(cuts), 5), np.int64), 0
+    for i in range(len(cuts)):
+        jpeg, places[i, 2], places[i, 3], places[i, 4] = _splice_one(cuts[i])
+        places[i, 0] = places[i, 1] = at
+        if 0 < len(jpeg) <= room - _PADDING - at:
+            copy(jpegs, at, address_of(jpeg), len(jpeg))
+            at += len(jpeg)
+            places[i, 1] = at + _PADDING
+        keep_until_here(jpeg)
+    return jpegs, places
+
+
+@routine
+def _splice_one(cut: Record) -> tuple[Bytes, int, int, int]:
+    data, points = array_at(cut["address"], cut["length"], np.uint8), array_at(cut["points"], cut["count"], np.int64)
+    scan, nothing = read_scan(data), (np.empty(0, np.uint8), 0, 0, 0)
+    if not (len(scan.components) and len(points)):
         return nothing
-    top, bottom = _mcu_range(region[0], region[2], scan.mcu_height, scan.height)
-    left, right = _mcu_range(region[1], region[3], scan.mcu_width, scan.width)
+    if scan.height != cut["image_height"] or scan.width != cut["image_width"]:
+        return nothing
+    top, bottom = _mcu_range(cut["top"], cut["height"], scan.mcu_height, scan.height)
+    left, right = _mcu_range(cut["left"], cut["width"], scan.mcu_width, scan.width)
     coded, codes = read_coded(data, scan), np.empty((3, _DC_SIZES), np.int64)
     room = len(data) + _RECODED_BYTES * (bottom - top + coded.restarts)
-    jpeg = np.empty(scan.coded_at + 3 * _TABLE_BYTES + 2 * room + _PADDING, np.uint8)
+    jpeg = np.empty(scan.coded_at + 3 * _TABLE_BYTES + 2 * room + 16, np.uint8)
 
     copy(jpeg, 0, address_of(data), scan.start)
     height = min(bottom * scan.mcu_height, scan.height) - top * scan.mcu_height
-    write_size(jpeg, scan.size_at, height, min(right * scan.mcu_width, scan.width) - left * scan.mcu_width)
+    width = min(right * scan.mcu_width, scan.width) - left * scan.mcu_width
+    write_size(jpeg, scan.size_at, height, width)
     end = scan.start
     for number in range(len(scan.components)):
         end = _write_dc_table(jpeg, end, data, scan.components[number, DC_TABLE], codes[number])
@@ -66,7 +90,7 @@ def splice(
     _append(bits, count, np.uint64(2**64 - 1))
     end = _stuff(bits, rounded_up(count, 8), jpeg, end)
     jpeg[end], jpeg[end + 1] = 0xFF, END
-    return jpeg[: end + _PADDING], region[0] - top * scan.mcu_height, region[1] - left * scan.mcu_width
+    return jpeg[: end + 2], 3 * height * width, cut["top"] - top * scan.mcu_height, cut["left"] - left * scan.mcu_width
 
 
 @routine
