@@ -4,6 +4,7 @@ import numpy as np
 
 from batchwire.native.jit import Bytes, Ints, Record, kernel, routine
 from batchwire.native.memory import CACHE_LINE, array_at, clear, copy, prefetch
+from batchwire.native.uncached import copy_uncached, finish_uncached_stores
 
 # The table has a row for each leaf that is not pooled: its place in the schema, its bytes in a slot, and its roles.
 PLACE, OFFSET, NBYTES, IS_NEXT, IS_FLAG, IS_INIT_MARK, IS_ID = range(7)
@@ -12,6 +13,8 @@ _SIZES = ("num_envs", "length", "width", "env_stride", "step_stride", "leaves", 
 RING = np.dtype([(name, np.int64) for name in (*_ADDRESSES, *_SIZES)])
 """A ring as a kernel sees it. Passing one address takes a fraction of the time that passing its arrays would."""
 _ROWS_AHEAD = 32
+_LONG_VALUE, _LARGE_LEAF = 2048, 4 << 20
+"""A leaf of so many bytes would not stay in the cache until it is used, so it is written past it."""
 
 
 @routine
@@ -81,12 +84,16 @@ def copy_out(ring: Record, targets: Ints, firsts: Ints, lasts: Ints) -> None:
         for leaf in range(len(table) if start >= 0 else 0):
             target, offset, nbytes = targets[table[leaf, PLACE]], table[leaf, OFFSET], table[leaf, NBYTES]
             values, which = array_at(target, len(firsts) * nbytes, np.uint8), np.uint64(table[leaf, IS_NEXT])
+            is_large = nbytes >= _LONG_VALUE and len(values) >= _LARGE_LEAF
             for i in range(start, stop if target else start):
                 row = rows[np.uint64(i), which]
-                if row:
+                if row and is_large:
+                    copy_uncached(values, i * nbytes, row + offset, nbytes)
+                elif row:
                     copy_value(values, i * nbytes, row + offset, nbytes)
                 else:
                     clear(target + i * nbytes, nbytes)
+    finish_uncached_stores()
 
 
 @routine

@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from batchwire.native.jit import Bytes, Ints, brief_kernel, check_index, intrinsic, kernel, routine
 
 CACHE_LINE = 64
+BYTES_AHEAD = 8192
+"""How far ahead a long copy prefetches."""
 _POINTER = ir.IntType(8).as_pointer()
 
 
@@ -119,6 +121,18 @@ def borrowed(_: Any, array: Any) -> Any:
 def keep_until_here(_: Any, arrays: Any) -> Any:
     """Keeps the arrays alive up to this call, since numba frees an array after its last use."""
     return types.void(arrays), lambda *_: None
+
+
+@routine
+def copy_from_afar(target: NDArray[Any], at: int, source: int, nbytes: int) -> None:
+    """`copy` for one of many runs that follow each other in memory, and are not in the cache."""
+    if nbytes < CACHE_LINE:
+        copy(target, at, source, nbytes)
+        return
+    for done in range(0, nbytes - CACHE_LINE, CACHE_LINE):
+        prefetch(source + done + BYTES_AHEAD)
+        copy(target, at + done, source + done, CACHE_LINE)
+    copy(target, at + nbytes - CACHE_LINE, source + nbytes - CACHE_LINE, CACHE_LINE)
 
 
 @routine

@@ -7,7 +7,7 @@ from numba import extending, types
 from numpy.typing import NDArray
 
 from batchwire.native.jit import intrinsic, routine
-from batchwire.native.memory import CACHE_LINE, address_of, check_room, copy
+from batchwire.native.memory import BYTES_AHEAD, CACHE_LINE, address_of, check_room, copy, prefetch
 
 _VECTOR = ir.VectorType(ir.IntType(8), CACHE_LINE)
 
@@ -78,6 +78,21 @@ def store_uncached(target: NDArray[Any], at: int, source: int, nbytes: int) -> N
         done += CACHE_LINE
     if done < nbytes:
         copy(target, at + done, source + done, nbytes - done)
+
+
+@routine
+def copy_uncached(target: NDArray[Any], at: int, source: int, nbytes: int) -> None:
+    """`store_uncached` for a long run that may start anywhere, and whose source is not in the cache either."""
+    head = min(-(address_of(target) + at) % CACHE_LINE, nbytes)
+    tail = nbytes - (nbytes - head) % CACHE_LINE
+    for ahead in range(0, min(BYTES_AHEAD, nbytes), CACHE_LINE):
+        prefetch(source + ahead)
+    check_room(target, at, nbytes)
+    copy(target, at, source, head)
+    for done in range(head, tail, CACHE_LINE):
+        prefetch(source + min(done + BYTES_AHEAD, nbytes))
+        store_line(address_of(target) + at + done, line_at(source + done))
+    copy(target, at + tail, source + tail, nbytes - tail)
 
 
 @routine

@@ -10,14 +10,17 @@ from numpy.typing import NDArray
 
 from batchwire.codecs.decode import REGION
 from batchwire.native.jit import Ints, Record, Records, brief_kernel, kernel, routine
-from batchwire.native.memory import address_of, array_at, copy
+from batchwire.native.memory import address_of, array_at, copy_from_afar, keep_until_here
 from batchwire.native.targets import elements_of
+from batchwire.native.uncached import copy_uncached, finish_uncached_stores
 from batchwire.pixels.render import Finish, paint
 from batchwire.pixels.resample import taps
 from batchwire.pixels.viewport import X, Y
 
 _CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
 BORDERS = {"constant": _CONSTANT, "edge": _EDGE, "reflect": _REFLECT, "symmetric": _SYMMETRIC}
+_SCRATCH_BYTES = 256 << 10
+"""A frame up to this size is drawn in the cache, and then written past it."""
 
 
 @routine
@@ -83,7 +86,7 @@ def _copy_lines(rows: Ints, columns: Ints, across: Record, lines: Ints, channels
         while y + count < len(rows) and lines[rows[y + count]] == first + count * line_bytes:
             count += 1
         nbytes = (count - 1) * line_bytes + (end - begin) * pixel_bytes
-        copy(out, y * line_bytes + begin * pixel_bytes, first + columns[begin] * pixel_bytes, nbytes)
+        copy_from_afar(out, y * line_bytes + begin * pixel_bytes, first + columns[begin] * pixel_bytes, nbytes)
         y += count
     for margin in range(width - (end - begin)):
         x = margin if margin < begin else margin + end - begin
@@ -96,17 +99,22 @@ def _copy_lines(rows: Ints, columns: Ints, across: Record, lines: Ints, channels
 
 @kernel
 def render_nearest(
-    viewports: Records, regions: Records, lines: Ints, finish: Finish, targets: Records, border: int
+    viewports: Records, regions: Records, lines: Ints, finish: Finish, targets: Records, border: int, final: bool
 ) -> None:
     """Like `render`, for `whole_regions`. A border other than constant needs viewports that have been cropped once."""
     channels, dtype = len(finish.padding), finish.padding.dtype
     rows = columns = np.empty(0, np.int64)
+    scratch = np.empty(_SCRATCH_BYTES, np.uint8)
     for i in range(len(viewports)):
         down, across, region = viewports[i, Y], viewports[i, X], regions[i]
         if i == 0 or not _repeats(viewports, i):
             rows, columns = source_pixels(down, border), source_pixels(across, border)
         area = len(rows) * len(columns)
-        out = elements_of(targets[i], finish.padding)
+        out = target = elements_of(targets[i], finish.padding)
+        nbytes = area * channels * out.itemsize
+        is_staged = final and nbytes <= len(scratch)
+        if is_staged:
+            out = array_at(address_of(scratch), area * channels, dtype)
         channel_step, pixel_step = (area, 1) if finish.planar else (1, channels)
         if pixel_step == channels and across["step"] == 1 and across["span"] == across["scaled"]:
             _copy_lines(rows, columns, across, lines[region["line"] :], channels, out)
@@ -119,6 +127,10 @@ def render_nearest(
                         out_line[np.uint64(x * pixel_step)] = line[np.uint64(columns[x] * channels + channel)]
         if border == _CONSTANT:
             paint(down, across, finish.padding, finish.hole, finish.planar, out)
+        if is_staged:
+            copy_uncached(target, 0, address_of(scratch), nbytes)
+    finish_uncached_stores()
+    keep_until_here(scratch)
 
 
 @kernel

@@ -216,9 +216,8 @@ class RenderNearest(Render):
         return render_plain.whole_regions(refs)
 
     def _draw(self, viewports: Records, regions: Records, lines: Lines, targets: Records) -> None:
-        render_plain.render_nearest(
-            viewports, regions, lines.addresses, self.finish, targets, render_plain.BORDERS[self.border]
-        )
+        border = render_plain.BORDERS[self.border]
+        render_plain.render_nearest(viewports, regions, lines.addresses, self.finish, targets, border, self.final)
 
 
 class RenderWide(Render):
