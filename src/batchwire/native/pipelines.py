@@ -6,7 +6,8 @@ tested, numba's stock pipeline compiles the same code, more slowly.
 
 import functools
 import inspect
-from types import ModuleType, SimpleNamespace
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
@@ -68,6 +69,8 @@ def pipelines() -> Pipelines:
     class ForRunning(library):  # type: ignore[misc,valid-type]
         """A kernel's code."""
 
+        unrolls_loops = True
+
         def add_ir_module(self, module: Any) -> None:
             if module.name == "wrapper":  # It unpacks Python's arguments: much code, and no loop.
                 for function in _defined_in(module):
@@ -85,8 +88,20 @@ def pipelines() -> Pipelines:
             """numba's own. With fewer, the loops over pixels come out slower."""
             return self._codegen._function_pass_manager()
 
+        def _optimize_final_module(self) -> None:
+            """One round of passes, where numba has two. Interleaving vectorised loops would double the code."""
+            tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+            tuning.loop_vectorization, tuning.loop_unrolling = True, self.unrolls_loops
+            tuning.loop_interleaving = tuning.slp_vectorization = False
+            builder = llvm.create_pass_builder(self._codegen._tm, tuning)
+            passes = builder.getModulePassManager()
+            passes.add_refprune_pass()
+            passes.run(self._final_module, builder)
+
     class ForBookkeeping(ForRunning):
         """A brief kernel's code."""
+
+        unrolls_loops = False
 
         def function_passes(self) -> Any:
             """Enough to remove most of the counting of references."""
@@ -96,16 +111,6 @@ def pipelines() -> Pipelines:
             passes.add_instruction_combine_pass()
             passes.add_refprune_pass()
             return passes, self._codegen._pass_builder()
-
-        def _optimize_final_module(self) -> None:
-            """Loops are vectorised but not unrolled, which would make several times the code."""
-            tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-            tuning.loop_unrolling = tuning.loop_interleaving = tuning.slp_vectorization = False
-            tuning.loop_vectorization = True
-            builder = llvm.create_pass_builder(self._codegen._tm, tuning)
-            passes = builder.getModulePassManager()
-            passes.add_refprune_pass()
-            passes.run(self._final_module, builder)
 
     class ForLinking(ForRunning):
         """Code that only ever runs inside a kernel, and is optimised there.
@@ -169,9 +174,7 @@ class _Operator(types.Function):  # type: ignore[misc]
 
 
 class _Typing:
-    """numba's typing context, with operators that remember their signatures."""
-
-    _operator = staticmethod(functools.cache(_Operator))
+    """numba's typing context, which remembers the types of functions and the signatures of operators."""
 
     def __init__(self, stock: Any) -> None:
         self._stock = stock
@@ -180,9 +183,16 @@ class _Typing:
         return getattr(self._stock, name)
 
     def resolve_value_type(self, value: object) -> object:
-        found = self._stock.resolve_value_type(value)
-        is_operator = type(found) is types.Function and getattr(value, "__module__", None) == "_operator"
-        return self._operator(found.templates) if is_operator else found
+        if isinstance(value, FunctionType | BuiltinFunctionType | type):
+            return _type_of_function(self._stock, value)
+        return self._stock.resolve_value_type(value)
+
+
+@functools.cache
+def _type_of_function(typing: Any, function: Callable[..., Any]) -> object:
+    """numba raises and formats an error on its way to each of these."""
+    found = typing.resolve_value_type(function)
+    return _Operator(found.templates) if type(found) is types.Function and function.__module__ == "_operator" else found
 
 
 def _use_stand_ins(core: SimpleNamespace, function: Any) -> None:
