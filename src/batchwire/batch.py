@@ -74,9 +74,9 @@ def to_tensordict(leaves: Leaves, batch_size: Iterable[int], device: torch.devic
 
 
 def _has_rows(leaf: Any, size: torch.Size) -> bool:
-    if type(leaf) is list:
-        return bool(leaf) and (len(leaf),) == size
-    return type(leaf) is torch.Tensor and leaf.shape[:1] == size
+    if type(leaf) is torch.Tensor:
+        return len(size) == 1 and leaf.ndim > 0 and leaf.shape[0] == size[0]
+    return type(leaf) is list and bool(leaf) and (len(leaf),) == size
 
 
 def _stacked(values: list[Any], device: torch.device) -> NonTensorStack:

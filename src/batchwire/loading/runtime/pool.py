@@ -1,7 +1,6 @@
 """Host memory for one key of the batches, reused only once nothing refers to it."""
 
 import math
-import weakref
 from collections import deque
 
 import numpy as np
@@ -17,6 +16,17 @@ _WORTH_POOLING = 128 << 10  # malloc reuses smaller blocks by itself
 _SPARE_BYTES = 64 << 20
 
 
+class _Lease(np.ndarray):
+    """An array over a block. Only a tensor's storage refers to it, and the block goes back when that dies."""
+
+    loan: tuple[deque[Bytes], Bytes] | None = None
+
+    def __del__(self) -> None:
+        if self.loan:
+            free, block = self.loan
+            free.append(block)
+
+
 class Pool:
     """Reuses blocks, since fresh memory costs a fault for every page, which can take longer than filling it.
 
@@ -24,7 +34,7 @@ class Pool:
     """
 
     def __init__(self, spec: Spec, batch_size: int, channels_last: bool) -> None:
-        self._dtype, self._dims = spec.dtype, spec.dims
+        self._dtype, self._carrier, self._dims = spec.dtype, carrier(spec.dtype), spec.dims
         self._interleaved = channels_last and is_image(spec)
         self._block_bytes = batch_size * spec.nbytes
         spare = 0 if spec.varies else _SPARE_BYTES // max(self._block_bytes, 1)
@@ -41,22 +51,18 @@ class Pool:
         self._free.clear()
 
     def _empty(self, shape: tuple[int, ...]) -> torch.Tensor:
-        lease = self._lease(math.prod(shape) * self._dtype.itemsize)
-        return to_torch(lease.view(carrier(self._dtype)).reshape(shape), self._dtype)
-
-    def _lease(self, nbytes: int) -> Bytes:
+        nbytes = math.prod(shape) * self._dtype.itemsize
         if nbytes < _WORTH_POOLING:
-            return np.empty(nbytes, np.uint8)
+            return to_torch(np.empty(shape, self._carrier), self._dtype)
         try:
             block = self._free.pop()
         except IndexError:
             block = np.empty(0, np.uint8)
         if len(block) < nbytes:
             block = aligned_bytes(max(nbytes, self._block_bytes))
-        # Through a memoryview, or NumPy would make the lease's views refer to the block instead.
-        lease = np.frombuffer(block.data, np.uint8, nbytes)
-        weakref.finalize(lease, self._free.append, block).atexit = False
-        return lease
+        lease = _Lease(shape, self._carrier, block)
+        lease.loan = self._free, block
+        return to_torch(lease, self._dtype)
 
 
 class PinnedPool(Pool):
