@@ -114,10 +114,10 @@ def commands(photos: Path, scratch: Path, robot: Sequence[Path] = ()) -> dict[st
         "tokens": ["tokens.py"],
         **({"robots": ["robots.py", robot[0], "--lerobot", robot[1]]} if robot else {}),
         "collectives": ["collectives.py"],
+        "backend calls": ["collective_calls.py"],
         "buffers": ["buffers.py"],
         "shared buffers": ["buffers_shared.py"],
         "frames": ["buffers_frames.py"],
-        "memory": ["memory.py"],
     }
 
 

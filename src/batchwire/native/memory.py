@@ -4,8 +4,8 @@ Rows live in many mapped files and go to many batches, so kernels are handed add
 array. Whoever makes an address checks its bounds and keeps its memory alive.
 
 `NUMBA_BOUNDSCHECK=1` compares an index with the length that its array claims, and never checks an address. So it
-sees an index into what `array_at` returns, and all that `copy` and `store_uncached` write. It does not see a wrong
-address or count given to `array_at`, nor what those two read.
+sees an index into what `array_at` returns, and all that `copy` writes. It does not see a wrong address or count given
+to `array_at`, nor what `copy` reads.
 """
 
 from typing import Any
