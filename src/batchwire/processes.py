@@ -24,6 +24,7 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from batchwire.errors import BatchwireError, PlanError, StageError
+from batchwire.files import has_memory_files, memory_file
 from batchwire.threads import PATIENCE
 
 _WORTH_SHARING = 32 << 10
@@ -85,10 +86,10 @@ class Channel:
 
     def room(self, nbytes: int) -> np.ndarray:
         """Returns memory to fill, and to give to the next `send`."""
-        if nbytes < _WORTH_SHARING or not hasattr(os, "memfd_create"):
+        if nbytes < _WORTH_SHARING or not has_memory_files():
             return np.empty(nbytes, np.uint8)
         if nbytes > len(self._outgoing):
-            size, descriptor = nbytes + nbytes // 4, os.memfd_create("batchwire")
+            size, descriptor = nbytes + nbytes // 4, memory_file("batchwire")
             try:
                 os.posix_fallocate(descriptor, 0, size)  # Or a lack of memory would be a SIGBUS later.
                 self._outgoing, self._unsent_memory = _mapped(descriptor), descriptor

@@ -1,6 +1,5 @@
 import io
 import pickle
-import re
 import struct
 import sys
 import tarfile
@@ -301,7 +300,7 @@ def test_values_that_are_no_sound_are_refused(tmp_path, field, value, message):
 
 def test_a_missing_pyav_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(ModuleNotFoundError, match=re.escape('pip install ".[media]"')):
+    with pytest.raises(ModuleNotFoundError, match='the media extra: pip install "av'):
         read(wav(noise(10), 8000))
 
 

@@ -169,7 +169,7 @@ from tests.helpers import numbers, pack
 logging.getLogger("batchwire.compiling").disabled = True
 os.loop = iter(bw.Loader(pack({str(tmp_path)!r}, numbers(10_000)), 10, "quasi", num_workers=2))
 os.other = iter(bw.Loader(numbers(10_000), 10, num_workers=2))
-os.stream = iter(bw.Loader(lambda: ((row,) for row in range(10_000)), 10, processes=1))
+os.stream = iter(bw.Loader(lambda: ((row,) for row in range(10_000)), 10, processes=1, multiprocessing_context="fork"))
 next(os.loop), next(os.other), next(os.stream)
 os.modules = contextlib, engine, threads, pages, anchors
 """

@@ -266,7 +266,7 @@ def test_a_lack_of_shared_memory_names_the_sample():
 
 
 def test_rows_go_through_the_pipe_where_memory_cannot_be_shared(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr("batchwire.files._memfd_create", None)
     rows = joined(bw.Loader(Made(9, lambda row: (torch.full((50_000,), row),)), 2, processes=2))
     assert_equal(rows["0"], torch.arange(9)[:, None].expand(9, 50_000))
 

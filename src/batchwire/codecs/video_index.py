@@ -70,7 +70,8 @@ def pyav() -> Any:
 def configure(decoder: Any) -> None:
     """Makes a decoder run on the calling thread, give each frame as soon as it can, and tell of damage."""
     strictness = {} if decoder.name in _MARKS_DAMAGE else {"err_detect": "explode"}
-    decoder.thread_count, decoder.options = 1, {"max_pixels": str(MAX_PIXELS), "max_frame_delay": "1", **strictness}
+    haste = {"max_frame_delay": "1"} if decoder.name == "libdav1d" else {}  # PyAV warns of an option that is not used.
+    decoder.thread_count, decoder.options = 1, {"max_pixels": str(MAX_PIXELS), **haste, **strictness}
 
 
 def read_index(file: BinaryIO) -> Index:
