@@ -15,10 +15,16 @@ def prepare(workload, photos, scratch, target):
     litdata.optimize(sample, paths, output_dir=str(target), chunk_bytes="64MB", num_workers=2)
 
 
+def collated(samples):
+    """As `[B, H, W, C]`, since LitData would copy a batch that is not contiguous."""
+    pixels, labels = normalised(samples)
+    return pixels.permute(0, 2, 3, 1), labels
+
+
 def epochs(name, workload, target, threads):
     transform = transform_for(name)
     dataset = litdata.StreamingDataset(str(target), shuffle=True, transform=lambda row: (transform(row[0]), row[1]))
     loader = litdata.StreamingDataLoader(
-        dataset, batch_size=workload.batch_size, num_workers=threads, collate_fn=normalised, persistent_workers=True
+        dataset, batch_size=workload.batch_size, num_workers=threads, collate_fn=collated, persistent_workers=True
     )
-    return lambda: iter(loader)
+    return lambda: ((pixels.permute(0, 3, 1, 2), labels) for pixels, labels in loader)
