@@ -54,7 +54,10 @@ class Columns:
                 raise SchemaError(f"the buffer writes {key_name(reserved_key)} itself. {fix}")
         for key, leaf in leaves.items():
             if leaf.shape[: len(batch)] != batch:
-                raise SchemaError(f"{key_name(key)} has shape {list(leaf.shape)}, which must start with {list(batch)}")
+                fix = ". For a single environment's step, pass TensorDict(step, [])" if batch == (1,) else ""
+                raise SchemaError(
+                    f"{key_name(key)} has shape {list(leaf.shape)}, which must start with {list(batch)}{fix}"
+                )
         specs = {key: Spec("array", leaf.dtype, tuple(leaf.shape[len(batch) :])) for key, leaf in leaves.items()}
         inner = sorted({key[:depth] for key in leaves for depth in range(1, len(key))})
         nodes = {key: tuple(steps.get(key).batch_size[len(batch) :]) for key in inner if is_tensor_collection(steps)}

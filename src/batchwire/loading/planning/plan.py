@@ -85,7 +85,10 @@ def make_plan(source: Source, request: Request) -> Plan:
     channels_last = request.memory_format == torch.channels_last
     chosen = list(source.specs) if request.keys is None else expand(request.keys, source.specs, "keys=")
     if request.return_index and clash(INDEX, chosen):
-        raise PlanError('return_index=True adds "index", which the data has already. Leave that out with keys=')
+        raise PlanError(
+            'return_index=True adds "index", which the data has already. Give that key another name with '
+            "dataset.rename, or list the other keys in keys="
+        )
     read = Read(source, {key: source.specs[key] for key in chosen}, request.return_index)
     planner, scope = _plan_keys(read, read.specs, request.stages, trusts_sizes=False)
     plans = scope.plans
