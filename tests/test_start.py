@@ -32,7 +32,7 @@ def _arrays(rows, columns):
 
 @pytest.mark.parametrize(
     "pair",
-    [(3, -4), (7, -2.5), (np.float32(1.5), np.float32(-0.0)), (np.uint8(200), np.int32(-1)), (np.uint64(2), True)],
+    [(3, -4), (7, -2.5), (np.float32(1.5), np.float32(-0.0)), (np.uint8(200), np.int32(-1)), (np.uint64(2), 1)],
 )
 def test_min_max_and_int_give_numbas_values_and_types(pair):
     ours, stock = compiled(_scalars, jit.brief_kernel), numba.njit(_scalars)

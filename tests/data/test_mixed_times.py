@@ -109,6 +109,8 @@ def int96(path, year):
     kind = pa.struct({"id": pa.int64(), "ends": pa.list_(US)})
     rows = pa.table({"when": pa.array([moment], US), "spans": pa.array([{"id": 1, "ends": [moment]}], kind)})
     pq.write_table(rows, path, use_deprecated_int96_timestamps=True, store_schema=False)
+    if pq.read_table(path, coerce_int96_timestamp_unit="ms")["when"][0].as_py().year != year:
+        pytest.skip("this pyarrow writes a time before 1970 wrongly")
     return (moment - datetime.datetime(1970, 1, 1)) // datetime.timedelta(microseconds=1)
 
 

@@ -1,8 +1,10 @@
 """The code for buffers on a device, on a pretended GPU whose tensors are marked ones on the CPU."""
 
 import contextlib
+import inspect
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
@@ -60,6 +62,10 @@ def nccl_on_a_pretended_gpu(wire):
         yield mode
 
 
+@pytest.mark.skipif(
+    "handle_torch_function" not in inspect.getsource(dist.broadcast),
+    reason="this torch hides a broadcast from the pretence",
+)
 @on_ranks(3)
 def test_buffers_are_on_the_gpu_results_on_the_inputs_devices_and_reads_are_few(rank, world_size):
     def make(device):

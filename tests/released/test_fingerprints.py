@@ -7,6 +7,7 @@ import datetime
 import io
 import shutil
 import tarfile
+import zoneinfo
 
 import numpy as np
 import PIL.Image
@@ -37,12 +38,14 @@ def table():
             "number": pa.array(range(ROWS), pa.int32()),
             "text": [f"row {row}" for row in range(ROWS)],
             "tokens": [list(range(row)) for row in range(ROWS)],
-            "point": [{"x": row / 2, "seen": row > 2} for row in range(ROWS)],
+            "point": pa.StructArray.from_arrays([np.arange(ROWS) / 2, np.arange(ROWS) > 2], ["x", "seen"]),
         }
     )
 
 
 def table_of_times():
+    if not isinstance(pa.scalar(START, pa.timestamp("us", "UTC")).as_py().tzinfo, zoneinfo.ZoneInfo):
+        pytest.skip("the fingerprint spells a time zone as pyarrow gives it, and this one uses pytz")
     times = [START + datetime.timedelta(days=row) for row in range(ROWS)]
     return pa.table(
         {
