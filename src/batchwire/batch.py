@@ -33,7 +33,7 @@ _SKIPS_CONSTRUCTORS = _has_known_attributes()
 """tensordict's constructors check what we know already, which takes most of a small sample, or of a batch of text."""
 
 
-def assemble(entries: dict[str, Any], batch_size: torch.Size, device: torch.device | None) -> TensorDict:
+def assemble(entries: dict[Any, Any], batch_size: torch.Size, device: torch.device | None) -> TensorDict:
     """Makes a TensorDict of entries that are known to fit its batch size and device. It takes over the dicts."""
     if not _SKIPS_CONSTRUCTORS:
         return TensorDict(entries, batch_size, device)
@@ -83,8 +83,8 @@ def _stacked(values: list[Any], device: torch.device) -> NonTensorStack:
     """Gives each value a wrapper of its own, so that changing one row changes no other."""
     if not (_SKIPS_CONSTRUCTORS and values):
         return NonTensorStack(*(NonTensorData(data=value, device=device) for value in values))
-    model = NonTensorData(data=None, device=device)
-    wrappers, no_batch, new, put = [], torch.Size(), object.__new__, object.__setattr__
+    model: Any = NonTensorData(data=None, device=device)
+    wrappers, no_batch, new, put = list[Any](), torch.Size(), object.__new__, object.__setattr__
     for value in values:
         empty, wrapper, fields = new(TensorDict), new(NonTensorData), model._non_tensordict.copy()
         empty._device, empty._tensordict, empty._batch_size, empty._td_dim_names = device, {}, no_batch, None

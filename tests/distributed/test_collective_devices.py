@@ -64,7 +64,7 @@ def nccl_on_a_pretended_gpu(wire):
 
 @pytest.mark.skipif(
     "handle_torch_function" not in inspect.getsource(dist.broadcast),
-    reason="this torch hides a broadcast from the pretence",
+    reason="this torch hides its broadcast",
 )
 @on_ranks(3)
 def test_buffers_are_on_the_gpu_results_on_the_inputs_devices_and_reads_are_few(rank, world_size):

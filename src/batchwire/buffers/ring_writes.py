@@ -220,7 +220,7 @@ def _write_step(ring: Record, sources: Ints, position: int) -> None:
     table, start = table_of(ring), ring.rows + position * ring.step_stride
     first = min(CACHE_LINE, ring.num_envs)
     last = max(ring.num_envs - CACHE_LINE, first)
-    _copy_rows(ring, sources, position, np.int64(0), first)
+    _copy_rows(ring, sources, position, int(np.int64(0)), first)  # A literal would compile it once more.
     if first < last:
         address = start + first * ring.width
         check_room(bytes_of(ring), address - ring.rows, (last - first) * ring.width + CACHE_LINE)

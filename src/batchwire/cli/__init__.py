@@ -54,7 +54,7 @@ def _lock_bars_without_a_semaphore() -> None:
     """Unless processes start by fork, tqdm's own lock is a named semaphore, which Ctrl-C would leak with a warning."""
     from tqdm import tqdm
 
-    tqdm.set_lock(threading.RLock())  # type: ignore[no-untyped-call]
+    tqdm.set_lock(threading.RLock())
 
 
 def run() -> NoReturn:

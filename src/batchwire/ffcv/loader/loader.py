@@ -216,7 +216,8 @@ class Loader(NativeLoader):
         key, arguments = as_key(field_name), self._data.arguments
         only = dict.fromkeys(self._data.fields) | {key: self._data.pipelines.get(key, [])}
         each_once: dict[str, Any] = {"order": OrderOption.SEQUENTIAL, "distributed": False, "drop_last": False}
-        batches = Loader(**arguments | each_once | {"pipelines": only})
+        each_once["pipelines"] = only
+        batches = Loader(**arguments | each_once)
         kept = [bool(condition(value)) for batch in batches for value in batch[key]]
         filtered = Loader(**arguments | {"indices": self.indices[np.array(kept, bool)]})
         request = request_of(self)

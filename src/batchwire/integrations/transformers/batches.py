@@ -78,7 +78,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self.looks_ahead:
-            pairs = itertools.pairwise(itertools.chain(self.loader, [None]))
+            pairs: Iterator[tuple[Any, Any]] = itertools.pairwise(itertools.chain(self.loader, [None]))
             batches = ((batch, following is None) for batch, following in pairs)
         else:
             batches = ((batch, False) for batch in self.loader)
