@@ -226,7 +226,8 @@ if __name__ == "__main__":
 def test_a_loader_built_before_launch_is_spawned_and_then_sharded(tiled, tmp_path):
     (tmp_path / "spawned.py").write_text(SPAWNED)
     printed = python(tmp_path / "spawned.py", tiled._source._folder, cwd=tmp_path)
-    assert printed.splitlines()[-2:] == ["[[0, 1, 2, 6, 7], [3, 4, 5, 8, 9]]", "[{'seen': 10.0}]"]
+    assert "[[0, 1, 2, 6, 7], [3, 4, 5, 8, 9]]" in printed  # Some releases of gloo print as well.
+    assert printed.endswith("[{'seen': 10.0}]\n")
 
 
 def test_the_wrapper_counts_on_from_a_chosen_epoch():

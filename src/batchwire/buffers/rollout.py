@@ -46,14 +46,15 @@ class RolloutBuffer(SentByValue):
     ) -> None:
         self._steps, self._num_envs = integer("steps", steps, 1), integer("num_envs", num_envs, 1)
         self._device = CPU if device is None else torch.device(device)
-        self._seed, self._shuffles = integer("seed", seed), 0
+        self._seed = integer("seed", seed)
+        self._shuffles = [0]  # How many there have been. It is in a list, since the result of `gather` shares it.
         self._columns: Columns | None = None
         self.clear()
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         if isinstance(attributes["_shuffles"], itertools.count):  # As the first release pickled it.
-            self._shuffles = next(attributes["_shuffles"])
+            self._shuffles = [next(attributes["_shuffles"])]
 
     def clear(self) -> None:
         """Starts the next rollout, in new memory: `data` and minibatches that were kept stay as they are."""
@@ -184,8 +185,8 @@ class RolloutBuffer(SentByValue):
             items = _sequences(real, self._ends(), integer("length", length, 1))
             most = len(items)
         count = max(1, min(-(-most // size), len(items) // min(size, 2)))
-        rng_keys = [rng_key_of(self._seed, self._shuffles + epoch, "rollout") for epoch in range(epochs)]
-        self._shuffles += len(rng_keys)
+        rng_keys = [rng_key_of(self._seed, self._shuffles[0] + epoch, "rollout") for epoch in range(epochs)]
+        self._shuffles[0] += epochs
         orders = (np.random.default_rng(rng_key).permutation(len(items)) for rng_key in rng_keys)
         return _deal(data, (items[part] for order in orders for part in np.array_split(order, count)), length is None)
 
